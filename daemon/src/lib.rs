@@ -1,0 +1,1 @@
+//! The profd engine, its gRPC API and the daemon.

@@ -1,0 +1,1 @@
+//! profd's kernel programs and their loader.

@@ -1,0 +1,1 @@
+//! What the injection library and the engine share.

@@ -1,0 +1,1 @@
+//! The library that profd loads into CUDA processes.

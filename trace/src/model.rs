@@ -1,0 +1,199 @@
+//! The events of a capture, one at a time. The file stores them in columns.
+//!
+//! `thread` and `process` are the ids of `Thread` and `Process` records.
+
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum FrameKind {
+    Native,
+    /// Native code of CPython itself, which viewers may fold away.
+    Interpreter,
+    Python,
+    Kernel,
+    /// Not code, but a remark such as `[truncated]`. The name includes the brackets.
+    Synthetic,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    pub kind: FrameKind,
+    /// Demangled, without arguments. Empty for code that has no symbol.
+    pub function: Arc<str>,
+    /// The source file, or empty.
+    pub file: Arc<str>,
+    /// The line being executed, or 0.
+    pub line: u32,
+    /// The path of the binary, or empty.
+    pub module: Arc<str>,
+    /// For code with no symbol, its offset in `module`. Otherwise 0.
+    pub offset: u64,
+    /// The compiler inlined this function into the frame before it.
+    pub inlined: bool,
+}
+
+/// Frames from the root to the leaf. Equal stacks usually share one allocation.
+pub type Stack = Arc<[Frame]>;
+
+/// How far the unwinder got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    /// It reached the thread's root by unwind data alone.
+    Complete,
+    /// It reached the root, but had to scan past code with no unwind data.
+    Recovered,
+    /// It did not reach the root. The stack holds a `[truncated]` frame.
+    Truncated,
+}
+
+/// Where in the schedule an event falls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    /// Counts from 1.
+    pub cycle: u32,
+    pub step: Option<StepId>,
+}
+
+/// Names a `Step` record. There is none for the time after the last boundary of a marker that
+/// closes steps, so readers take an id without a record to mean "in no step".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StepId {
+    /// The process that counts the steps. For a loader worker it is an ancestor.
+    pub process: u32,
+    pub number: u64,
+}
+
+/// A thread seen on a CPU.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    pub thread: u32,
+    pub time_ns: u64,
+    /// The CPU time that the sample stands for.
+    pub weight_ns: u64,
+    pub cpu: u32,
+    pub stack: Stack,
+    pub outcome: Outcome,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum WaitState {
+    Blocked,
+    /// Ready to run, and waiting for a CPU.
+    Runnable,
+    /// Blocked on CPython's global interpreter lock.
+    Gil,
+    /// Ready to run, but its cgroup had used up its CPU quota.
+    Throttled,
+}
+
+/// A span in which a thread was off the CPU. It never crosses a step boundary.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wait {
+    pub thread: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub state: WaitState,
+    /// Ends in a synthetic frame that names the state, unless that is `Blocked`.
+    pub stack: Stack,
+    pub outcome: Outcome,
+    /// The thread that ended the wait, which need not be a recorded one.
+    pub waker: Option<u32>,
+    pub place: Place,
+}
+
+/// A span that the job labelled itself, as with `record_function`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Range {
+    pub thread: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub name: Arc<str>,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Api {
+    Runtime,
+    Driver,
+}
+
+/// A call into CUDA.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ApiCall {
+    pub thread: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub api: Api,
+    /// Such as `cudaLaunchKernel`.
+    pub name: Arc<str>,
+    /// Shared with the GPU operations that the call launched. Unique within a process.
+    pub correlation: u64,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CopyDirection {
+    HostToDevice,
+    DeviceToHost,
+    DeviceToDevice,
+    HostToHost,
+    PeerToPeer,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MemoryKind {
+    Pageable,
+    Pinned,
+    Device,
+    Array,
+    Managed,
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum GpuWork {
+    Kernel {
+        /// Demangled.
+        name: Arc<str>,
+        grid: [u32; 3],
+        block: [u32; 3],
+        registers_per_thread: u32,
+        shared_memory_bytes: u32,
+    },
+    Copy {
+        direction: CopyDirection,
+        source: MemoryKind,
+        destination: MemoryKind,
+        bytes: u64,
+    },
+    Memset {
+        bytes: u64,
+    },
+}
+
+/// A kernel, copy or memset. These arrive late and in any order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct GpuOp {
+    pub process: u32,
+    pub device: u32,
+    pub context: u32,
+    pub stream: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub correlation: u64,
+    pub work: GpuWork,
+    /// That of its launch or, with no launch record, of its start.
+    pub place: Place,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    Sample(Sample),
+    Wait(Wait),
+    Range(Range),
+    ApiCall(ApiCall),
+    GpuOp(GpuOp),
+    Record(crate::proto::record::Kind),
+}

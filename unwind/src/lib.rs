@@ -1,0 +1,1 @@
+//! Native and CPython stack walking as pure functions.
