@@ -1,5 +1,6 @@
 //! profd's capture format, exports and reports.
 
+pub mod capture;
 pub mod model;
 
 /// The messages of `proto/capture.proto`.

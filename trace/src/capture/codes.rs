@@ -1,0 +1,39 @@
+//! The numbers that stand for the model's enums in a file. They are kept for good.
+
+use super::table::Cell;
+use crate::model::{Api, CopyDirection, FrameKind, MemoryKind, Outcome, WaitState};
+
+pub trait Coded {
+    fn cell(self) -> Cell;
+    /// A code from a newer writer reads as the variant that claims least.
+    fn from_code(code: u64) -> Self;
+}
+
+macro_rules! coded {
+    ($type:ty { $($variant:ident = $code:literal),+ } else $unknown:ident) => {
+        impl Coded for $type {
+            fn cell(self) -> Cell {
+                Cell::Plain(match self { $(Self::$variant => $code),+ })
+            }
+
+            fn from_code(code: u64) -> Self {
+                match code {
+                    $($code => Self::$variant,)+
+                    _ => Self::$unknown,
+                }
+            }
+        }
+    };
+}
+
+coded!(FrameKind { Native = 0, Interpreter = 1, Python = 2, Kernel = 3, Synthetic = 4 } else Native);
+coded!(Outcome { Complete = 0, Recovered = 1, Truncated = 2 } else Truncated);
+coded!(WaitState { Blocked = 0, Runnable = 1, Gil = 2, Throttled = 3 } else Blocked);
+coded!(Api { Runtime = 0, Driver = 1 } else Runtime);
+coded!(CopyDirection {
+    Unknown = 0, HostToDevice = 1, DeviceToHost = 2, DeviceToDevice = 3, HostToHost = 4,
+    PeerToPeer = 5
+} else Unknown);
+coded!(MemoryKind {
+    Unknown = 0, Pageable = 1, Pinned = 2, Device = 3, Array = 4, Managed = 5
+} else Unknown);

@@ -1,0 +1,160 @@
+//! Turns events into the bytes of a capture.
+
+use prost::Message;
+
+use super::interner::Interner;
+use super::table::{Cell, TableWriter};
+use super::{framing, rows, wire};
+use crate::model::Event;
+use crate::proto::{Note, Record, record::Kind};
+
+/// A chunk is sealed at about this size, before compression.
+const FULL_BYTES: usize = 1 << 20;
+/// Most cells take one byte. At ten, the most possible, a chunk is still within the format's limit.
+const CELL_BYTES: usize = 4;
+const MAX_RECORD_BYTES: usize = 256 << 10;
+/// Bounds how far the loss of a chunk's names can reach.
+const CHUNKS_PER_DICTIONARY: u64 = 128;
+
+/// The bytes from every call of [`flush`](Self::flush), one after the other, are the file.
+#[derive(Default)]
+pub struct Encoder {
+    sealed: Vec<u8>,
+    sequence: u64,
+    /// The sequence number at which `names` started.
+    dictionary: u64,
+    names: Interner,
+    order: Vec<u32>,
+    records: Vec<Vec<u8>>,
+    tables: [TableWriter; rows::TABLES],
+    event_bytes: usize,
+}
+
+impl Encoder {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn push(&mut self, event: &Event) {
+        let names = &mut self.names;
+        match event {
+            Event::Sample(sample) => {
+                let row = rows::sample(sample, names);
+                self.push_row(rows::SAMPLE, row);
+            }
+            Event::Wait(wait) => {
+                let row = rows::wait(wait, names);
+                self.push_row(rows::WAIT, row);
+            }
+            Event::Range(range) => {
+                let row = rows::range(range, names);
+                self.push_row(rows::RANGE, row);
+            }
+            Event::ApiCall(call) => {
+                let row = rows::api_call(call, names);
+                self.push_row(rows::API_CALL, row);
+            }
+            Event::GpuOp(op) => {
+                let row = rows::gpu_op(op, names);
+                self.push_row(rows::GPU_OP, row);
+            }
+            Event::Record(kind) => self.push_record(kind),
+        }
+        if self.event_bytes + self.names.unwritten_bytes() >= FULL_BYTES {
+            self.seal();
+        }
+    }
+
+    /// Whether a whole chunk is waiting to be flushed.
+    pub fn is_full(&self) -> bool {
+        !self.sealed.is_empty()
+    }
+
+    /// The next bytes of the file: none if nothing was pushed since the last call, except that
+    /// the first call always gives the file's header.
+    pub fn flush(&mut self) -> Vec<u8> {
+        if self.sequence == 0 || !self.order.is_empty() {
+            self.seal();
+        }
+        std::mem::take(&mut self.sealed)
+    }
+
+    fn push_row(&mut self, table: u32, row: impl Iterator<Item = Cell>) {
+        self.order.push(table);
+        self.event_bytes += CELL_BYTES * self.tables[table as usize - 1].push(row);
+    }
+
+    fn push_record(&mut self, kind: &Kind) {
+        let kind = Some(fit(kind.clone()));
+        let record = Record { kind }.encode_to_vec();
+        self.order.push(rows::RECORD);
+        self.event_bytes += record.len() + CELL_BYTES;
+        self.records.push(record);
+    }
+
+    fn seal(&mut self) {
+        let mut chunk = wire::Chunk {
+            dictionary: self.dictionary,
+            order: std::mem::take(&mut self.order),
+            records: std::mem::take(&mut self.records),
+            events: self.tables.iter_mut().map(TableWriter::take).collect(),
+            ..self.names.take_unwritten()
+        };
+        self.write_excess_strings(&mut chunk);
+        self.write(&chunk);
+        self.event_bytes = 0;
+        if self.names.should_restart() || self.sequence - self.dictionary >= CHUNKS_PER_DICTIONARY {
+            self.names = Interner::default();
+            self.dictionary = self.sequence;
+        }
+    }
+
+    /// One stack of huge names can overflow a chunk, so those go ahead in chunks of their own.
+    fn write_excess_strings(&mut self, chunk: &mut wire::Chunk) {
+        loop {
+            let mut bytes = 0;
+            let Some(fitting) = chunk.strings.iter().position(|text| {
+                bytes += text.len();
+                bytes > FULL_BYTES
+            }) else {
+                return;
+            };
+            self.write(&wire::Chunk {
+                dictionary: chunk.dictionary,
+                first_string: chunk.first_string,
+                strings: chunk.strings.drain(..fitting).collect(),
+                ..wire::Chunk::default()
+            });
+            chunk.first_string += fitting as u32;
+        }
+    }
+
+    fn write(&mut self, chunk: &wire::Chunk) {
+        if self.sequence == 0 {
+            framing::write_file_header(&mut self.sealed);
+        }
+        framing::write_chunk(&mut self.sealed, self.sequence, &chunk.encode_to_vec());
+        self.sequence += 1;
+    }
+}
+
+/// Keeps a record within the size limit. In practice only a command line can pass it.
+fn fit(mut kind: Kind) -> Kind {
+    if let Kind::Process(process) = &mut kind {
+        let mut bytes = 0;
+        if let Some(fitting) = process.command.iter().position(|argument| {
+            bytes += argument.len() + CELL_BYTES;
+            bytes > MAX_RECORD_BYTES / 2
+        }) {
+            process.command.truncate(fitting);
+            process.command.push("[arguments omitted]".into());
+        }
+    }
+    match kind.encoded_len() {
+        ..=MAX_RECORD_BYTES => kind,
+        bytes => Kind::Note(Note {
+            kind: "record_too_large".into(),
+            text: format!("A record of {bytes} bytes was too large for the capture."),
+        }),
+    }
+}

@@ -1,0 +1,150 @@
+//! The writer's dictionary: gives strings, frames and stacks their indices.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::codes::Coded;
+use super::dictionary::{MAX_DEPTH, MAX_ENTRIES, MAX_TEXT_BYTES, remark};
+use super::table::Cell::{Delta, Plain};
+use super::table::TableWriter;
+use super::wire;
+use crate::model::{Frame, Stack};
+
+const MAX_STRING_BYTES: usize = 128 << 10;
+/// How many frames the stacks remembered by address may keep alive.
+const MAX_HELD_FRAMES: usize = 1 << 18;
+/// The most that a frame and its node take in a chunk.
+const ENTRY_BYTES: usize = 48;
+
+#[derive(Default)]
+pub struct Interner {
+    strings: FxHashMap<Arc<str>, u32>,
+    text_bytes: usize,
+    frames: FxHashMap<Frame, u32>,
+    /// From (parent stack, frame) to a stack. Stack 0 is empty, and stack n ends in node n - 1.
+    nodes: FxHashMap<(u32, u32), u32>,
+    /// Holding the stack keeps its address from being reused.
+    by_address: FxHashMap<usize, (Stack, u32)>,
+    held_frames: usize,
+    unwritten: Unwritten,
+}
+
+/// The entries that no chunk holds yet.
+#[derive(Default)]
+struct Unwritten {
+    first_string: u32,
+    first_frame: u32,
+    first_node: u32,
+    strings: Vec<String>,
+    frames: TableWriter,
+    nodes: TableWriter,
+    bytes: usize,
+}
+
+impl Interner {
+    pub fn string(&mut self, text: &str) -> u64 {
+        let mut text = &text[..text.floor_char_boundary(MAX_STRING_BYTES)];
+        if let Some(&index) = self.strings.get(text) {
+            return index.into();
+        }
+        // Only a single stack with tens of megabytes of names gets this far without a restart.
+        if self.text_bytes > MAX_TEXT_BYTES / 2 {
+            text = &text[..text.floor_char_boundary(256)];
+        }
+        let next = self.strings.len() as u32;
+        let index = *self.strings.entry(text.into()).or_insert(next);
+        if index == next {
+            self.text_bytes += text.len();
+            self.unwritten.bytes += text.len() + 4;
+            self.unwritten.strings.push(text.to_owned());
+        }
+        index.into()
+    }
+
+    pub fn stack(&mut self, stack: &Stack) -> u64 {
+        let address = stack.as_ptr().addr();
+        if let Some(&(_, index)) = self.by_address.get(&address) {
+            return index.into();
+        }
+        let index = if stack.len() <= MAX_DEPTH {
+            self.extend(0, stack)
+        } else {
+            let kept = (MAX_DEPTH - 1) / 2;
+            let root = self.extend(0, &stack[..kept]);
+            let middle = self.extend(root, &[remark("[frames omitted]")]);
+            self.extend(middle, &stack[stack.len() - kept..])
+        };
+        if self.held_frames > MAX_HELD_FRAMES {
+            self.by_address.clear();
+            self.held_frames = 0;
+        }
+        self.held_frames += stack.len() + 1;
+        self.by_address.insert(address, (stack.clone(), index));
+        index.into()
+    }
+
+    fn extend(&mut self, mut parent: u32, frames: &[Frame]) -> u32 {
+        for frame in frames {
+            let frame = self.frame(frame);
+            let next = self.nodes.len() as u32 + 1;
+            let node = *self.nodes.entry((parent, frame)).or_insert(next);
+            if node == next {
+                let row = [Delta(parent.into()), Plain(frame.into())];
+                self.unwritten.nodes.push(row);
+                self.unwritten.bytes += ENTRY_BYTES;
+            }
+            parent = node;
+        }
+        parent
+    }
+
+    fn frame(&mut self, frame: &Frame) -> u32 {
+        if let Some(&index) = self.frames.get(frame) {
+            return index;
+        }
+        let row = [
+            frame.kind.cell(),
+            Delta(self.string(&frame.function)),
+            Plain(self.string(&frame.file)),
+            Plain(frame.line.into()),
+            Plain(self.string(&frame.module)),
+            Plain(frame.offset),
+            Plain(frame.inlined.into()),
+        ];
+        self.unwritten.frames.push(row);
+        let index = self.frames.len() as u32;
+        self.frames.insert(frame.clone(), index);
+        index
+    }
+
+    pub fn unwritten_bytes(&self) -> usize {
+        self.unwritten.bytes
+    }
+
+    /// True well before a reader's limits, so that one more event always fits.
+    pub fn should_restart(&self) -> bool {
+        let entries = self.strings.len() + self.frames.len() + self.nodes.len();
+        entries > MAX_ENTRIES / 4 || self.text_bytes > MAX_TEXT_BYTES / 4
+    }
+
+    /// A chunk, still without events, that holds the entries made since the last call.
+    pub fn take_unwritten(&mut self) -> wire::Chunk {
+        let next = Unwritten {
+            first_string: self.strings.len() as u32,
+            first_frame: self.frames.len() as u32,
+            first_node: self.nodes.len() as u32,
+            ..Unwritten::default()
+        };
+        let mut taken = std::mem::replace(&mut self.unwritten, next);
+        wire::Chunk {
+            first_string: taken.first_string,
+            first_frame: taken.first_frame,
+            first_node: taken.first_node,
+            strings: taken.strings,
+            frames: Some(taken.frames.take()),
+            nodes: Some(taken.nodes.take()),
+            ..wire::Chunk::default()
+        }
+    }
+}

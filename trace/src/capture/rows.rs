@@ -1,0 +1,204 @@
+//! Each kind of small event as a row of its table, and back. The order of columns is kept for good.
+
+use super::Malformed;
+use super::codes::Coded;
+use super::dictionary::Dictionary;
+use super::interner::Interner;
+use super::table::Cell::{self, Delta, Plain};
+use super::table::Row;
+use crate::model::{ApiCall, Event, GpuOp, GpuWork, Place, Range, Sample, StepId, Wait};
+
+/// The values of `Chunk.order`.
+pub const RECORD: u32 = 0;
+pub const SAMPLE: u32 = 1;
+pub const WAIT: u32 = 2;
+pub const RANGE: u32 = 3;
+pub const API_CALL: u32 = 4;
+pub const GPU_OP: u32 = 5;
+pub const TABLES: usize = 5;
+
+const KERNEL: u64 = 0;
+const COPY: u64 = 1;
+const MEMSET: u64 = 2;
+
+fn optional(value: Option<u32>) -> Cell {
+    Plain(value.map_or(0, |value| u64::from(value) + 1))
+}
+
+/// The columns that every table starts with.
+fn common(owner: u32, start_ns: u64, length_ns: u64, place: Place) -> impl Iterator<Item = Cell> {
+    [
+        Plain(owner.into()),
+        Delta(start_ns),
+        Plain(length_ns),
+        Delta(place.cycle.into()),
+        optional(place.step.map(|step| step.process)),
+        Delta(place.step.map_or(0, |step| step.number)),
+    ]
+    .into_iter()
+}
+
+pub fn sample(sample: &Sample, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+    common(
+        sample.thread,
+        sample.time_ns,
+        sample.weight_ns,
+        sample.place,
+    )
+    .chain([
+        Plain(sample.cpu.into()),
+        Plain(names.stack(&sample.stack)),
+        sample.outcome.cell(),
+    ])
+}
+
+pub fn wait(wait: &Wait, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+    let length_ns = wait.end_ns.saturating_sub(wait.start_ns);
+    common(wait.thread, wait.start_ns, length_ns, wait.place).chain([
+        wait.state.cell(),
+        Plain(names.stack(&wait.stack)),
+        wait.outcome.cell(),
+        optional(wait.waker),
+    ])
+}
+
+pub fn range(range: &Range, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+    let length_ns = range.end_ns.saturating_sub(range.start_ns);
+    common(range.thread, range.start_ns, length_ns, range.place)
+        .chain([Plain(names.string(&range.name))])
+}
+
+pub fn api_call(call: &ApiCall, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+    let length_ns = call.end_ns.saturating_sub(call.start_ns);
+    common(call.thread, call.start_ns, length_ns, call.place).chain([
+        call.api.cell(),
+        Plain(names.string(&call.name)),
+        Delta(call.correlation),
+    ])
+}
+
+pub fn gpu_op(op: &GpuOp, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+    let mut work = [Plain(0); 10];
+    match &op.work {
+        GpuWork::Kernel {
+            name,
+            grid,
+            block,
+            registers_per_thread,
+            shared_memory_bytes,
+        } => {
+            work[..2].copy_from_slice(&[Plain(KERNEL), Plain(names.string(name))]);
+            let resources = [registers_per_thread, shared_memory_bytes];
+            let values = grid.iter().chain(block).chain(resources);
+            for (cell, &value) in work[2..].iter_mut().zip(values) {
+                *cell = Plain(value.into());
+            }
+        }
+        GpuWork::Copy {
+            direction,
+            source,
+            destination,
+            bytes,
+        } => work[..5].copy_from_slice(&[
+            Plain(COPY),
+            Plain(*bytes),
+            direction.cell(),
+            source.cell(),
+            destination.cell(),
+        ]),
+        GpuWork::Memset { bytes } => work[..2].copy_from_slice(&[Plain(MEMSET), Plain(*bytes)]),
+    }
+    let length_ns = op.end_ns.saturating_sub(op.start_ns);
+    common(op.process, op.start_ns, length_ns, op.place)
+        .chain([op.device, op.context, op.stream].map(|id| Plain(id.into())))
+        .chain([Delta(op.correlation)])
+        .chain(work)
+}
+
+/// `None` for a kind of event that only a newer profd knows.
+pub fn decode(
+    table: u32,
+    mut row: Row<'_>,
+    names: &mut Dictionary,
+) -> Result<Option<Event>, Malformed> {
+    let (owner, start_ns, length_ns) = (row.u32(), row.u64(), row.u64());
+    let end_ns = start_ns.saturating_add(length_ns);
+    let (cycle, stepper, number) = (row.u32(), row.optional_u32(), row.u64());
+    let step = stepper.map(|process| StepId { process, number });
+    let place = Place { cycle, step };
+    Ok(match table {
+        SAMPLE => Some(Event::Sample(Sample {
+            thread: owner,
+            time_ns: start_ns,
+            weight_ns: length_ns,
+            cpu: row.u32(),
+            stack: names.stack(row.u64())?,
+            outcome: Coded::from_code(row.u64()),
+            place,
+        })),
+        WAIT => Some(Event::Wait(Wait {
+            thread: owner,
+            start_ns,
+            end_ns,
+            state: Coded::from_code(row.u64()),
+            stack: names.stack(row.u64())?,
+            outcome: Coded::from_code(row.u64()),
+            waker: row.optional_u32(),
+            place,
+        })),
+        RANGE => Some(Event::Range(Range {
+            thread: owner,
+            start_ns,
+            end_ns,
+            name: names.string(row.u64()),
+            place,
+        })),
+        API_CALL => Some(Event::ApiCall(ApiCall {
+            thread: owner,
+            start_ns,
+            end_ns,
+            api: Coded::from_code(row.u64()),
+            name: names.string(row.u64()),
+            correlation: row.u64(),
+            place,
+        })),
+        GPU_OP => {
+            let (device, context, stream) = (row.u32(), row.u32(), row.u32());
+            let correlation = row.u64();
+            decode_work(row, names).map(|work| {
+                Event::GpuOp(GpuOp {
+                    process: owner,
+                    device,
+                    context,
+                    stream,
+                    start_ns,
+                    end_ns,
+                    correlation,
+                    work,
+                    place,
+                })
+            })
+        }
+        _ => None,
+    })
+}
+
+fn decode_work(mut row: Row<'_>, names: &Dictionary) -> Option<GpuWork> {
+    match row.u64() {
+        KERNEL => Some(GpuWork::Kernel {
+            name: names.string(row.u64()),
+            grid: [row.u32(), row.u32(), row.u32()],
+            block: [row.u32(), row.u32(), row.u32()],
+            registers_per_thread: row.u32(),
+            shared_memory_bytes: row.u32(),
+        }),
+        COPY => Some(GpuWork::Copy {
+            bytes: row.u64(),
+            direction: Coded::from_code(row.u64()),
+            source: Coded::from_code(row.u64()),
+            destination: Coded::from_code(row.u64()),
+        }),
+        MEMSET => Some(GpuWork::Memset { bytes: row.u64() }),
+        _ => None,
+    }
+}
