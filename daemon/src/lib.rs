@@ -1,1 +1,3 @@
 //! The profd engine, its gRPC API and the daemon.
+
+pub mod gpu;

@@ -1,1 +1,20 @@
-//! What the injection library and the engine share.
+//! What profd's engine and its injection library say to each other.
+//!
+//! The library listens on a socket, over which an engine sends [`Command`]s and gets [`Reply`]s.
+//! For each window of tracing the engine passes a new [`ring`], which the library fills with
+//! [`Record`]s. A job keeps its library across upgrades of the engine, so a change to any layout
+//! here either stays readable by both or raises [`VERSION`].
+
+mod control;
+mod record;
+pub mod ring;
+
+pub use control::{Command, MESSAGE_BYTES, Reply, VERSION, socket_name};
+pub use record::{Record, Span, Work};
+
+/// Set by `profctl run` to the abstract name of a datagram socket that exists for as long as its
+/// session does. While it exists, `cuInit` waits for the engine's first command.
+pub const WAIT_VARIABLE: &str = "PROFD_WAIT_FOR_SESSION";
+
+/// Names the libcupti to load into a process that has none.
+pub const CUPTI_VARIABLE: &str = "PROFD_CUPTI";

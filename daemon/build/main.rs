@@ -1,0 +1,5 @@
+mod inject;
+
+fn main() {
+    inject::build();
+}

@@ -1,0 +1,95 @@
+//! Converts the library's wall-clock times to the monotonic clock of the samples.
+
+use nix::time::ClockId;
+
+pub(super) const SECOND_NS: u64 = 1_000_000_000;
+
+/// NTP slews both clocks alike, so their offset changes only when the wall clock is set. A smaller
+/// change than this is noise, and following it would disturb the gaps between records.
+const NOISE_NS: u64 = 1_000;
+
+pub(super) fn now_ns() -> u64 {
+    read(ClockId::CLOCK_MONOTONIC)
+}
+
+fn read(clock: ClockId) -> u64 {
+    let time = clock.now().expect("Linux always has this clock");
+    time.tv_sec() as u64 * SECOND_NS + time.tv_nsec() as u64
+}
+
+pub(super) struct Clock {
+    /// The wall clock less the monotonic clock, wrapping.
+    offset_ns: u64,
+    /// The offset until the wall clock was last set. Late records still have that one.
+    earlier_offset_ns: u64,
+    now_ns: u64,
+}
+
+impl Clock {
+    pub fn new() -> Self {
+        let (offset_ns, _) = measure_offset();
+        Self {
+            offset_ns,
+            earlier_offset_ns: offset_ns,
+            now_ns: now_ns(),
+        }
+    }
+
+    /// Call this before converting a batch of times. Returns the monotonic time.
+    pub fn refresh(&mut self) -> u64 {
+        let (offset_ns, error_ns) = measure_offset();
+        let change_ns = (offset_ns.wrapping_sub(self.offset_ns) as i64).unsigned_abs();
+        if change_ns > NOISE_NS + error_ns {
+            self.earlier_offset_ns = std::mem::replace(&mut self.offset_ns, offset_ns);
+        }
+        self.now_ns = now_ns();
+        self.now_ns
+    }
+
+    /// Records are recent, so of the two offsets the one that lands nearer to now is taken. That is
+    /// wrong only for a jump smaller than twice the record's age, and then by no more than the jump.
+    pub fn monotonic(&self, wall_ns: u64) -> u64 {
+        let current = wall_ns.wrapping_sub(self.offset_ns);
+        let earlier = wall_ns.wrapping_sub(self.earlier_offset_ns);
+        let age = |time_ns: u64| time_ns.abs_diff(self.now_ns);
+        if age(earlier).saturating_add(SECOND_NS) < age(current) {
+            earlier
+        } else {
+            current
+        }
+    }
+}
+
+/// Reads the wall clock between two monotonic readings, and keeps the tightest of several tries,
+/// as any one may be interrupted. Returns the offset and its greatest possible error.
+fn measure_offset() -> (u64, u64) {
+    let attempt = |_| {
+        let before = now_ns();
+        let wall = read(ClockId::CLOCK_REALTIME);
+        let error = (now_ns() - before) / 2;
+        (wall.wrapping_sub(before + error), error)
+    };
+    (0..8)
+        .map(attempt)
+        .min_by_key(|&(_, error)| error)
+        .expect("there are several attempts")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_from_both_sides_of_a_jump_of_the_wall_clock_keep_their_times() {
+        let (now_ns, old) = (100 * SECOND_NS, 5000 * SECOND_NS);
+        for new in [old + 60 * SECOND_NS, old - 60 * SECOND_NS] {
+            let clock = Clock {
+                offset_ns: new,
+                earlier_offset_ns: old,
+                now_ns,
+            };
+            assert_eq!(clock.monotonic(old + 98 * SECOND_NS), 98 * SECOND_NS);
+            assert_eq!(clock.monotonic(new + 99 * SECOND_NS), 99 * SECOND_NS);
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! What the user is told when GPU tracing fails or falls short.
+
+use std::io;
+
+use profd_inject_abi::{CUPTI_VARIABLE, Reply, VERSION};
+
+use super::LinkEvent;
+
+#[derive(Debug)]
+pub(super) enum Problem {
+    Unreachable(io::Error),
+    /// Another process holds the name on which the library should listen.
+    Impostor,
+    Refused(Reply),
+    Corrupt,
+    Unsettled {
+        waited_seconds: u64,
+    },
+    SlowdownMayRemain,
+}
+
+impl Problem {
+    pub fn event(&self, pid: u32) -> LinkEvent {
+        let (kind, text) = self.describe();
+        LinkEvent::Problem {
+            kind,
+            text: format!("process {pid}: {text}"),
+        }
+    }
+
+    fn describe(&self) -> (&'static str, String) {
+        let missing =
+            |kind, cause: &str| (kind, format!("GPU work is not recorded, because {cause}"));
+        match self {
+            Self::Unreachable(error) => missing(
+                "gpu_unreachable",
+                &format!("its injection library cannot be reached ({error}); a process of another user or in a container takes root to record"),
+            ),
+            Self::Impostor => missing(
+                "gpu_unreachable",
+                "another process listens on the socket of its injection library; `ss -xlp | grep profd-inject` shows which",
+            ),
+            Self::Corrupt | Self::Refused(Reply::Stopped) => (
+                "gpu_corrupt",
+                "GPU recording ended early, because the process sent data that makes no sense; it may be overwriting memory that is not its own".into(),
+            ),
+            Self::Unsettled { waited_seconds } => (
+                "gpu_unsettled",
+                format!("some GPU work or CUDA call had not finished after {waited_seconds} s, and may be missing; check whether the job is hung or stopped"),
+            ),
+            Self::SlowdownMayRemain => (
+                "gpu_slowdown_may_remain",
+                "its CUPTI is older than 12.6 and cannot be detached safely, so launches may stay slower after the recording, until the job restarts".into(),
+            ),
+            Self::Refused(Reply::Incompatible { version }) => missing(
+                "gpu_library_mismatch",
+                &format!("its injection library speaks protocol {version} and this profd speaks {VERSION}; restart the job with this version's `profctl env`"),
+            ),
+            Self::Refused(Reply::Denied) => missing(
+                "gpu_denied",
+                "its injection library obeys only root and the job's own user; record as one of them",
+            ),
+            Self::Refused(Reply::OtherEngine) => missing(
+                "gpu_other_engine",
+                "another profd is tracing it; wait for that recording to end, or make both through one daemon",
+            ),
+            Self::Refused(Reply::OtherProfiler) => missing(
+                "gpu_other_profiler",
+                "another profiler (torch.profiler, Nsight, cuda-gdb) holds CUPTI; run the job without it, or with TEARDOWN_CUPTI=1 so that torch.profiler lets go when it is done",
+            ),
+            Self::Refused(Reply::NoCupti) => missing(
+                "gpu_no_cupti",
+                &format!("it has no libcupti and none could be loaded; start the job with {CUPTI_VARIABLE} set to the path of one, or with its directory in LD_LIBRARY_PATH"),
+            ),
+            Self::Refused(Reply::UnusableCupti) => missing(
+                "gpu_no_cupti",
+                "its libcupti lacks functions that tracing needs; use CUDA 11.8 or later",
+            ),
+            Self::Refused(Reply::CuptiFailed { result }) => {
+                let advice = match result {
+                    15 => "which usually means that the driver is older than this libcupti; update the driver",
+                    35 => "a lack of privilege; allow profiling in the driver's settings",
+                    _ => "which cupti_result.h explains; check that libcupti suits the driver",
+                };
+                missing("gpu_cupti_failed", &format!("CUPTI gave error {result}, {advice}"))
+            }
+            Self::Refused(Reply::RingFailed { errno }) => missing(
+                "gpu_no_memory",
+                &format!("the memory for its records cannot be shared ({}); check the limits on memory and open files", io::Error::from_raw_os_error(*errno as i32)),
+            ),
+            Self::Refused(Reply::Panicked) => missing(
+                "gpu_library_failed",
+                "its injection library met an internal error and turned itself off; please report this",
+            ),
+        }
+    }
+}
