@@ -1,6 +1,6 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let schemas = ["capture.proto", "chunk.proto"];
+    let schemas = ["capture.proto", "chunk.proto", "perfetto.proto"];
     prost_build::compile_fds(protox::compile(schemas, ["proto"])?)?;
     Ok(())
 }

@@ -10,10 +10,9 @@ use super::table::Cell::{Delta, Plain};
 use super::table::TableWriter;
 use super::wire;
 use crate::model::{Frame, Stack};
+use crate::stack_cache::StackCache;
 
 const MAX_STRING_BYTES: usize = 128 << 10;
-/// How many frames the stacks remembered by address may keep alive.
-const MAX_HELD_FRAMES: usize = 1 << 18;
 /// The most that a frame and its node take in a chunk.
 const ENTRY_BYTES: usize = 48;
 
@@ -24,9 +23,7 @@ pub struct Interner {
     frames: FxHashMap<Frame, u32>,
     /// From (parent stack, frame) to a stack. Stack 0 is empty, and stack n ends in node n - 1.
     nodes: FxHashMap<(u32, u32), u32>,
-    /// Holding the stack keeps its address from being reused.
-    by_address: FxHashMap<usize, (Stack, u32)>,
-    held_frames: usize,
+    stacks: StackCache<u32>,
     unwritten: Unwritten,
 }
 
@@ -63,25 +60,20 @@ impl Interner {
     }
 
     pub fn stack(&mut self, stack: &Stack) -> u64 {
-        let address = stack.as_ptr().addr();
-        if let Some(&(_, index)) = self.by_address.get(&address) {
-            return index.into();
-        }
-        let index = if stack.len() <= MAX_DEPTH {
-            self.extend(0, stack)
-        } else {
-            let kept = (MAX_DEPTH - 1) / 2;
-            let root = self.extend(0, &stack[..kept]);
-            let middle = self.extend(root, &[remark("[frames omitted]")]);
-            self.extend(middle, &stack[stack.len() - kept..])
-        };
-        if self.held_frames > MAX_HELD_FRAMES {
-            self.by_address.clear();
-            self.held_frames = 0;
-        }
-        self.held_frames += stack.len() + 1;
-        self.by_address.insert(address, (stack.clone(), index));
+        let mut stacks = std::mem::take(&mut self.stacks);
+        let index = *stacks.get(stack, || self.new_stack(stack));
+        self.stacks = stacks;
         index.into()
+    }
+
+    fn new_stack(&mut self, frames: &[Frame]) -> u32 {
+        if frames.len() <= MAX_DEPTH {
+            return self.extend(0, frames);
+        }
+        let kept = (MAX_DEPTH - 1) / 2;
+        let root = self.extend(0, &frames[..kept]);
+        let middle = self.extend(root, &[remark("[frames omitted]")]);
+        self.extend(middle, &frames[frames.len() - kept..])
     }
 
     fn extend(&mut self, mut parent: u32, frames: &[Frame]) -> u32 {

@@ -1,0 +1,106 @@
+//! `profctl report`.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use clap::{Args, ValueEnum};
+use profd_trace::{Recording, report};
+
+/// A terminal's screenful.
+const DEFAULT_ROWS: usize = 25;
+
+#[derive(Args, Debug)]
+pub struct ReportArgs {
+    /// Captures, or directories that hold them
+    #[arg(value_name = "CAPTURE", required = true)]
+    captures: Vec<PathBuf>,
+    /// What to report on
+    #[arg(long, value_enum, default_value_t = View::Summary)]
+    view: View,
+    /// Sort by this column: amounts from large to small, names and ids upwards
+    #[arg(long, value_name = "COLUMN")]
+    sort_by: Option<String>,
+    /// Show at most N rows, or all with 0 [default: 25 in a table of functions or kernels]
+    #[arg(long, value_name = "N")]
+    row_limit: Option<usize>,
+    /// Report on this step alone
+    #[arg(long, value_name = "N")]
+    step: Option<u64>,
+    /// How to print the rows
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum View {
+    /// What was recorded and where the time went, on one screen
+    Summary,
+    /// The time of each step
+    Steps,
+    /// Sampled CPU time by function
+    Functions,
+    /// GPU time by kernel
+    Kernels,
+    /// GPU time and bytes by kind of copy
+    Copies,
+    /// How much was recorded, and how much was lost
+    Quality,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Format {
+    Table,
+    Csv,
+    Json,
+}
+
+pub fn run(args: ReportArgs) -> anyhow::Result<()> {
+    let view = match args.view {
+        View::Summary => report::View::Summary,
+        View::Steps => report::View::Steps,
+        View::Functions => report::View::Functions,
+        View::Kernels => report::View::Kernels,
+        View::Copies => report::View::Copies,
+        View::Quality => report::View::Quality,
+    };
+    let mut table = report::build(&open(&args.captures)?, view, args.step)?;
+    if let Some(column) = &args.sort_by {
+        let sorted = table.sort_by(column);
+        sorted.map_err(|error| usage_error(&format!("--sort-by: {error}")))?;
+    }
+    match (args.row_limit, args.format, args.view) {
+        (Some(rows @ 1..), ..) => table.limit(rows),
+        (None, Format::Table, View::Functions | View::Kernels) => table.limit(DEFAULT_ROWS),
+        _ => {}
+    }
+    let mut out = io::stdout().lock();
+    let written = match args.format {
+        Format::Table => out.write_all(table.to_text().as_bytes()),
+        Format::Csv => table.write_csv(&mut out),
+        Format::Json => table.write_json(&mut out),
+    };
+    match written.and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write the report to standard output"),
+    }
+}
+
+/// The text that `record` prints at its end.
+pub fn summary(capture: &Path) -> anyhow::Result<String> {
+    let recording = Recording::open(&[capture])?;
+    Ok(report::build(&recording, report::View::Summary, None)?.to_text())
+}
+
+/// Opens captures, and says on standard error which of them are not whole.
+pub fn open(captures: &[PathBuf]) -> anyhow::Result<Recording> {
+    let recording = Recording::open(captures)?;
+    for warning in recording.warnings() {
+        eprintln!("profctl: warning: {warning}");
+    }
+    Ok(recording)
+}
+
+pub fn usage_error(message: &str) -> clap::Error {
+    clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("{message}\n"))
+}

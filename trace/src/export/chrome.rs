@@ -1,0 +1,237 @@
+//! Trace Event JSON, in the vocabulary of PyTorch's Kineto.
+
+use std::fmt::{self, Display};
+use std::io::{self, Write};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Failure;
+use crate::Recording;
+use crate::model::Sample;
+use crate::timeline::{self, Argument, Clock, Flow, Lane, Sink, Slice, Thread, Track};
+
+const DAY_NS: u64 = 86_400_000_000_000;
+/// Above every real id, and those that the timeline makes up.
+const FIRST_SPARE_ID: u64 = 1 << 24;
+
+pub fn write(
+    recording: &Recording,
+    cycle: Option<u32>,
+    out: &mut impl Write,
+) -> Result<(), Failure> {
+    let clock = Clock::new(recording);
+    let captures = recording.captures.iter();
+    let starts = captures.map(|one| one.header.start_ns.saturating_add(clock.shift_ns(one)));
+    let start_realtime_ns = clock
+        .zero_realtime_ns
+        .saturating_add(starts.min().unwrap_or(0));
+    // A round base keeps times small enough for a double, and lets ranks exported apart agree.
+    let base_ns = start_realtime_ns - start_realtime_ns % DAY_NS;
+    writeln!(out, "{{\"schemaVersion\": 1, \"displayTimeUnit\": \"ms\",")?;
+    write_rank(recording, out)?;
+    write!(
+        out,
+        "\"baseTimeNanoseconds\": {base_ns},\n\"traceEvents\": ["
+    )?;
+    let processes = recording
+        .captures
+        .iter()
+        .flat_map(|one| one.processes.values());
+    let mut sink = Chrome {
+        out,
+        separator: "\n",
+        offset_ns: i128::from(clock.zero_realtime_ns) - i128::from(base_ns),
+        rows: FxHashMap::default(),
+        named_pids: FxHashSet::default(),
+        real_pids: processes.map(|process| process.pid.into()).collect(),
+        device_pids: FxHashMap::default(),
+    };
+    timeline::walk(recording, cycle, &mut sink)?;
+    Ok(writeln!(out, "\n]}}")?)
+}
+
+/// The format has room for one rank. HolisticTraceAnalysis needs the space after the colon.
+fn write_rank(recording: &Recording, out: &mut impl Write) -> io::Result<()> {
+    let processes = recording
+        .captures
+        .iter()
+        .flat_map(|one| one.processes.values());
+    let mut ranks = processes.filter_map(|process| Some((process.rank?, process.world_size)));
+    if let Some((rank, world_size)) = ranks.next()
+        && ranks.all(|(other, _)| other == rank)
+    {
+        let size = world_size.map(|size| format!(", \"world_size\": {size}"));
+        let size = size.unwrap_or_default();
+        writeln!(out, "\"distributedInfo\": {{\"rank\": {rank}{size}}},")?;
+    }
+    Ok(())
+}
+
+struct Chrome<'a, W> {
+    out: &'a mut W,
+    separator: &'static str,
+    offset_ns: i128,
+    /// By lane.
+    rows: FxHashMap<u64, Row>,
+    named_pids: FxHashSet<u64>,
+    real_pids: FxHashSet<u64>,
+    /// By process and device.
+    device_pids: FxHashMap<(u32, u32), u64>,
+}
+
+/// What a viewer shows as a thread.
+struct Row {
+    ids: Ids,
+    /// With their starts.
+    open: Vec<(u64, Slice)>,
+}
+
+#[derive(Clone, Copy)]
+struct Ids {
+    pid: u64,
+    tid: u64,
+}
+
+impl<W: Write> Chrome<'_, W> {
+    fn event(&mut self, ids: Ids, fields: fmt::Arguments<'_>) -> io::Result<()> {
+        let separator = std::mem::replace(&mut self.separator, ",\n");
+        let Ids { pid, tid } = ids;
+        write!(
+            self.out,
+            "{separator}{{{fields},\"pid\":{pid},\"tid\":{tid}}}"
+        )
+    }
+
+    fn name(&mut self, ids: Ids, what: &str, name: &str) -> io::Result<()> {
+        let name = Quoted(name);
+        self.event(
+            ids,
+            format_args!(r#""ph":"M","name":"{what}_name","ts":0,"args":{{"name":{name}}}"#),
+        )
+    }
+
+    fn declare(&mut self, lane: &Lane) -> io::Result<Ids> {
+        let spare = FIRST_SPARE_ID + lane.id;
+        let (pid, process_name, tid, row_name) = match &lane.track {
+            Track::Steps(process) => (
+                process.pid.into(),
+                process.name.to_string(),
+                spare,
+                "Steps".into(),
+            ),
+            Track::Thread(Thread { process, tid, name }) => (
+                process.pid.into(),
+                process.name.to_string(),
+                (*tid).into(),
+                name.to_string(),
+            ),
+            Track::Stacks(Thread { process, tid, name }) => {
+                let row_name = format!("{name} {tid}: stacks (sampled)");
+                (
+                    process.pid.into(),
+                    process.name.to_string(),
+                    spare,
+                    row_name,
+                )
+            }
+            Track::Stream {
+                process,
+                device,
+                device_name,
+                stream,
+            } => {
+                // Kineto's pid for a device is its index, which only one process can have here.
+                let index = u64::from(*device);
+                let taken = self.real_pids.contains(&index) || self.named_pids.contains(&index);
+                let pid = self.device_pids.entry((process.pid, *device));
+                let pid = *pid.or_insert(if taken { spare } else { index });
+                let name = format!("{}: GPU {device} {device_name}", process.name);
+                (pid, name, (*stream).into(), format!("stream {stream}"))
+            }
+        };
+        let tid = if lane.is_first { tid } else { spare };
+        let ids = Ids { pid, tid };
+        if self.named_pids.insert(pid) {
+            self.name(ids, "process", process_name.trim_end())?;
+        }
+        self.name(ids, "thread", &row_name)?;
+        Ok(ids)
+    }
+}
+
+impl<W: Write> Sink for Chrome<'_, W> {
+    const STEPS_ON_MAIN_THREAD: bool = true;
+
+    fn begin(&mut self, lane: &Lane, time_ns: u64, slice: Slice) -> io::Result<()> {
+        if let Some(row) = self.rows.get_mut(&lane.id) {
+            row.open.push((time_ns, slice));
+        } else {
+            let (ids, open) = (self.declare(lane)?, vec![(time_ns, slice)]);
+            self.rows.insert(lane.id, Row { ids, open });
+        }
+        Ok(())
+    }
+
+    fn end(&mut self, lane: &Lane, time_ns: u64) -> io::Result<()> {
+        let row = self.rows.get_mut(&lane.id);
+        let open = row.and_then(|row| Some((row.ids, row.open.pop()?)));
+        let (ids, (start_ns, slice)) = open.expect("the timeline ends only slices that it began");
+        let ts = Micros(i128::from(start_ns) + self.offset_ns);
+        let dur = Micros((time_ns - start_ns).into());
+        let (name, cat, args) = (Quoted(&slice.name), slice.category, Arguments(&slice));
+        self.event(
+            ids,
+            format_args!(
+                r#""ph":"X","cat":"{cat}","name":{name},"ts":{ts},"dur":{dur},"args":{{{args}}}"#
+            ),
+        )?;
+        let (phase, id) = match slice.flow {
+            Some(Flow::From(id)) => (r#""s""#, id),
+            Some(Flow::To(id)) => (r#""f","bp":"e""#, id),
+            None => return Ok(()),
+        };
+        self.event(
+            ids,
+            format_args!(r#""ph":{phase},"cat":"ac2g","name":"ac2g","id":{id},"ts":{ts}"#),
+        )
+    }
+
+    /// Kineto has no word for a sample. They show as the `sampled_stack` slices.
+    fn sample(&mut self, _: &Thread, _: u64, _: &Sample) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Nanoseconds as microseconds, without passing through a float.
+struct Micros(i128);
+
+impl Display for Micros {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (sign, size) = (if self.0 < 0 { "-" } else { "" }, self.0.abs());
+        write!(f, "{sign}{}.{:03}", size / 1000, size % 1000)
+    }
+}
+
+struct Quoted<'a>(&'a str);
+
+impl Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        serde_json::Value::from(self.0).fmt(f)
+    }
+}
+
+struct Arguments<'a>(&'a Slice);
+
+impl Display for Arguments<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, (name, value)) in self.0.arguments.iter().enumerate() {
+            write!(f, "{}\"{name}\":", if index == 0 { "" } else { "," })?;
+            match value {
+                Argument::Number(number) => write!(f, "{number}")?,
+                Argument::Flag(flag) => write!(f, "{flag}")?,
+                Argument::Dimensions([x, y, z]) => write!(f, "[{x},{y},{z}]")?,
+            }
+        }
+        Ok(())
+    }
+}

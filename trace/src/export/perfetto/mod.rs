@@ -1,0 +1,231 @@
+//! Perfetto's protobuf trace: track events for slices, and perf samples for stacks.
+
+mod interning;
+
+use std::io::{self, Write};
+
+use prost::Message;
+use rustc_hash::FxHashSet;
+
+use self::interning::Interning;
+use self::wire::perf_sample::CpuMode;
+use self::wire::track_event::Type;
+use self::wire::{Packet, TrackDescriptor, TrackEvent};
+use super::Failure;
+use crate::Recording;
+use crate::model::{FrameKind, Sample};
+use crate::timeline::{self, Argument, Flow, Lane, Process, Sink, Slice, Thread, Track};
+
+mod wire {
+    include!(concat!(env!("OUT_DIR"), "/perfetto.rs"));
+}
+
+const INTERNED_DATA_CLEARED: u32 = 1;
+/// Keep the uuids of processes and threads apart from those of lanes.
+const PROCESS_UUIDS: u64 = 1 << 40;
+const THREAD_UUIDS: u64 = 2 << 40;
+
+pub fn write(
+    recording: &Recording,
+    cycle: Option<u32>,
+    out: &mut impl Write,
+) -> Result<(), Failure> {
+    let mut sink = Perfetto {
+        out,
+        buffer: Vec::new(),
+        interning: Interning::default(),
+        declared: FxHashSet::default(),
+    };
+    sink.restart_interning()?;
+    timeline::walk(recording, cycle, &mut sink)
+}
+
+struct Perfetto<'a, W> {
+    out: &'a mut W,
+    buffer: Vec<u8>,
+    interning: Interning,
+    /// The uuids of the tracks that have a descriptor.
+    declared: FxHashSet<u64>,
+}
+
+impl<W: Write> Perfetto<'_, W> {
+    fn write(&mut self, mut packet: Packet) -> io::Result<()> {
+        packet.trusted_packet_sequence_id = Some(1);
+        packet.interned_data = self.interning.take_unwritten();
+        // Traces of one packet each, end to end, read as one trace.
+        let packet = vec![packet];
+        self.buffer.clear();
+        wire::Trace { packet }.encode(&mut self.buffer)?;
+        self.out.write_all(&self.buffer)?;
+        if self.interning.is_full() {
+            self.restart_interning()?;
+        }
+        Ok(())
+    }
+
+    fn restart_interning(&mut self) -> io::Result<()> {
+        self.interning = Interning::default();
+        self.write(Packet {
+            sequence_flags: Some(INTERNED_DATA_CLEARED),
+            ..Packet::default()
+        })
+    }
+
+    fn declare(&mut self, uuid: u64, track: TrackDescriptor) -> io::Result<u64> {
+        self.declared.insert(uuid);
+        let uuid_field = Some(uuid);
+        self.write(Packet {
+            track_descriptor: Some(TrackDescriptor {
+                uuid: uuid_field,
+                ..track
+            }),
+            ..Packet::default()
+        })?;
+        Ok(uuid)
+    }
+
+    fn process_track(&mut self, process: &Process) -> io::Result<u64> {
+        let uuid = PROCESS_UUIDS + u64::from(process.pid);
+        if self.declared.contains(&uuid) {
+            return Ok(uuid);
+        }
+        let process = Some(wire::ProcessDescriptor {
+            pid: Some(process.pid),
+            process_name: Some(process.name.to_string()),
+        });
+        self.declare(
+            uuid,
+            TrackDescriptor {
+                process,
+                ..TrackDescriptor::default()
+            },
+        )
+    }
+
+    fn thread_track(&mut self, thread: &Thread) -> io::Result<u64> {
+        let uuid = THREAD_UUIDS + u64::from(thread.tid);
+        if self.declared.contains(&uuid) {
+            return Ok(uuid);
+        }
+        self.process_track(&thread.process)?;
+        let thread = Some(wire::ThreadDescriptor {
+            pid: Some(thread.process.pid),
+            tid: Some(thread.tid),
+            thread_name: Some(thread.name.to_string()),
+        });
+        self.declare(
+            uuid,
+            TrackDescriptor {
+                thread,
+                ..TrackDescriptor::default()
+            },
+        )
+    }
+
+    /// Perfetto shows the lanes of a track as one, because they have the same parent and name.
+    fn lane_track(&mut self, lane: &Lane) -> io::Result<u64> {
+        if self.declared.contains(&lane.id) {
+            return Ok(lane.id);
+        }
+        let (parent, name) = match &lane.track {
+            Track::Steps(process) => (self.process_track(process)?, "Steps".to_owned()),
+            Track::Thread(thread) => {
+                let name = format!("{} {}: ranges and calls", thread.name, thread.tid);
+                (self.thread_track(thread)?, name)
+            }
+            Track::Stacks(thread) => {
+                let name = format!("{} {}: stacks (sampled)", thread.name, thread.tid);
+                (self.thread_track(thread)?, name)
+            }
+            Track::Stream {
+                process,
+                device,
+                device_name,
+                stream,
+            } => {
+                let mut name = format!("GPU {device} stream {stream}");
+                if !device_name.is_empty() {
+                    name += &format!(" ({device_name})");
+                }
+                (self.process_track(process)?, name)
+            }
+        };
+        let track = TrackDescriptor {
+            parent_uuid: Some(parent),
+            name: Some(name),
+            ..TrackDescriptor::default()
+        };
+        self.declare(lane.id, track)
+    }
+
+    fn annotation(&mut self, name: &str, value: &Argument) -> wire::DebugAnnotation {
+        let mut annotation = wire::DebugAnnotation {
+            name_iid: Some(self.interning.argument_name(name)),
+            ..wire::DebugAnnotation::default()
+        };
+        match *value {
+            Argument::Number(number) => annotation.uint_value = Some(number),
+            Argument::Flag(flag) => annotation.bool_value = Some(flag),
+            Argument::Dimensions(sizes) => annotation.string_value = Some(format!("{sizes:?}")),
+        }
+        annotation
+    }
+
+    fn track_event(&mut self, time_ns: u64, event: TrackEvent) -> io::Result<()> {
+        self.write(Packet {
+            timestamp: Some(time_ns),
+            track_event: Some(event),
+            ..Packet::default()
+        })
+    }
+}
+
+impl<W: Write> Sink for Perfetto<'_, W> {
+    const STEPS_ON_MAIN_THREAD: bool = false;
+
+    fn begin(&mut self, lane: &Lane, time_ns: u64, slice: Slice) -> io::Result<()> {
+        let track_uuid = Some(self.lane_track(lane)?);
+        let arguments = slice.arguments.iter();
+        let event = TrackEvent {
+            r#type: Some(Type::SliceBegin.into()),
+            track_uuid,
+            name_iid: Some(self.interning.event_name(&slice.name)),
+            category_iids: vec![self.interning.category(slice.category)],
+            debug_annotations: arguments
+                .map(|(name, value)| self.annotation(name, value))
+                .collect(),
+            // Not terminated, because one launch of a graph leads to many kernels.
+            flow_ids: Vec::from_iter(slice.flow.map(|(Flow::From(id) | Flow::To(id))| id)),
+        };
+        self.track_event(time_ns, event)
+    }
+
+    fn end(&mut self, lane: &Lane, time_ns: u64) -> io::Result<()> {
+        let event = TrackEvent {
+            r#type: Some(Type::SliceEnd.into()),
+            track_uuid: Some(lane.id),
+            ..TrackEvent::default()
+        };
+        self.track_event(time_ns, event)
+    }
+
+    fn sample(&mut self, thread: &Thread, time_ns: u64, sample: &Sample) -> io::Result<()> {
+        self.thread_track(thread)?;
+        let mode = match sample.stack.last().map(|leaf| leaf.kind) {
+            Some(FrameKind::Kernel) => CpuMode::Kernel,
+            _ => CpuMode::User,
+        };
+        let perf_sample = Some(wire::PerfSample {
+            cpu: Some(sample.cpu),
+            pid: Some(thread.process.pid),
+            tid: Some(thread.tid),
+            callstack_iid: Some(self.interning.callstack(&sample.stack)),
+            cpu_mode: Some(mode.into()),
+        });
+        self.write(Packet {
+            timestamp: Some(time_ns),
+            perf_sample,
+            ..Packet::default()
+        })
+    }
+}

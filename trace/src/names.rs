@@ -1,0 +1,110 @@
+//! What frames and GPU operations are called, in every export and report.
+
+use std::sync::Arc;
+
+use crate::model::{CopyDirection, Frame, FrameKind, GpuWork, MemoryKind};
+
+pub fn base_name(path: &str) -> &str {
+    path.rsplit_once('/').map_or(path, |(_, name)| name)
+}
+
+/// A place in the code: for Python, down to the line.
+pub fn frame(frame: &Frame) -> String {
+    match frame.kind {
+        FrameKind::Python => {
+            let file = base_name(&frame.file);
+            format!("{} ({file}:{})", frame.function, frame.line)
+        }
+        _ => function(frame),
+    }
+}
+
+pub fn function(frame: &Frame) -> String {
+    let name = match (&*frame.function, base_name(&frame.module)) {
+        ("", "") => "[unknown]".to_owned(),
+        ("", module) => format!("{module}+{:#x}", frame.offset),
+        (function, _) => function.to_owned(),
+    };
+    match frame.kind {
+        FrameKind::Python => format!("{name} ({})", base_name(&frame.file)),
+        FrameKind::Kernel => format!("{name}_[k]"),
+        _ => name,
+    }
+}
+
+/// The source file of Python code, and the binary of any other.
+pub fn origin(frame: &Frame) -> &Arc<str> {
+    match frame.kind {
+        FrameKind::Python => &frame.file,
+        _ => &frame.module,
+    }
+}
+
+/// Leaves out CPython's own frames, unless there is no Python frame to stand for them.
+pub fn without_interpreter(stack: &[Frame]) -> impl DoubleEndedIterator<Item = &Frame> {
+    let runs_python = stack.iter().any(|frame| frame.kind == FrameKind::Python);
+    stack
+        .iter()
+        .filter(move |frame| !(runs_python && frame.kind == FrameKind::Interpreter))
+}
+
+/// Copies and memsets are named as Kineto names them, since analysis tools match on that.
+pub fn gpu_work(work: &GpuWork) -> Arc<str> {
+    match *work {
+        GpuWork::Kernel { ref name, .. } => name.clone(),
+        GpuWork::Copy {
+            direction,
+            source,
+            destination,
+            ..
+        } => {
+            let direction = match direction {
+                CopyDirection::HostToDevice => "HtoD",
+                CopyDirection::DeviceToHost => "DtoH",
+                CopyDirection::DeviceToDevice => "DtoD",
+                CopyDirection::HostToHost => "HtoH",
+                CopyDirection::PeerToPeer => "PtoP",
+                CopyDirection::Unknown => "Unknown",
+            };
+            let (source, destination) = (memory(source), memory(destination));
+            format!("Memcpy {direction} ({source} -> {destination})").into()
+        }
+        GpuWork::Memset { .. } => "Memset (Device)".into(),
+    }
+}
+
+fn memory(kind: MemoryKind) -> &'static str {
+    match kind {
+        MemoryKind::Pageable => "Pageable",
+        MemoryKind::Pinned => "Pinned",
+        MemoryKind::Device => "Device",
+        MemoryKind::Array => "Array",
+        MemoryKind::Managed => "Managed",
+        MemoryKind::Unknown => "Unknown",
+    }
+}
+
+/// Spells out the characters that would move a terminal's cursor, break a line or reorder text.
+pub fn printable(text: &str) -> String {
+    let mut out = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            out.extend(c.escape_default());
+        } else {
+            out.push(c);
+        }
+    }
+    out
+}
+
+/// Such as `5 to 10, 16`, from numbers in any order.
+pub fn number_ranges(numbers: impl IntoIterator<Item = u64>) -> String {
+    let mut numbers: Vec<u64> = numbers.into_iter().collect();
+    numbers.sort_unstable();
+    numbers.dedup();
+    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first} to {last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(", ")
+}

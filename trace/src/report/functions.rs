@@ -1,0 +1,127 @@
+//! The `functions` view: sampled CPU time by function.
+
+use std::cmp::Reverse;
+use std::num::Saturating;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::table::{Column, Table, Value, data_only, shown};
+use super::{Analysis, Scope};
+use crate::model::{Event, Frame, FrameKind};
+use crate::names;
+use crate::recording::Capture;
+use crate::stack_cache::StackCache;
+
+const COLUMNS: &[Column] = &[
+    shown("name", "function"),
+    data_only("kind"),
+    data_only("file"),
+    shown("self_ns", "self"),
+    shown("self_percent", "self%"),
+    shown("total_ns", "total"),
+    shown("percent", "total%"),
+    shown("count", "samples"),
+    shown("source", "source"),
+];
+
+#[derive(Default)]
+pub struct Functions {
+    functions: Vec<Function>,
+    /// By name and file.
+    indices: FxHashMap<(String, Arc<str>), usize>,
+    stacks: StackCache<Members>,
+    all_ns: Saturating<u64>,
+}
+
+pub struct Function {
+    pub name: String,
+    pub kind: FrameKind,
+    file: Arc<str>,
+    samples: u64,
+    total_ns: Saturating<u64>,
+    pub self_ns: Saturating<u64>,
+}
+
+/// The functions of one stack.
+struct Members {
+    /// Each only once, or recursion would count twice.
+    all: Vec<usize>,
+    leaf: Option<usize>,
+}
+
+impl Functions {
+    fn members(&mut self, stack: &[Frame]) -> Members {
+        let frames = names::without_interpreter(stack);
+        let mut all: Vec<_> = frames.map(|frame| self.index(frame)).collect();
+        let leaf = all.last().copied();
+        all.sort_unstable();
+        all.dedup();
+        Members { all, leaf }
+    }
+
+    fn index(&mut self, frame: &Frame) -> usize {
+        let key = (names::function(frame), names::origin(frame).clone());
+        *self.indices.entry(key).or_insert_with_key(|(name, file)| {
+            self.functions.push(Function {
+                name: name.clone(),
+                kind: frame.kind,
+                file: file.clone(),
+                samples: 0,
+                total_ns: Saturating(0),
+                self_ns: Saturating(0),
+            });
+            self.functions.len() - 1
+        })
+    }
+
+    pub fn all_ns(&self) -> u64 {
+        self.all_ns.0
+    }
+
+    pub fn by_self_time(&self) -> Vec<&Function> {
+        let mut functions: Vec<_> = self.functions.iter().collect();
+        functions.sort_by_key(|function| Reverse((function.self_ns, function.total_ns)));
+        functions
+    }
+}
+
+impl Analysis for Functions {
+    fn observe(&mut self, _: &Capture, event: &Event) {
+        let Event::Sample(sample) = event else { return };
+        let mut stacks = std::mem::take(&mut self.stacks);
+        let members = stacks.get(&sample.stack, || self.members(&sample.stack));
+        for &index in &members.all {
+            self.functions[index].samples += 1;
+            self.functions[index].total_ns += sample.weight_ns;
+        }
+        if let Some(leaf) = members.leaf {
+            self.functions[leaf].self_ns += sample.weight_ns;
+        }
+        self.all_ns += sample.weight_ns;
+        self.stacks = stacks;
+    }
+
+    fn finish(self, _: Scope<'_>) -> Table {
+        let rows = self.by_self_time().into_iter().map(|function| {
+            let kind = match function.kind {
+                FrameKind::Native | FrameKind::Interpreter => "native",
+                FrameKind::Python => "python",
+                FrameKind::Kernel => "kernel",
+                FrameKind::Synthetic => "synthetic",
+            };
+            vec![
+                Value::text(&function.name),
+                Value::text(kind),
+                Value::text(&function.file),
+                Value::Nanos(function.self_ns.0),
+                Value::percent(function.self_ns.0, self.all_ns()),
+                Value::Nanos(function.total_ns.0),
+                Value::percent(function.total_ns.0, self.all_ns()),
+                Value::Count(function.samples),
+                Value::text("sampled"),
+            ]
+        });
+        Table::new("functions", COLUMNS, rows, "No CPU samples were recorded.")
+    }
+}

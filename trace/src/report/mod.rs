@@ -1,0 +1,96 @@
+//! Tables computed from captures. Each view is one file.
+
+mod copies;
+mod functions;
+mod kernels;
+mod output;
+mod quality;
+mod steps;
+mod summary;
+mod table;
+mod terminal;
+mod timings;
+mod units;
+mod user_code;
+
+pub use table::Table;
+
+use crate::model::Event;
+use crate::proto::Step;
+use crate::recording::{Capture, Recording};
+use crate::{Error, names};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum View {
+    Summary,
+    Steps,
+    Functions,
+    Kernels,
+    Copies,
+    Quality,
+}
+
+/// Computes a view of everything, or of the steps with one number.
+pub fn build(recording: &Recording, view: View, step: Option<u64>) -> Result<Table, Error> {
+    if let Some(step) = step {
+        let all = Scope {
+            recording,
+            step: None,
+        };
+        let numbers = || all.steps().map(|(_, step)| step.number);
+        if !numbers().any(|number| number == step) {
+            let kept = Some(names::number_ranges(numbers())).filter(|kept| !kept.is_empty());
+            let kept = kept.unwrap_or_else(|| "none".into());
+            return Err(Error::NoSuchStep { step, kept });
+        }
+    }
+    let scope = Scope { recording, step };
+    match view {
+        View::Summary => scope.compute::<summary::Summary>(),
+        View::Steps => scope.compute::<steps::Steps>(),
+        View::Functions => scope.compute::<functions::Functions>(),
+        View::Kernels => scope.compute::<kernels::Kernels>(),
+        View::Copies => scope.compute::<copies::Copies>(),
+        View::Quality => scope.compute::<quality::Quality>(),
+    }
+}
+
+/// A view sees each event in its scope once, in the order of the file.
+trait Analysis: Default {
+    fn observe(&mut self, capture: &Capture, event: &Event);
+    fn finish(self, scope: Scope<'_>) -> Table;
+}
+
+/// The part of a recording that a report covers.
+#[derive(Clone, Copy)]
+struct Scope<'a> {
+    recording: &'a Recording,
+    step: Option<u64>,
+}
+
+impl<'a> Scope<'a> {
+    fn compute<A: Analysis>(self) -> Result<Table, Error> {
+        let mut analysis = A::default();
+        for capture in self.captures() {
+            for event in capture.events()? {
+                let (place, event) = event?;
+                if self.step.is_none()
+                    || self.step == capture.step_at(place).map(|step| step.number)
+                {
+                    analysis.observe(capture, &event);
+                }
+            }
+        }
+        Ok(analysis.finish(self))
+    }
+
+    fn captures(self) -> impl Iterator<Item = &'a Capture> {
+        self.recording.captures.iter()
+    }
+
+    fn steps(self) -> impl Iterator<Item = (&'a Capture, &'a Step)> {
+        self.captures()
+            .flat_map(|capture| capture.steps.values().map(move |step| (capture, step)))
+            .filter(move |(_, step)| self.step.is_none_or(|number| number == step.number))
+    }
+}

@@ -1,0 +1,59 @@
+//! A table as JSON or CSV, with whole names and exact numbers.
+
+use std::io::{self, Write};
+
+use serde_json::Value as Json;
+
+use super::table::{Table, Value};
+use crate::names;
+
+impl Table {
+    /// One row a line, with the keys in the order of the columns.
+    pub fn write_json(&self, mut out: impl Write) -> io::Result<()> {
+        write!(out, "{{\"view\": \"{}\", \"rows\": [", self.view)?;
+        for (index, row) in self.rows.iter().enumerate() {
+            let fields: Vec<_> = (self.columns.iter().zip(row))
+                .map(|(column, value)| format!("\"{}\": {}", column.name, json(value)))
+                .collect();
+            let separator = if index == 0 { "" } else { "," };
+            write!(out, "{separator}\n  {{{}}}", fields.join(", "))?;
+        }
+        writeln!(out, "\n]}}")
+    }
+
+    pub fn write_csv(&self, mut out: impl Write) -> io::Result<()> {
+        // Through memory, because csv's errors hide their kind, and with it a closed pipe.
+        let mut csv = csv::Writer::from_writer(Vec::new());
+        csv.write_record(self.columns.iter().map(|column| column.name))?;
+        for row in &self.rows {
+            csv.write_record(row.iter().map(csv_field))?;
+        }
+        out.write_all(&csv.into_inner().map_err(|error| error.into_error())?)
+    }
+}
+
+fn json(value: &Value) -> Json {
+    match *value {
+        Value::Null => Json::Null,
+        Value::Text(ref text) => text.as_str().into(),
+        Value::Flag(flag) => flag.into(),
+        Value::Percent(percent) => percent.into(),
+        Value::Id(number)
+        | Value::Count(number)
+        | Value::Nanos(number)
+        | Value::Bytes(number)
+        | Value::BytesPerSecond(number) => number.into(),
+    }
+}
+
+fn csv_field(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        // A spreadsheet would run it as a formula.
+        Value::Text(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => {
+            format!("'{}", names::printable(text))
+        }
+        Value::Text(text) => names::printable(text),
+        _ => json(value).to_string(),
+    }
+}

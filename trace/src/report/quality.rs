@@ -1,0 +1,79 @@
+//! The `quality` view: how much was recorded, and how much was lost.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::table::{Column, Table, Value, shown};
+use super::{Analysis, Scope};
+use crate::model::{Event, Outcome};
+use crate::recording::Capture;
+
+const COLUMNS: &[Column] = &[shown("name", "name"), shown("value", "value")];
+
+#[derive(Default)]
+pub struct Quality {
+    pub samples: u64,
+    pub recovered: u64,
+    pub truncated: u64,
+    waits: u64,
+    ranges: u64,
+    api_calls: u64,
+    gpu_records: u64,
+}
+
+/// The sums of the captures' `Counter` records.
+pub fn counters(scope: Scope<'_>) -> BTreeMap<&str, u64> {
+    let mut sums = BTreeMap::<&str, u64>::new();
+    for (name, &increase) in scope.captures().flat_map(|capture| &capture.counters) {
+        let sum = sums.entry(name).or_default();
+        *sum = sum.saturating_add(increase);
+    }
+    sums
+}
+
+impl Analysis for Quality {
+    fn observe(&mut self, _: &Capture, event: &Event) {
+        match event {
+            Event::Sample(sample) => {
+                self.samples += 1;
+                self.recovered += u64::from(sample.outcome == Outcome::Recovered);
+                self.truncated += u64::from(sample.outcome == Outcome::Truncated);
+            }
+            Event::Wait(_) => self.waits += 1,
+            Event::Range(_) => self.ranges += 1,
+            Event::ApiCall(_) => self.api_calls += 1,
+            Event::GpuOp(_) => self.gpu_records += 1,
+            Event::Record(_) => {}
+        }
+    }
+
+    fn finish(self, scope: Scope<'_>) -> Table {
+        let mut counters = counters(scope);
+        let counted = [
+            ("samples", self.samples),
+            ("samples_lost", 0),
+            ("stacks_complete", self.samples - self.truncated),
+            ("stacks_recovered", self.recovered),
+            ("stacks_truncated", self.truncated),
+            ("waits", self.waits),
+            ("ranges", self.ranges),
+            ("api_calls", self.api_calls),
+            ("gpu_records", self.gpu_records),
+            ("gpu_records_lost", 0),
+            ("steps", scope.steps().count() as u64),
+            ("chunks_damaged", 0),
+        ]
+        .map(|(name, count)| {
+            (
+                name,
+                count.saturating_add(counters.remove(name).unwrap_or(0)),
+            )
+        });
+        let reasons: BTreeSet<_> = scope.captures().map(Capture::end_reason).collect();
+        let reasons = Value::Text(Vec::from_iter(reasons).join(","));
+        let rows = (counted.into_iter().chain(counters))
+            .map(|(name, count)| (name, Value::Count(count)))
+            .chain([("end_reason", reasons)])
+            .map(|(name, value)| vec![Value::text(name), value]);
+        Table::new("quality", COLUMNS, rows, "")
+    }
+}

@@ -1,0 +1,91 @@
+//! The `steps` view: one row for each kept step of each process that counts steps.
+
+use std::num::Saturating;
+
+use rustc_hash::FxHashMap;
+
+use super::table::{Column, Table, Value, data_only, shown};
+use super::{Analysis, Scope};
+use crate::model::{Event, GpuWork, Place};
+use crate::proto::Step;
+use crate::recording::Capture;
+
+const COLUMNS: &[Column] = &[
+    shown("step", "step"),
+    shown("cycle", "cycle"),
+    shown("host", "host"),
+    shown("pid", "pid"),
+    shown("rank", "rank"),
+    data_only("start_ns"),
+    shown("total_ns", "total"),
+    shown("kernel_ns", "kernels"),
+    shown("copy_ns", "copies"),
+    shown("sampled_cpu_ns", "CPU (sampled)"),
+    shown("partial", "partial"),
+    data_only("source"),
+];
+
+/// By the address of the step's record, which tells the steps of different captures apart.
+#[derive(Default)]
+pub struct Steps(FxHashMap<*const Step, Work>);
+
+#[derive(Clone, Copy, Default)]
+struct Work {
+    kernel_ns: Saturating<u64>,
+    copy_ns: Saturating<u64>,
+    cpu_ns: Saturating<u64>,
+}
+
+impl Steps {
+    fn work(&mut self, capture: &Capture, place: Place) -> Option<&mut Work> {
+        Some(self.0.entry(capture.step_at(place)?).or_default())
+    }
+}
+
+impl Analysis for Steps {
+    fn observe(&mut self, capture: &Capture, event: &Event) {
+        match event {
+            Event::Sample(sample) if let Some(work) = self.work(capture, sample.place) => {
+                work.cpu_ns += sample.weight_ns;
+            }
+            Event::GpuOp(op) if let Some(work) = self.work(capture, op.place) => match op.work {
+                GpuWork::Kernel { .. } => work.kernel_ns += op.end_ns - op.start_ns,
+                GpuWork::Copy { .. } | GpuWork::Memset { .. } => {
+                    work.copy_ns += op.end_ns - op.start_ns
+                }
+            },
+            _ => {}
+        }
+    }
+
+    fn finish(self, scope: Scope<'_>) -> Table {
+        let mut steps: Vec<_> = scope
+            .steps()
+            .map(|(capture, step)| (capture, step, capture.processes.get(&step.process)))
+            .collect();
+        steps.sort_by_key(|(_, step, process)| (step.number, process.and_then(|one| one.rank)));
+        let id = |id: Option<u32>| id.map_or(Value::Null, |id| Value::Id(id.into()));
+        let rows = steps.into_iter().map(|(capture, step, process)| {
+            let work = self
+                .0
+                .get(&std::ptr::from_ref(step))
+                .copied()
+                .unwrap_or_default();
+            vec![
+                Value::Id(step.number),
+                Value::Id(step.cycle.into()),
+                Value::text(&capture.header.host),
+                id(process.map(|process| process.pid)),
+                id(process.and_then(|process| process.rank)),
+                Value::Id(step.start_ns),
+                Value::Nanos(step.end_ns.saturating_sub(step.start_ns)),
+                Value::Nanos(work.kernel_ns.0),
+                Value::Nanos(work.copy_ns.0),
+                Value::Nanos(work.cpu_ns.0),
+                Value::Flag(step.partial),
+                Value::text("exact"),
+            ]
+        });
+        Table::new("steps", COLUMNS, rows, "No steps were recorded.")
+    }
+}

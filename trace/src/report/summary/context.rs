@@ -1,0 +1,116 @@
+//! The findings that say what was recorded, and how the recording ended.
+
+use std::collections::BTreeSet;
+
+use super::Finding;
+use crate::names;
+use crate::proto::{Marker, Step};
+use crate::recording::Capture;
+use crate::report::{Scope, terminal, units};
+
+const MAX_TARGETS: usize = 3;
+const MAX_LISTED_STEPS: usize = 8;
+
+pub fn opening(scope: Scope<'_>) -> Vec<Finding> {
+    let targets = scope.captures().take(MAX_TARGETS).map(target);
+    let mut findings: Vec<_> = targets.map(|text| Finding::new("target", text)).collect();
+    if let more @ 1.. = scope.captures().count().saturating_sub(MAX_TARGETS) {
+        let text = format!("and {}", units::counted(more as u64, "more capture"));
+        findings.push(Finding::new("target", text));
+    }
+    let markers = scope
+        .captures()
+        .filter_map(|capture| capture.marker.as_ref());
+    let markers: BTreeSet<_> = markers.map(marker).collect();
+    findings.extend(markers.into_iter().map(|text| Finding::new("marker", text)));
+    findings.extend(steps(scope));
+    findings
+}
+
+pub fn closing(scope: Scope<'_>) -> Vec<Finding> {
+    let ends = scope.captures().map(|capture| ("end", end(capture)));
+    let notes = scope.captures().flat_map(|capture| &capture.notes);
+    let notes = notes.map(|note| (note.kind.as_str(), note.text.clone()));
+    let mut seen = BTreeSet::new();
+    let distinct = ends
+        .chain(notes)
+        .filter(|finding| seen.insert(finding.clone()));
+    distinct
+        .map(|(kind, text)| Finding::new(kind, text))
+        .collect()
+}
+
+fn target(capture: &Capture) -> String {
+    let Some(first) = capture.processes.values().next() else {
+        return format!("{} names no process", capture.path.display());
+    };
+    // An exec, as from a launcher to the job, makes a later record with the same pid.
+    let process = capture
+        .processes
+        .values()
+        .rfind(|one| one.pid == first.pid)
+        .unwrap_or(first);
+    let command = match process.command.split_first() {
+        Some((program, arguments)) => {
+            format!("{} {}", names::base_name(program), arguments.join(" "))
+        }
+        None => process.name.clone(),
+    };
+    let command = terminal::shorten(&names::printable(command.trim_end()), 56);
+    let mut text = format!("{command} (pid {} on {})", process.pid, capture.header.host);
+    let pids: BTreeSet<_> = capture.processes.values().map(|one| one.pid).collect();
+    match pids.len() - 1 {
+        0 => {}
+        1 => text += " and 1 more process",
+        more => text += &format!(" and {more} more processes"),
+    }
+    text
+}
+
+fn marker(marker: &Marker) -> String {
+    let role = if marker.closes_step { "ends" } else { "starts" };
+    let numbering = if marker.counts_from_process_start {
+        "step 0 starts with the process"
+    } else {
+        "step 0 starts at the first boundary seen"
+    };
+    format!("{} {role} a step; {numbering}", marker.name)
+}
+
+fn steps(scope: Scope<'_>) -> Vec<Finding> {
+    let steps: Vec<&Step> = scope.steps().map(|(_, step)| step).collect();
+    if steps.is_empty() {
+        return vec![Finding::new("steps", "No steps were recorded.".into())];
+    }
+    let length = |step: &&Step| step.end_ns.saturating_sub(step.start_ns);
+    let mut text = names::number_ranges(steps.iter().map(|step| step.number));
+    let mut whole: Vec<_> = steps
+        .iter()
+        .filter(|step| !step.partial)
+        .map(length)
+        .collect();
+    whole.sort_unstable();
+    if let [shortest, .., longest] = whole[..] {
+        let median = whole[(whole.len() - 1) / 2].midpoint(whole[whole.len() / 2]);
+        let [median, shortest, longest] = [median, shortest, longest].map(units::duration);
+        text += &format!(": median {median}, shortest {shortest}, longest {longest}");
+    }
+    if let partial @ 1.. = steps.len() - whole.len() {
+        text += &format!(" ({partial} partial)");
+    }
+    let total_ns = steps.iter().map(length).fold(0, u64::saturating_add);
+    let mut findings = vec![Finding::new("steps", text).timed(total_ns, "exact")];
+    if steps.len() <= MAX_LISTED_STEPS && steps.is_sorted_by(|a, b| a.number < b.number) {
+        let times: Vec<_> = steps.iter().map(length).map(units::duration).collect();
+        findings.push(Finding::new("step_times", times.join(", ")).timed(total_ns, "exact"));
+    }
+    findings
+}
+
+fn end(capture: &Capture) -> String {
+    match &capture.end {
+        Some(end) if end.message.is_empty() => end.reason.clone(),
+        Some(end) => format!("{}: {}", end.reason, end.message),
+        None => "broke_off: the recording was cut short, or is still running".into(),
+    }
+}

@@ -1,0 +1,148 @@
+//! A table as text that fits a terminal.
+
+use std::hash::BuildHasher;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use textwrap::core::display_width;
+
+use super::table::{Table, Value};
+use super::{summary, units};
+use crate::names;
+
+pub const WIDTH: usize = 100;
+const GAP: &str = "  ";
+
+impl Table {
+    pub fn to_text(&self) -> String {
+        let mut lines = match self.view {
+            _ if self.rows.is_empty() && self.rows_left_out == 0 => {
+                vec![self.when_empty.to_owned()]
+            }
+            summary::NAME => summary::lines(&self.rows),
+            _ => self.grid(),
+        };
+        if self.rows_left_out > 0 {
+            let rows = units::counted(self.rows_left_out as u64, "more row");
+            lines.push(format!("({rows}; --row-limit 0 shows all)"));
+        }
+        lines
+            .iter()
+            .flat_map(|line| [line.trim_end(), "\n"])
+            .collect()
+    }
+
+    fn grid(&self) -> Vec<String> {
+        let mut columns: Vec<TextColumn> = (0..self.columns.len())
+            .filter_map(|index| self.text_column(index))
+            .collect();
+        let width = |columns: &[TextColumn]| {
+            let widths = columns.iter().map(|column| column.width + GAP.len());
+            widths.sum::<usize>().saturating_sub(GAP.len())
+        };
+        let excess = width(&columns).saturating_sub(WIDTH);
+        if let Some(widest) = columns.iter_mut().max_by_key(|column| column.width) {
+            widest.narrow_to(
+                widest
+                    .width
+                    .saturating_sub(excess)
+                    .max(widest.width.min(16)),
+            );
+        }
+        let line = |row: usize| {
+            let cells: Vec<_> = columns.iter().map(|column| column.padded(row)).collect();
+            cells.join(GAP)
+        };
+        let mut lines: Vec<_> = (0..=self.rows.len()).map(line).collect();
+        lines.insert(1, "-".repeat(width(&columns)));
+        lines
+    }
+
+    fn text_column(&self, index: usize) -> Option<TextColumn> {
+        let values = || self.rows.iter().map(|row| &row[index]);
+        let heading = self.columns[index].heading?;
+        if values().all(|value| matches!(value, Value::Null | Value::Flag(false))) {
+            return None;
+        }
+        let cells: Vec<_> = std::iter::once(heading.to_owned())
+            .chain(values().map(cell))
+            .collect();
+        Some(TextColumn {
+            width: cells.iter().map(|cell| display_width(cell)).max()?,
+            cells,
+            is_text: values().all(|value| matches!(value, Value::Text(_))),
+        })
+    }
+}
+
+struct TextColumn {
+    /// The heading comes first.
+    cells: Vec<String>,
+    width: usize,
+    is_text: bool,
+}
+
+impl TextColumn {
+    /// Names that would come out alike each get a tag made from the whole name.
+    fn narrow_to(&mut self, width: usize) {
+        let mut wholes = FxHashMap::<String, Vec<&str>>::default();
+        for cell in &self.cells {
+            wholes.entry(shorten(cell, width)).or_default().push(cell);
+        }
+        let narrowed = self.cells.iter().map(|cell| {
+            let short = shorten(cell, width);
+            if wholes[&short].iter().all(|whole| whole == cell) {
+                return short;
+            }
+            let tag = format!(" #{:06x}", FxBuildHasher.hash_one(cell) & 0xff_ffff);
+            shorten(cell, width - tag.len()) + &tag
+        });
+        self.cells = narrowed.collect();
+        self.width = width;
+    }
+
+    fn padded(&self, row: usize) -> String {
+        let cell = &self.cells[row];
+        let padding = " ".repeat(self.width.saturating_sub(display_width(cell)));
+        if self.is_text {
+            format!("{cell}{padding}")
+        } else {
+            format!("{padding}{cell}")
+        }
+    }
+}
+
+pub fn cell(value: &Value) -> String {
+    match *value {
+        Value::Null => String::new(),
+        Value::Text(ref text) => names::printable(text),
+        Value::Flag(flag) => if flag { "yes" } else { "" }.to_owned(),
+        Value::Id(number) | Value::Count(number) => number.to_string(),
+        Value::Nanos(ns) => units::duration(ns),
+        Value::Bytes(bytes) => units::bytes(bytes),
+        Value::BytesPerSecond(rate) => units::bytes(rate) + "/s",
+        Value::Percent(percent) => format!("{percent:.1}%"),
+    }
+}
+
+/// Cuts out the middle, since templates differ at their end as often as at their start.
+pub fn shorten(text: &str, width: usize) -> String {
+    if display_width(text) <= width {
+        return text.to_owned();
+    }
+    let tail_width = width / 3;
+    let head = fitting(text.chars(), width - tail_width - 1);
+    let tail = fitting(text.chars().rev(), tail_width);
+    head.into_iter()
+        .chain(['…'])
+        .chain(tail.into_iter().rev())
+        .collect()
+}
+
+fn fitting(chars: impl Iterator<Item = char>, width: usize) -> Vec<char> {
+    let mut used = 0;
+    let fits = |c: &char| {
+        used += display_width(c.encode_utf8(&mut [0; 4]));
+        used <= width
+    };
+    chars.take_while(fits).collect()
+}

@@ -1,0 +1,34 @@
+//! Amounts as people read them.
+
+pub fn duration(ns: u64) -> String {
+    scaled(ns, &["ns", "us", "ms", "s"])
+}
+
+pub fn bytes(bytes: u64) -> String {
+    scaled(bytes, &["B", "kB", "MB", "GB", "TB"])
+}
+
+pub fn percent(part: u64, whole: u64) -> String {
+    format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
+/// Such as `1 kernel` or `2 kernels`.
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Each unit is a thousand of the one before.
+fn scaled(amount: u64, units: &[&str]) -> String {
+    let mut value = amount as f64;
+    let mut unit = 0;
+    while value >= 999.95 && unit + 1 < units.len() {
+        value /= 1000.0;
+        unit += 1;
+    }
+    let decimals = match unit {
+        0 => 0,
+        _ if value < 99.995 => 2,
+        _ => 1,
+    };
+    format!("{value:.decimals$} {}", units[unit])
+}

@@ -1,0 +1,37 @@
+//! Does the work for a stack once, however many samples share it.
+
+use rustc_hash::FxHashMap;
+
+use crate::model::Stack;
+
+const MAX_HELD_FRAMES: usize = 1 << 18;
+
+/// Remembers a value for each recent stack, by the stack's address.
+pub struct StackCache<T> {
+    /// Holding the stack keeps its address from being reused.
+    values: FxHashMap<usize, (Stack, T)>,
+    held_frames: usize,
+}
+
+impl<T> Default for StackCache<T> {
+    fn default() -> Self {
+        Self {
+            values: FxHashMap::default(),
+            held_frames: 0,
+        }
+    }
+}
+
+impl<T> StackCache<T> {
+    pub fn get(&mut self, stack: &Stack, compute: impl FnOnce() -> T) -> &T {
+        if self.held_frames > MAX_HELD_FRAMES {
+            *self = Self::default();
+        }
+        let entry = self.values.entry(stack.as_ptr().addr());
+        let (_, value) = entry.or_insert_with(|| {
+            self.held_frames += stack.len() + 1;
+            (stack.clone(), compute())
+        });
+        value
+    }
+}

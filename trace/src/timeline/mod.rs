@@ -1,0 +1,28 @@
+//! Lays captures out as tracks of properly nested slices, for any timeline format to write.
+
+mod clock;
+mod flame;
+mod lanes;
+mod slice;
+mod tracks;
+mod walk;
+
+use std::io;
+
+pub use clock::Clock;
+pub use slice::{Argument, Flow, Slice};
+pub use tracks::{Lane, Process, Thread, Track};
+pub use walk::walk;
+
+use crate::model::Sample;
+
+/// A timeline format. Within a lane, calls come in order of time and every slice is ended.
+pub trait Sink {
+    /// Whether steps go on the main thread, around its ranges, or on a track of their own.
+    const STEPS_ON_MAIN_THREAD: bool;
+
+    fn begin(&mut self, lane: &Lane, time_ns: u64, slice: Slice) -> io::Result<()>;
+    /// Ends the lane's innermost open slice.
+    fn end(&mut self, lane: &Lane, time_ns: u64) -> io::Result<()>;
+    fn sample(&mut self, thread: &Thread, time_ns: u64, sample: &Sample) -> io::Result<()>;
+}

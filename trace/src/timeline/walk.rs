@@ -1,0 +1,215 @@
+//! Feeds the events of captures to a timeline format, in bounded memory.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io;
+
+use super::flame::{self, Flame, Labels, Span};
+use super::lanes::Lanes;
+use super::tracks::Identities;
+use super::{Clock, Sink, Slice, Track};
+use crate::export::Failure;
+use crate::model::{Event, Place, Stack};
+use crate::proto::record::Kind;
+use crate::recording::{Capture, Recording};
+use crate::stack_cache::StackCache;
+
+/// Events are sorted this many at a time. Disorder beyond that costs a lane, not an event.
+const BATCH: usize = 1 << 16;
+
+pub fn walk(
+    recording: &Recording,
+    cycle: Option<u32>,
+    sink: &mut impl Sink,
+) -> Result<(), Failure> {
+    let clock = Clock::new(recording);
+    let wanted = |other: u32| cycle.is_none_or(|cycle| cycle == other);
+    let mut identities = Identities::new(recording);
+    let mut lanes = Lanes::default();
+    for capture in &recording.captures {
+        let mut walk = Walk {
+            capture,
+            shift_ns: clock.shift_ns(capture),
+            windows: merged_windows(capture),
+            identities: &mut identities,
+            lanes: &mut lanes,
+            flames: BTreeMap::new(),
+            labels: StackCache::default(),
+            sink,
+        };
+        let mut steps: Vec<_> = capture
+            .steps
+            .values()
+            .filter(|step| wanted(step.cycle))
+            .collect();
+        steps.sort_by_key(|step| step.start_ns);
+        let mut steps = steps.into_iter().peekable();
+        let mut events = capture.events()?.peekable();
+        let mut batch = Vec::new();
+        loop {
+            for event in events.by_ref().take(BATCH) {
+                let (place, event) = event?;
+                if wanted(place.cycle) {
+                    batch.push(event);
+                }
+            }
+            let is_last = events.peek().is_none();
+            let latest_ns = batch.iter().map(|event| times(event).0).max();
+            while let Some(step) = steps.next_if(|step| is_last || Some(step.start_ns) <= latest_ns)
+            {
+                batch.push(Event::Record(Kind::Step(*step)));
+            }
+            batch.sort_by_key(|event| {
+                let (start_ns, end_ns) = times(event);
+                (
+                    start_ns,
+                    Reverse(end_ns),
+                    !matches!(event, Event::Record(_)),
+                )
+            });
+            batch.drain(..).try_for_each(|event| walk.add(&event))?;
+            if is_last {
+                break;
+            }
+        }
+        for flame in walk.flames.into_values() {
+            flame.finish(sink)?;
+        }
+    }
+    Ok(lanes.finish(sink)?)
+}
+
+fn times(event: &Event) -> (u64, u64) {
+    match event {
+        Event::Sample(sample) => (
+            sample.time_ns,
+            sample.time_ns.saturating_add(sample.weight_ns),
+        ),
+        Event::Wait(wait) => (wait.start_ns, wait.end_ns),
+        Event::Range(range) => (range.start_ns, range.end_ns),
+        Event::ApiCall(call) => (call.start_ns, call.end_ns),
+        Event::GpuOp(op) => (op.start_ns, op.end_ns),
+        Event::Record(Kind::Step(step)) => (step.start_ns, step.end_ns.max(step.start_ns)),
+        Event::Record(_) => (0, 0),
+    }
+}
+
+/// The kept spans of time, in order and apart.
+fn merged_windows(capture: &Capture) -> Vec<(u64, u64)> {
+    let windows = capture.windows.iter();
+    let mut windows: Vec<_> = windows.map(|one| (one.start_ns, one.end_ns)).collect();
+    windows.sort_unstable();
+    windows.dedup_by(|next, last| {
+        let touches = next.0 <= last.1;
+        if touches {
+            last.1 = last.1.max(next.1);
+        }
+        touches
+    });
+    windows
+}
+
+/// The state of the walk through one capture.
+struct Walk<'a, 'b, S> {
+    capture: &'a Capture,
+    shift_ns: u64,
+    windows: Vec<(u64, u64)>,
+    identities: &'b mut Identities<'a>,
+    lanes: &'b mut Lanes,
+    /// By the timeline's tid.
+    flames: BTreeMap<u32, Flame>,
+    labels: StackCache<Labels>,
+    sink: &'b mut S,
+}
+
+impl<S: Sink> Walk<'_, '_, S> {
+    fn add(&mut self, event: &Event) -> io::Result<()> {
+        let capture = self.capture;
+        let (start_ns, end_ns) = times(event);
+        let (track, slice) = match event {
+            Event::Sample(sample) => {
+                let thread = self.identities.thread(capture, sample.thread);
+                self.sink.sample(&thread, self.shifted(start_ns), sample)?;
+                return self.add_stack(event, sample.thread, &sample.stack, sample.place);
+            }
+            Event::Wait(wait) => {
+                return self.add_stack(event, wait.thread, &wait.stack, wait.place);
+            }
+            Event::Range(range) => {
+                let thread = self.identities.thread(capture, range.thread);
+                (Track::Thread(thread), Slice::range(range))
+            }
+            Event::ApiCall(call) => {
+                let thread = self.identities.thread(capture, call.thread);
+                let flow = flow_id(thread.process.pid, call.correlation);
+                (Track::Thread(thread), Slice::api_call(call, flow))
+            }
+            Event::GpuOp(op) => {
+                let process = self.identities.process(capture, Some(op.process));
+                let flow = flow_id(process.pid, op.correlation);
+                let device_name = capture.devices.get(&(op.process, op.device));
+                let track = Track::Stream {
+                    process,
+                    device: op.device,
+                    device_name: device_name.map_or("", String::as_str).into(),
+                    stream: op.stream,
+                };
+                (track, Slice::gpu_op(op, flow))
+            }
+            Event::Record(Kind::Step(step)) if S::STEPS_ON_MAIN_THREAD => {
+                let thread = self.identities.main_thread(capture, step.process);
+                (Track::Thread(thread), Slice::step(step))
+            }
+            Event::Record(Kind::Step(step)) => {
+                let process = self.identities.process(capture, Some(step.process));
+                (Track::Steps(process), Slice::step(step))
+            }
+            Event::Record(_) => return Ok(()),
+        };
+        let times = (self.shifted(start_ns), self.shifted(end_ns));
+        self.lanes.place(self.sink, track, times, slice)
+    }
+
+    fn add_stack(
+        &mut self,
+        event: &Event,
+        thread: u32,
+        stack: &Stack,
+        place: Place,
+    ) -> io::Result<()> {
+        let (start_ns, end_ns) = times(event);
+        let is_wait = matches!(event, Event::Wait(_));
+        // The last window of a capture that broke off has no record.
+        let index = self.windows.partition_point(|window| window.1 < start_ns);
+        let window = self.windows.get(index).filter(|window| window.0 < end_ns);
+        let (from_ns, to_ns) = window.copied().unwrap_or((0, u64::MAX));
+        let period_ns = 1_000_000_000u64.checked_div(self.capture.header.frequency_hz.into());
+        let span = Span {
+            labels: self.labels.get(stack, || flame::labels(stack)).clone(),
+            start_ns: self.shifted(start_ns.max(from_ns)),
+            end_ns: self.shifted(end_ns.min(to_ns)),
+            is_wait,
+            jitter_ns: if is_wait {
+                period_ns.unwrap_or(0)
+            } else {
+                end_ns - start_ns
+            },
+            window: (place.cycle, window.map(|window| window.0)),
+        };
+        let thread = self.identities.thread(self.capture, thread);
+        let flame = self.flames.entry(thread.tid);
+        let flame =
+            flame.or_insert_with(|| Flame::new(self.lanes.create(Track::Stacks(thread), true)));
+        flame.add(self.sink, span)
+    }
+
+    /// Viewers hold times as signed numbers.
+    fn shifted(&self, time_ns: u64) -> u64 {
+        time_ns.saturating_add(self.shift_ns).min(i64::MAX as u64)
+    }
+}
+
+/// A correlation is unique only within its process, and 0 means that there is none.
+fn flow_id(pid: u32, correlation: u64) -> Option<u64> {
+    (correlation != 0).then_some(u64::from(pid) << 32 ^ correlation)
+}
