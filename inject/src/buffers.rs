@@ -1,0 +1,140 @@
+//! The buffers that CUPTI fills with activity records.
+//!
+//! CUPTI keeps a buffer until all the work in it has run. So once every buffer lent by some moment
+//! is back, all work launched before that moment has been delivered.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use crate::window::Window;
+use crate::{activity, host};
+
+/// A job that always has work in flight gets a buffer back only when it is full. So buffers are
+/// sized to fill in about this time: small for a slow job, and large for a fast one.
+const FILL_TIME: Duration = Duration::from_millis(100);
+const FEWEST_RECORDS: usize = 16;
+const MOST_RECORDS: usize = 4096;
+/// No record that we enable is longer.
+const RECORD_BYTES: usize = 256;
+const FEWEST_BYTES: usize = 32 << 10;
+
+/// Held only for a few instructions, and never across a call into CUPTI.
+static LOANS: Mutex<Loans> = Mutex::new(Loans {
+    outstanding: BTreeMap::new(),
+    lent: 0,
+    written_off: 0,
+    records: FEWEST_RECORDS,
+    last_lent: None,
+});
+
+struct Loans {
+    /// The number of each loan, by the buffer's address.
+    outstanding: BTreeMap<usize, u64>,
+    lent: u64,
+    /// Loans up to this number are no longer waited for.
+    written_off: u64,
+    records: usize,
+    last_lent: Option<Instant>,
+}
+
+impl Loans {
+    fn next_size(&mut self) -> usize {
+        let now = Instant::now();
+        let records = match self.last_lent.replace(now).map(|last| now - last) {
+            Some(gap) if gap < FILL_TIME / 2 => self.records * 2,
+            Some(gap) => self.records / gap.div_duration_f32(FILL_TIME).max(1.0) as usize,
+            None => self.records,
+        };
+        self.records = records.clamp(FEWEST_RECORDS, MOST_RECORDS);
+        self.records
+    }
+}
+
+/// Stands for all the buffers lent so far.
+#[derive(Clone, Copy)]
+pub struct Mark(u64);
+
+impl Mark {
+    pub fn now() -> Self {
+        Self(host::lock(&LOANS).lent)
+    }
+
+    pub fn is_returned(self) -> bool {
+        let loans = host::lock(&LOANS);
+        !loans
+            .outstanding
+            .values()
+            .any(|&loan| loans.written_off < loan && loan <= self.0)
+    }
+
+    /// For buffers that even a forced flush did not bring back.
+    pub fn write_off(self) {
+        host::lock(&LOANS).written_off = self.0;
+    }
+}
+
+/// Never declines unless memory has run out, as that can crash CUPTI before 12.9.
+///
+/// # Safety
+/// All three pointers are writable.
+pub unsafe extern "C" fn requested(
+    buffer: *mut *mut u8,
+    bytes: *mut usize,
+    max_records: *mut usize,
+) {
+    let lend = || {
+        let records = host::lock(&LOANS).next_size();
+        let size = FEWEST_BYTES.max(records * RECORD_BYTES);
+        // SAFETY: `malloc` has no preconditions. It aligns as CUPTI needs, and fails without aborting.
+        let memory = unsafe { libc::malloc(size) }.cast::<u8>();
+        if memory.is_null() {
+            return None;
+        }
+        let mut loans = host::lock(&LOANS);
+        loans.lent += 1;
+        let loan = loans.lent;
+        loans.outstanding.insert(memory.addr(), loan);
+        Some((memory, size, records))
+    };
+    let loan = if host::is_forked_child() {
+        None
+    } else {
+        host::shielded(lend).flatten()
+    };
+    // SAFETY: the caller vouches for the pointers.
+    unsafe { (*buffer, *bytes, *max_records) = loan.unwrap_or((std::ptr::null_mut(), 0, 0)) };
+}
+
+/// # Safety
+/// Only CUPTI may call this, with a buffer that it is done with.
+pub unsafe extern "C" fn completed(
+    _: *mut c_void,
+    _: u32,
+    buffer: *mut u8,
+    _: usize,
+    valid_bytes: usize,
+) {
+    if host::is_forked_child() {
+        return;
+    }
+    host::shielded(|| {
+        // A profiler that ran before us may have left buffers of its own with CUPTI.
+        if !host::lock(&LOANS).outstanding.contains_key(&buffer.addr()) {
+            return;
+        }
+        if let Some(window) = Window::current().filter(|_| valid_bytes > 0) {
+            // SAFETY: the caller vouches for the buffer.
+            if host::shielded(|| unsafe { activity::deliver(&window, buffer, valid_bytes) })
+                .is_none()
+            {
+                window.ring.count_lost(1);
+            }
+        }
+        // Only now, so that no watermark gets into the ring ahead of these records.
+        host::lock(&LOANS).outstanding.remove(&buffer.addr());
+        // SAFETY: the buffer is from our `malloc`, and CUPTI will not use it again.
+        unsafe { libc::free(buffer.cast()) };
+    });
+}

@@ -1,0 +1,113 @@
+//! Living inside someone else's process: panics, signals, `fork` and `exit`.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
+
+use nix::sys::signal::{SigSet, SigmaskHow};
+
+use crate::descriptor;
+
+/// How long an exit may be held up by the last flush.
+const EXIT_LIMIT: Duration = Duration::from_secs(2);
+
+static PID: AtomicU32 = AtomicU32::new(0);
+static IS_FORKED_CHILD: AtomicBool = AtomicBool::new(false);
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+static IS_USING_CUPTI: AtomicBool = AtomicBool::new(false);
+
+pub fn install_hooks() {
+    // The library has its own copy of `std`, so this leaves the hook of a Rust host alone.
+    std::panic::set_hook(Box::new(|_| {}));
+    PID.store(std::process::id(), Relaxed);
+    // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(after_fork)) };
+    hook_exit();
+}
+
+/// Exit hooks run last first, so calling this again gets ahead of those registered meanwhile.
+pub fn hook_exit() {
+    // SAFETY: the library is never unloaded.
+    unsafe { libc::atexit(before_exit) };
+}
+
+/// CUDA is unusable in a forked child, a flush there hangs, and our thread is gone.
+extern "C" fn after_fork() {
+    IS_FORKED_CHILD.store(true, Relaxed);
+    descriptor::close_all();
+}
+
+/// Leaves the flush to our own thread, so that the exit goes on even if CUPTI hangs.
+extern "C" fn before_exit() {
+    if std::process::id() != PID.load(Relaxed) || IS_EXITING.swap(true, SeqCst) {
+        return;
+    }
+    shielded(|| {
+        descriptor::interrupt_listener();
+        wait_until(EXIT_LIMIT, || !IS_USING_CUPTI.load(SeqCst));
+    });
+}
+
+pub fn is_forked_child() -> bool {
+    IS_FORKED_CHILD.load(Relaxed)
+}
+
+pub fn is_exiting() -> bool {
+    IS_EXITING.load(SeqCst)
+}
+
+/// While this exists, an exit waits before it tears CUPTI down.
+pub struct ExitDelay(());
+
+impl ExitDelay {
+    /// Returns `None` if the exit has begun.
+    pub fn new() -> Option<Self> {
+        IS_USING_CUPTI.store(true, SeqCst);
+        Some(Self(())).filter(|_| !is_exiting())
+    }
+}
+
+impl Drop for ExitDelay {
+    fn drop(&mut self) {
+        IS_USING_CUPTI.store(false, SeqCst);
+    }
+}
+
+/// Runs `work`, stopping any panic here and leaving `errno` as the host had it.
+pub fn shielded<R>(work: impl FnOnce() -> R) -> Option<R> {
+    let errno = nix::errno::Errno::last_raw();
+    let result = catch_unwind(AssertUnwindSafe(work)).ok();
+    nix::errno::Errno::set_raw(errno);
+    result
+}
+
+/// Starts a thread that never takes a signal meant for the host, not even in its first instant.
+pub fn spawn(work: impl FnOnce() + Send + 'static) {
+    if let Ok(host_mask) = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK) {
+        // If this fails `work` is dropped, which closes its sockets, and so the engine is told.
+        let _ = std::thread::Builder::new()
+            .name("profd-inject".into())
+            .spawn(work);
+        let _ = host_mask.thread_set_mask();
+    }
+}
+
+pub fn wait_until(limit: Duration, is_done: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_done() && start.elapsed() < limit {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// A panic under one of our locks leaves nothing half done that matters more than going on.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn wall_clock_ns() -> u64 {
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .map_or(0, |time| time.as_nanos() as u64)
+}

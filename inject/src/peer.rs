@@ -1,0 +1,96 @@
+//! A connection from what may be an engine.
+
+use std::io::IoSliceMut;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::sys::socket::{self, ControlMessageOwned, MsgFlags, SockFlag};
+use profd_inject_abi::{Command, MESSAGE_BYTES, Reply, VERSION};
+
+use crate::descriptor::Socket;
+
+/// The kernel's limit. With room for all, none is installed in the host without our seeing it.
+const MAX_PASSED_DESCRIPTORS: usize = 253;
+
+pub enum Heard {
+    Nothing,
+    Command(Command, Option<OwnedFd>),
+    /// The peer has left, or has been told why it is turned away.
+    End,
+}
+
+pub struct Peer {
+    pub socket: Socket,
+    /// It has sent a command that was obeyed.
+    pub is_trusted: bool,
+}
+
+impl Peer {
+    pub fn accept(listener: &Socket) -> Option<Self> {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        let socket = Socket::adopt(socket::accept4(listener.get()?, flags).ok()?)?;
+        Some(Self {
+            socket,
+            is_trusted: false,
+        })
+    }
+
+    pub fn hear(&mut self) -> Heard {
+        let Some(socket) = self.socket.get() else {
+            return Heard::End;
+        };
+        // One byte more, so that a longer message is not cut to a valid one.
+        let mut message = [0; MESSAGE_BYTES + 1];
+        let mut parts = [IoSliceMut::new(&mut message)];
+        let mut space = nix::cmsg_space!(libc::ucred, [RawFd; MAX_PASSED_DESCRIPTORS]);
+        let flags = MsgFlags::MSG_CMSG_CLOEXEC;
+        let received =
+            match socket::recvmsg::<()>(socket.as_raw_fd(), &mut parts, Some(&mut space), flags) {
+                Ok(received) => received,
+                Err(Errno::EAGAIN | Errno::EINTR) => return Heard::Nothing,
+                Err(_) => return Heard::End,
+            };
+        let (mut sender, mut passed) = (None, Vec::new());
+        let extras = received.cmsgs();
+        let is_cut = extras.is_err();
+        for extra in extras.into_iter().flatten() {
+            match extra {
+                ControlMessageOwned::ScmCredentials(credentials) => {
+                    sender = Some(credentials.uid())
+                }
+                ControlMessageOwned::ScmRights(numbers) => {
+                    // SAFETY: the kernel has just made these descriptors for us.
+                    let own = |number| unsafe { OwnedFd::from_raw_fd(number) };
+                    passed.extend(numbers.into_iter().map(own));
+                }
+                _ => {}
+            }
+        }
+        let length = received.bytes;
+        if length == 0 {
+            return Heard::End;
+        }
+        let may_command =
+            sender.is_some_and(|user| user == 0 || user == nix::unistd::geteuid().as_raw());
+        match Command::decode(&message[..length]) {
+            // The only thing that does not fit is a descriptor for which the host has no number left.
+            _ if is_cut => self.tell(Reply::RingFailed {
+                errno: libc::EMFILE as u32,
+            }),
+            _ if !may_command => self.tell(Reply::Denied),
+            None => self.tell(Reply::Incompatible { version: VERSION }),
+            Some(command) => {
+                self.is_trusted = true;
+                return Heard::Command(command, passed.pop());
+            }
+        }
+        Heard::End
+    }
+
+    pub fn tell(&self, reply: Reply) {
+        if let Some(socket) = self.socket.get() {
+            // An engine that is gone or does not read has no use for the reply.
+            let _ = socket::send(socket.as_raw_fd(), &reply.encode(), MsgFlags::MSG_NOSIGNAL);
+        }
+    }
+}
