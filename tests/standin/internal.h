@@ -1,0 +1,56 @@
+/* What the stand-in's driver and its CUPTI share. Times are CLOCK_MONOTONIC. */
+#pragma once
+
+#include <cupti.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* An API call or a piece of GPU work. */
+struct activity {
+    CUpti_ActivityKind kind;
+    uint64_t start_ns, end_ns;
+    uint32_t correlation;
+    /* Calls. */
+    CUpti_CallbackId callback;
+    uint32_t tid;
+    /* Work. */
+    const char *name;
+    uint32_t device, stream;
+    int grid[3], block[3];
+    int copy_kind;
+    uint64_t bytes;
+};
+
+/* How the driver tells CUPTI what happens, once that has attached. */
+struct tool {
+    void (*callback)(CUpti_CallbackDomain domain, CUpti_CallbackId id, CUpti_CallbackData *data);
+    /* Returns whether the activity is being traced. */
+    bool (*record)(const struct activity *activity);
+};
+
+/* driver.c */
+void standin_attach(const struct tool *tool);
+const char *standin_callback_name(CUpti_CallbackDomain domain, CUpti_CallbackId id);
+bool standin_is_forked_child(void);
+bool standin_is_torn_down(void);
+
+/* truth.c */
+uint64_t standin_now_ns(void);
+uint64_t standin_wall_ns(uint64_t monotonic_ns);
+/* Appends a line with the given JSON members, after `what`, `pid` and `time_ns`. */
+void standin_truth(const char *what, const char *members, ...) __attribute__((format(printf, 2, 3)));
+/* If `condition` holds, notes that `rule` was broken and aborts the job. */
+void standin_forbid(bool condition, const char *rule);
+
+/* records.c, in libcupti */
+size_t record_size(CUpti_ActivityKind kind);
+void record_write(uint8_t *place, const struct activity *activity, bool has_ended);
+
+/* buffers.c, in libcupti */
+void buffers_register(CUpti_BuffersCallbackRequestFunc, CUpti_BuffersCallbackCompleteFunc);
+bool buffers_are_registered(void);
+bool buffers_in_callback(void);
+void buffers_add(const struct activity *activity);
+void buffers_flush(bool forced);
+size_t buffers_take_dropped(void);
+void buffers_forget(void);

@@ -1,0 +1,28 @@
+/* What jobs call on the stand-in driver, libcuda.so.1.
+ *
+ * Every argument is a C int or a string, so Python's ctypes needs no declarations.
+ * Nothing is computed: work is only given a place on its stream's timeline.
+ *
+ * STANDIN_TRUTH         the file to which everything that happens is appended, as JSON lines
+ * STANDIN_LATENCY_MS    how long after its launch work starts, at the earliest (default 30)
+ * STANDIN_LATE_RECORDS  if set, work enters an activity buffer when it ends, not at its launch
+ * STANDIN_DUMP          a file to which every delivered activity buffer is appended
+ */
+#pragma once
+
+/* Labels the calls and work that follow with this step. Before the first it is -1. */
+void standin_step(int step);
+
+/* Through cudaLaunchKernel, and straight through cuLaunchKernel. */
+void standin_kernel(const char *name, int stream, int duration_ns, int grid_x, int block_x);
+void standin_driver_kernel(const char *name, int stream, int duration_ns, int grid_x, int block_x);
+
+/* `kind` is a CUpti_ActivityMemcpyKind: 1 to the device, 2 to the host, 8 within, 10 to a peer. */
+void standin_copy(int kind, int stream, int duration_ns, int bytes);
+void standin_memset(int stream, int duration_ns, int bytes);
+
+/* cudaDeviceSynchronize: returns when all work has ended. */
+void standin_synchronize(void);
+
+/* In libcupti: has another profiler subscribe (1) or unsubscribe (0). Returns a CUptiResult. */
+int standin_other_profiler(int subscribe);

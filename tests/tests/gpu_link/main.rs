@@ -1,0 +1,5 @@
+//! The real injection library, driven through `Link` and compared with the stand-in's truth.
+
+mod harmless;
+mod records;
+mod rig;
