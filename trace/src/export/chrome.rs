@@ -82,8 +82,15 @@ struct Chrome<'a, W> {
 /// What a viewer shows as a thread.
 struct Row {
     ids: Ids,
-    /// With their starts.
-    open: Vec<(u64, Slice)>,
+    open: Vec<OpenSlice>,
+}
+
+struct OpenSlice {
+    start_ns: u64,
+    slice: Slice,
+    /// Slices inside it that began with it, and their ends. They are written after it, because
+    /// of two slices with the same times, viewers take the first for the outer one.
+    held: Vec<(u64, Slice)>,
 }
 
 #[derive(Clone, Copy)]
@@ -107,6 +114,27 @@ impl<W: Write> Chrome<'_, W> {
         self.event(
             ids,
             format_args!(r#""ph":"M","name":"{what}_name","ts":0,"args":{{"name":{name}}}"#),
+        )
+    }
+
+    fn slice(&mut self, ids: Ids, start_ns: u64, end_ns: u64, slice: &Slice) -> io::Result<()> {
+        let ts = Micros(i128::from(start_ns) + self.offset_ns);
+        let dur = Micros((end_ns - start_ns).into());
+        let (name, cat, args) = (Quoted(&slice.name), slice.category, Arguments(slice));
+        self.event(
+            ids,
+            format_args!(
+                r#""ph":"X","cat":"{cat}","name":{name},"ts":{ts},"dur":{dur},"args":{{{args}}}"#
+            ),
+        )?;
+        let (phase, id) = match slice.flow {
+            Some(Flow::From(id)) => (r#""s""#, id),
+            Some(Flow::To(id)) => (r#""f","bp":"e""#, id),
+            None => return Ok(()),
+        };
+        self.event(
+            ids,
+            format_args!(r#""ph":{phase},"cat":"ac2g","name":"ac2g","id":{id},"ts":{ts}"#),
         )
     }
 
@@ -163,10 +191,15 @@ impl<W: Write> Sink for Chrome<'_, W> {
     const STEPS_ON_MAIN_THREAD: bool = true;
 
     fn begin(&mut self, lane: &Lane, time_ns: u64, slice: Slice) -> io::Result<()> {
+        let open = OpenSlice {
+            start_ns: time_ns,
+            slice,
+            held: Vec::new(),
+        };
         if let Some(row) = self.rows.get_mut(&lane.id) {
-            row.open.push((time_ns, slice));
+            row.open.push(open);
         } else {
-            let (ids, open) = (self.declare(lane)?, vec![(time_ns, slice)]);
+            let (ids, open) = (self.declare(lane)?, vec![open]);
             self.rows.insert(lane.id, Row { ids, open });
         }
         Ok(())
@@ -174,26 +207,17 @@ impl<W: Write> Sink for Chrome<'_, W> {
 
     fn end(&mut self, lane: &Lane, time_ns: u64) -> io::Result<()> {
         let row = self.rows.get_mut(&lane.id);
-        let open = row.and_then(|row| Some((row.ids, row.open.pop()?)));
-        let (ids, (start_ns, slice)) = open.expect("the timeline ends only slices that it began");
-        let ts = Micros(i128::from(start_ns) + self.offset_ns);
-        let dur = Micros((time_ns - start_ns).into());
-        let (name, cat, args) = (Quoted(&slice.name), slice.category, Arguments(&slice));
-        self.event(
-            ids,
-            format_args!(
-                r#""ph":"X","cat":"{cat}","name":{name},"ts":{ts},"dur":{dur},"args":{{{args}}}"#
-            ),
-        )?;
-        let (phase, id) = match slice.flow {
-            Some(Flow::From(id)) => (r#""s""#, id),
-            Some(Flow::To(id)) => (r#""f","bp":"e""#, id),
-            None => return Ok(()),
-        };
-        self.event(
-            ids,
-            format_args!(r#""ph":{phase},"cat":"ac2g","name":"ac2g","id":{id},"ts":{ts}"#),
-        )
+        let ended = row.and_then(|row| Some((row.open.pop()?, row)));
+        let (ended, row) = ended.expect("the timeline ends only slices that it began");
+        let mut slices = std::iter::once((time_ns, ended.slice)).chain(ended.held);
+        if let Some(outer) = row.open.last_mut()
+            && outer.start_ns == ended.start_ns
+        {
+            outer.held.extend(slices);
+            return Ok(());
+        }
+        let ids = row.ids;
+        slices.try_for_each(|(end_ns, slice)| self.slice(ids, ended.start_ns, end_ns, &slice))
     }
 
     /// Kineto has no word for a sample. They show as the `sampled_stack` slices.

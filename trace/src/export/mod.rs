@@ -4,9 +4,8 @@ mod chrome;
 mod folded;
 mod perfetto;
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use crate::{Error, Recording};
@@ -72,11 +71,10 @@ fn replace(path: &Path, fill: impl FnOnce(&File) -> Result<(), Failure>) -> Resu
     } else {
         path
     };
+    let create = |path: &Path| File::create_new(path);
     let temporary = tempfile::Builder::new()
         .prefix(".profd-export-")
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(path.parent().unwrap_or(path))
-        .map_err(|error| io::Error::from(error.kind()))?;
+        .make_in(path.parent().unwrap_or(path), create)?;
     fill(temporary.as_file())?;
     temporary.as_file().sync_data()?;
     temporary.persist(path).map_err(|failed| failed.error)?;

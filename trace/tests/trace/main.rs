@@ -1,0 +1,8 @@
+//! The crate's tests, as one program so that they share their fixtures.
+
+mod capture;
+mod fixtures;
+mod folded;
+mod reports;
+mod timelines;
+mod training_job;
