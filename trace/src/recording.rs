@@ -44,10 +44,15 @@ impl Recording {
         let mut files = Vec::new();
         for path in paths.iter().map(AsRef::as_ref) {
             let before = files.len();
-            if path.is_dir() {
+            let metadata = path.metadata().map_err(unreadable(path))?;
+            if metadata.is_dir() {
                 find_captures(path, &mut files).map_err(unreadable(path))?;
-            } else {
+            } else if metadata.is_file() {
                 files.push(path.to_owned());
+            } else {
+                // It could not be read a second time.
+                let cause = capture::Error::WrongKind("a pipe or a device");
+                return Err(unreadable(path)(cause));
             }
             if files.len() == before {
                 return Err(Error::NoCapture(path.to_owned()));

@@ -141,13 +141,8 @@ impl<W: Write> Chrome<'_, W> {
     fn declare(&mut self, lane: &Lane) -> io::Result<Ids> {
         let spare = FIRST_SPARE_ID + lane.id;
         let (pid, process_name, tid, row_name) = match &lane.track {
-            Track::Steps(process) => (
-                process.pid.into(),
-                process.name.to_string(),
-                spare,
-                "Steps".into(),
-            ),
-            Track::Thread(Thread { process, tid, name }) => (
+            Track::Steps(Thread { process, tid, name })
+            | Track::Thread(Thread { process, tid, name }) => (
                 process.pid.into(),
                 process.name.to_string(),
                 (*tid).into(),
@@ -188,7 +183,7 @@ impl<W: Write> Chrome<'_, W> {
 }
 
 impl<W: Write> Sink for Chrome<'_, W> {
-    const STEPS_ON_MAIN_THREAD: bool = true;
+    const STEPS_HAVE_OWN_TRACK: bool = false;
 
     fn begin(&mut self, lane: &Lane, time_ns: u64, slice: Slice) -> io::Result<()> {
         let open = OpenSlice {

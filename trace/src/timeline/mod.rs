@@ -18,8 +18,8 @@ use crate::model::Sample;
 
 /// A timeline format. Within a lane, calls come in order of time and every slice is ended.
 pub trait Sink {
-    /// Whether steps go on the main thread, around its ranges, or on a track of their own.
-    const STEPS_ON_MAIN_THREAD: bool;
+    /// Otherwise steps go on the main thread's track, around its ranges.
+    const STEPS_HAVE_OWN_TRACK: bool;
 
     fn begin(&mut self, lane: &Lane, time_ns: u64, slice: Slice) -> io::Result<()>;
     /// Ends the lane's innermost open slice.

@@ -25,7 +25,8 @@ pub struct Thread {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Track {
-    Steps(Process),
+    /// Beside the main thread of the process that counts them.
+    Steps(Thread),
     /// Ranges and API calls.
     Thread(Thread),
     Stacks(Thread),

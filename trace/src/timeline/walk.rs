@@ -156,13 +156,14 @@ impl<S: Sink> Walk<'_, '_, S> {
                 };
                 (track, Slice::gpu_op(op, flow))
             }
-            Event::Record(Kind::Step(step)) if S::STEPS_ON_MAIN_THREAD => {
-                let thread = self.identities.main_thread(capture, step.process);
-                (Track::Thread(thread), Slice::step(step))
-            }
             Event::Record(Kind::Step(step)) => {
-                let process = self.identities.process(capture, Some(step.process));
-                (Track::Steps(process), Slice::step(step))
+                let thread = self.identities.main_thread(capture, step.process);
+                let track = if S::STEPS_HAVE_OWN_TRACK {
+                    Track::Steps
+                } else {
+                    Track::Thread
+                };
+                (track(thread), Slice::step(step))
             }
             Event::Record(_) => return Ok(()),
         };

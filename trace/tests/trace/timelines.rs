@@ -121,6 +121,18 @@ fn slices_that_overlap_at_random_all_survive() {
 }
 
 #[test]
+fn kernels_far_out_of_order_all_survive() {
+    const COUNT: u64 = 70_000;
+    let kernels = (0..COUNT)
+        .rev()
+        .map(|n| gpu(n * 100, 150, kernel("k"), 0, in_step(0)));
+    let results = Results::of(&[opening("node1", 0).into_iter().chain(kernels).collect()]);
+    let sql = "select count(*) n from slice where dur = 150";
+    let [slices] = query(&results.export(Format::Perfetto, None), [sql]);
+    assert_eq!(slices, json!([{"n": COUNT}]));
+}
+
+#[test]
 fn stacks_bridge_jitter_but_no_gap_and_no_window() {
     let mut events = opening("node1", 0);
     for (cycle, ms) in [(1, 10), (1, 13), (1, 30), (2, 32)] {
@@ -171,18 +183,20 @@ fn hosts_share_a_clock_but_not_their_pids() {
 #[test]
 fn hostile_names_arrive_whole() {
     let results = Results::of(&[hostile_capture()]);
-    for format in FORMATS {
-        let sql = "select name from slice where category = 'kernel' order by ts";
-        let [names] = query(&results.export(format, None), [sql]);
-        let expected = hostile_names()
-            .into_iter()
-            .map(|name| json!({"name": name}));
-        assert!(
-            names == Value::from_iter(expected),
-            "{:.500}",
-            names.to_string()
-        );
-    }
+    let sql = "select name from slice where category = 'kernel' order by ts";
+    let names = |rows: Vec<&Value>| json!(Vec::from_iter(rows.iter().map(|row| &row["name"])));
+    let [rows] = query(&results.export(Format::Perfetto, None), [sql]);
+    assert!(names(rows.as_array().unwrap().iter().collect()) == json!(hostile_names()));
+
+    // Perfetto's JSON reader leaves control characters escaped, so it only counts here.
+    let chrome = results.export(Format::Chrome, None);
+    let [rows] = query(&chrome, [sql]);
+    assert_eq!(rows.as_array().unwrap().len(), hostile_names().len());
+    let trace: Value = serde_json::from_slice(&std::fs::read(chrome).unwrap()).unwrap();
+    let events = trace["traceEvents"].as_array().unwrap().iter();
+    assert!(
+        names(events.filter(|event| event["cat"] == "kernel").collect()) == json!(hostile_names())
+    );
 }
 
 #[test]

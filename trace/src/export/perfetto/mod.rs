@@ -5,7 +5,7 @@ mod interning;
 use std::io::{self, Write};
 
 use prost::Message;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::interning::Interning;
 use self::wire::perf_sample::CpuMode;
@@ -21,9 +21,10 @@ mod wire {
 }
 
 const INTERNED_DATA_CLEARED: u32 = 1;
-/// Keep the uuids of processes and threads apart from those of lanes.
+/// Keep the uuids of parent tracks apart from those of lanes.
 const PROCESS_UUIDS: u64 = 1 << 40;
 const THREAD_UUIDS: u64 = 2 << 40;
+const GPU_GROUP_UUIDS: u64 = 3 << 40;
 
 pub fn write(
     recording: &Recording,
@@ -35,6 +36,7 @@ pub fn write(
         buffer: Vec::new(),
         interning: Interning::default(),
         declared: FxHashSet::default(),
+        cpu_ns: FxHashMap::default(),
     };
     sink.restart_interning()?;
     timeline::walk(recording, cycle, &mut sink)
@@ -46,6 +48,8 @@ struct Perfetto<'a, W> {
     interning: Interning,
     /// The uuids of the tracks that have a descriptor.
     declared: FxHashSet<u64>,
+    /// The time sampled so far on each CPU, which the UI plots as a rate.
+    cpu_ns: FxHashMap<u32, u64>,
 }
 
 impl<W: Write> Perfetto<'_, W> {
@@ -122,21 +126,38 @@ impl<W: Write> Perfetto<'_, W> {
         )
     }
 
+    /// Stands apart from its process, where the streams would come after every thread's stacks.
+    fn gpu_group(&mut self, process: &Process) -> io::Result<u64> {
+        let uuid = GPU_GROUP_UUIDS + u64::from(process.pid);
+        if self.declared.contains(&uuid) {
+            return Ok(uuid);
+        }
+        let name = Some(format!("GPU: {} {}", process.name, process.pid));
+        self.declare(
+            uuid,
+            TrackDescriptor {
+                name,
+                ..TrackDescriptor::default()
+            },
+        )
+    }
+
     /// Perfetto shows the lanes of a track as one, because they have the same parent and name.
+    /// It sorts a thread's tracks by name, so the names put the tall flame chart last.
     fn lane_track(&mut self, lane: &Lane) -> io::Result<u64> {
         if self.declared.contains(&lane.id) {
             return Ok(lane.id);
         }
         let (parent, name) = match &lane.track {
-            Track::Steps(process) => (self.process_track(process)?, "Steps".to_owned()),
-            Track::Thread(thread) => {
-                let name = format!("{} {}: ranges and calls", thread.name, thread.tid);
-                (self.thread_track(thread)?, name)
-            }
-            Track::Stacks(thread) => {
-                let name = format!("{} {}: stacks (sampled)", thread.name, thread.tid);
-                (self.thread_track(thread)?, name)
-            }
+            Track::Steps(thread) => (self.thread_track(thread)?, "Profiler steps".to_owned()),
+            Track::Thread(thread) => (
+                self.thread_track(thread)?,
+                format!("ranges, calls: {}", thread.name),
+            ),
+            Track::Stacks(thread) => (
+                self.thread_track(thread)?,
+                format!("sampled: {}", thread.name),
+            ),
             Track::Stream {
                 process,
                 device,
@@ -147,7 +168,7 @@ impl<W: Write> Perfetto<'_, W> {
                 if !device_name.is_empty() {
                     name += &format!(" ({device_name})");
                 }
-                (self.process_track(process)?, name)
+                (self.gpu_group(process)?, name)
             }
         };
         let track = TrackDescriptor {
@@ -181,7 +202,7 @@ impl<W: Write> Perfetto<'_, W> {
 }
 
 impl<W: Write> Sink for Perfetto<'_, W> {
-    const STEPS_ON_MAIN_THREAD: bool = false;
+    const STEPS_HAVE_OWN_TRACK: bool = true;
 
     fn begin(&mut self, lane: &Lane, time_ns: u64, slice: Slice) -> io::Result<()> {
         let track_uuid = Some(self.lane_track(lane)?);
@@ -215,7 +236,10 @@ impl<W: Write> Sink for Perfetto<'_, W> {
             Some(FrameKind::Kernel) => CpuMode::Kernel,
             _ => CpuMode::User,
         };
+        let cpu_ns = self.cpu_ns.entry(sample.cpu).or_default();
+        *cpu_ns = cpu_ns.saturating_add(sample.weight_ns);
         let perf_sample = Some(wire::PerfSample {
+            timebase_count: Some(*cpu_ns),
             cpu: Some(sample.cpu),
             pid: Some(thread.process.pid),
             tid: Some(thread.tid),

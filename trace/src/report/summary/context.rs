@@ -70,9 +70,9 @@ fn target(capture: &Capture) -> String {
 fn marker(marker: &Marker) -> String {
     let role = if marker.closes_step { "ends" } else { "starts" };
     let numbering = if marker.counts_from_process_start {
-        "step 0 starts with the process"
+        "steps count from process start"
     } else {
-        "step 0 starts at the first boundary seen"
+        "steps count from the first one seen"
     };
     format!("{} {role} a step; {numbering}", marker.name)
 }
