@@ -1,7 +1,9 @@
 //! Joins operations to the calls that launched them, although either may come first, and knows
 //! which launches still await their operation.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
 
 use super::Operation;
 use super::clock::SECOND_NS;
@@ -26,16 +28,18 @@ struct Origin {
 
 #[derive(Default)]
 pub(super) struct Join {
-    origins: HashMap<u64, Origin>,
+    origins: FxHashMap<u64, Origin>,
     /// The start of each launch that has had no operation yet, by correlation id.
-    awaited: HashMap<u64, u64>,
+    awaited: FxHashMap<u64, u64>,
     /// The same, in order of time.
     awaited_in_order: BTreeSet<(u64, u64)>,
     /// Operations whose call may yet come, each with a time by which that call had begun.
-    parked: HashMap<u64, Vec<(u64, Operation)>>,
+    parked: FxHashMap<u64, Vec<(u64, Operation)>>,
     parked_count: usize,
     lowest_correlation: Option<u64>,
     swept_at_ns: u64,
+    /// When records were last lost. An earlier launch's operation may have been one of them.
+    pub last_loss_ns: u64,
     /// Work may have been launched before tracing began.
     pub began_late: bool,
     pub ready: Vec<Operation>,
@@ -100,7 +104,8 @@ impl Join {
     /// which every launch's operation has been made ready too.
     pub fn advance(&mut self, watermark_ns: u64, now_ns: u64) -> u64 {
         self.release_parked(watermark_ns);
-        self.give_up_before(watermark_ns.min(now_ns.saturating_sub(PATIENCE_NS)));
+        let hopeless_ns = now_ns.saturating_sub(PATIENCE_NS).max(self.last_loss_ns);
+        self.give_up_before(watermark_ns.min(hopeless_ns));
         if now_ns > self.swept_at_ns + SECOND_NS {
             self.swept_at_ns = now_ns;
             self.forget_before(watermark_ns.saturating_sub(MEMORY_NS));
@@ -247,6 +252,18 @@ mod tests {
         assert_eq!(join.advance(900, 1000), 200);
         assert_eq!(launches(&mut join), [Some(100)]);
         assert_eq!(join.advance(900, 1000 + PATIENCE_NS), 900);
+        assert_eq!(join.unanswered, 1);
+    }
+
+    #[test]
+    fn a_launch_is_not_waited_for_after_a_loss() {
+        let mut join = Join {
+            last_loss_ns: 150,
+            ..Join::default()
+        };
+        join.launch(1, 100);
+        join.launch(2, 200);
+        assert_eq!(join.advance(900, 1000), 200);
         assert_eq!(join.unanswered, 1);
     }
 

@@ -1,11 +1,11 @@
 //! Turns the names that CUPTI gives into those that people read.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
 use cpp_demangle::{DemangleOptions, ParseOptions, Symbol};
 use profd_inject_abi::ring::MAX_NAME_BYTES;
+use rustc_hash::FxHashMap;
 
 /// What one window's names may take, since the process decides how many there are.
 const BUDGET_BYTES: usize = 64 << 20;
@@ -15,7 +15,7 @@ const MAX_NESTING: u32 = 256;
 
 #[derive(Default)]
 pub(super) struct Names {
-    by_id: HashMap<u64, Arc<str>>,
+    by_id: FxHashMap<u64, Arc<str>>,
     bytes: usize,
 }
 

@@ -108,6 +108,9 @@ impl Window {
             taken += 1;
         }
         let lost = self.ring.newly_lost().map_err(|_| Problem::Corrupt)?;
+        if lost > 0 {
+            self.join.last_loss_ns = now_ns;
+        }
         count(sink, "gpu_records_lost", lost.into());
         self.complete_ns = self.join.advance(self.watermark_ns, now_ns);
         self.deliver(sink);
