@@ -177,10 +177,10 @@ impl Decoder<'_> {
         if let Some(&id) = self.kernel_names.get(&name) {
             return Some(id);
         }
-        // SAFETY: the caller vouches for the string.
         let text = if name.is_null() {
             c"[unknown]"
         } else {
+            // SAFETY: the caller vouches for the string.
             unsafe { CStr::from_ptr(name) }
         };
         let id = self.window.name(text.to_bytes())?;

@@ -214,8 +214,8 @@ fn open(configured: Option<&CStr>) -> Option<*mut c_void> {
             file_name.is_some_and(|name| name.starts_with(prefix.as_bytes()))
         })
     };
-    // SAFETY: the function is not called.
     let has_cupti = |&library: &_| {
+        // SAFETY: the function is not called.
         unsafe { function::<ApiCallback>(library, c"cuptiActivityEnable") }.is_some()
     };
     // Wheels rename their libraries, as in `libcupti-1a2b3c4d.so.12`, and some link CUPTI in.

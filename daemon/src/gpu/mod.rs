@@ -3,6 +3,7 @@
 
 mod channel;
 mod clock;
+mod correlation;
 mod environment;
 mod event;
 mod join;
@@ -11,6 +12,8 @@ mod link;
 mod names;
 mod problem;
 mod window;
+mod work;
+mod worker;
 
 pub use environment::{Environment, SessionHold, environment};
 pub use event::{Call, LinkEvent, Operation};

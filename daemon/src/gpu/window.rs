@@ -5,14 +5,16 @@ use std::mem::take;
 use std::os::fd::OwnedFd;
 
 use profd_inject_abi::ring::Reader;
-use profd_inject_abi::{Record, Span, Work};
-use profd_trace::model::{Api, CopyDirection, GpuWork, MemoryKind};
+use profd_inject_abi::{Record, Span};
+use profd_trace::model::Api;
 
 use super::clock::Clock;
+use super::correlation::Correlations;
 use super::event::Sink;
 use super::join::Join;
 use super::names::Names;
 use super::problem::Problem;
+use super::work::describe;
 use super::{Call, LinkEvent, Operation};
 
 const RING_BYTES: usize = 16 << 20;
@@ -24,31 +26,6 @@ pub(super) enum End {
     /// Tracing was turned off, so nobody misses the work that was still running.
     Asked,
     Unasked,
-}
-
-/// Widens CUPTI's correlation ids, which wrap at 32 bits and may restart with each window.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Correlations {
-    highest: u64,
-    is_new_window: bool,
-}
-
-impl Correlations {
-    fn widen(&mut self, id: u32) -> u64 {
-        // CUPTI's word for "no call", except once in 2^32 calls.
-        if id == 0 {
-            return 0;
-        }
-        let step = id.wrapping_sub(self.highest as u32);
-        let wide = match self.highest.checked_add_signed((step as i32).into()) {
-            Some(nearest) if !self.is_new_window || nearest > self.highest => nearest,
-            _ if self.highest == 0 => id.into(),
-            _ => ((self.highest >> 32).wrapping_add(1) << 32) | u64::from(id),
-        };
-        self.is_new_window = false;
-        self.highest = self.highest.max(wide);
-        wide
-    }
 }
 
 pub(super) struct Window {
@@ -86,10 +63,7 @@ impl Window {
             untimed: 0,
             mistimed: 0,
             nameless: 0,
-            correlations: Correlations {
-                is_new_window: true,
-                ..earlier
-            },
+            correlations: earlier.for_next_window(),
             watermark_ns: 0,
             complete_ns: 0,
             is_stopping: false,
@@ -209,7 +183,7 @@ impl Window {
                 let correlation = self.correlations.widen(correlation);
                 match self.timed(span) {
                     Some(Span { start_ns, end_ns }) => {
-                        let work = self.describe(work);
+                        let work = describe(work, &self.names);
                         let operation = Operation {
                             device,
                             context,
@@ -247,36 +221,6 @@ impl Window {
         })
     }
 
-    fn describe(&self, work: Work) -> GpuWork {
-        match work {
-            Work::Kernel {
-                name,
-                grid,
-                block,
-                registers_per_thread,
-                shared_memory_bytes,
-            } => GpuWork::Kernel {
-                name: self.names.get(name),
-                grid,
-                block,
-                registers_per_thread,
-                shared_memory_bytes,
-            },
-            Work::Copy {
-                kind,
-                source,
-                destination,
-                bytes,
-            } => GpuWork::Copy {
-                direction: direction(kind),
-                source: memory_kind(source),
-                destination: memory_kind(destination),
-                bytes,
-            },
-            Work::Memset { bytes } => GpuWork::Memset { bytes },
-        }
-    }
-
     fn deliver(&mut self, sink: &mut Sink) {
         if !self.calls.is_empty() || !self.join.ready.is_empty() {
             sink(LinkEvent::Records {
@@ -303,54 +247,5 @@ impl Window {
 fn count(sink: &mut Sink, counter: &'static str, increase: u64) {
     if increase > 0 {
         sink(LinkEvent::Count { counter, increase });
-    }
-}
-
-/// From `CUpti_ActivityMemcpyKind`. Arrays are on the device.
-fn direction(kind: u8) -> CopyDirection {
-    match kind {
-        1 | 3 => CopyDirection::HostToDevice,
-        2 | 4 => CopyDirection::DeviceToHost,
-        5..=8 => CopyDirection::DeviceToDevice,
-        9 => CopyDirection::HostToHost,
-        10 => CopyDirection::PeerToPeer,
-        _ => CopyDirection::Unknown,
-    }
-}
-
-/// From `CUpti_ActivityMemoryKind`, which has separate values for static variables.
-fn memory_kind(kind: u8) -> MemoryKind {
-    match kind {
-        1 => MemoryKind::Pageable,
-        2 => MemoryKind::Pinned,
-        3 | 6 => MemoryKind::Device,
-        4 => MemoryKind::Array,
-        5 | 7 => MemoryKind::Managed,
-        _ => MemoryKind::Unknown,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn correlations_stay_unique_when_ids_wrap_or_restart() {
-        let mut ids = Correlations {
-            highest: 0,
-            is_new_window: true,
-        };
-        let wrapped = [u32::MAX - 1, 2, u32::MAX, 1].map(|id| ids.widen(id));
-        assert_eq!(
-            wrapped,
-            [(1 << 32) - 2, (1 << 32) + 2, (1 << 32) - 1, (1 << 32) + 1]
-        );
-        ids.is_new_window = true;
-        assert_eq!(ids.widen(9), (1 << 32) + 9);
-        ids.is_new_window = true;
-        assert_eq!(
-            [2, 1].map(|id| ids.widen(id)),
-            [(2 << 32) + 2, (2 << 32) + 1]
-        );
     }
 }

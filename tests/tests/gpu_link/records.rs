@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use profd::gpu::{self, LinkEvent};
-use profd_tests::standin::{Cuda, Standin, TrueWork};
+use profd_tests::standin::{Cuda, Standin};
 
-use crate::rig::{Job, Recording, assert_is_true, now_ns};
+use crate::rig::{Job, Recording, assert_is_true, eventually, now_ns};
 
 #[test]
 fn a_run_is_recorded_exactly_from_its_first_launch_to_its_exit() {
@@ -135,7 +135,7 @@ fn repeated_windows_hold_their_own_steps_and_no_others() {
             job.steps(2);
             recording.settle(now_ns());
             recording.link().set_tracing(false);
-            crate::rig::eventually("tracing stops", || {
+            eventually("tracing stops", || {
                 standin.truth().count_cupti_calls("cuptiActivityDisable") == 5 * window
             });
         }
@@ -261,7 +261,6 @@ cuda.standin_synchronize()
         .sort_by_key(|operation| operation.correlation);
     assert_eq!(recording.operations.len(), 1000);
     for (operation, true_one) in recording.operations.iter().zip(&truth) {
-        assert!(matches!(true_one.work, TrueWork::Kernel { .. }));
         assert_is_true(operation, true_one);
     }
 }

@@ -28,6 +28,12 @@ pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
     }
 }
 
+pub fn await_unsubscription(standin: &Standin) {
+    eventually("the library unsubscribes", || {
+        standin.truth().count_cupti_calls("cuptiUnsubscribe") == 1
+    });
+}
+
 pub struct Job {
     pub child: Child,
     lines: Lines<BufReader<ChildStdout>>,
