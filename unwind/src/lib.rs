@@ -1,1 +1,12 @@
-//! Native and CPython stack walking as pure functions.
+//! Native and CPython stack walking as pure functions of registers and bytes.
+//!
+//! Nothing here does I/O or trusts what it reads: callers supply a [`Memory`], and every loop
+//! over the target's data has a bound.
+
+mod memory;
+pub mod native;
+pub mod python;
+mod x86_64;
+
+pub use memory::{Memory, StackCopy};
+pub use x86_64::{RED_ZONE, Registers};

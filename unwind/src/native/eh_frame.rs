@@ -1,0 +1,151 @@
+//! Finds one rule in `.eh_frame`, reading only the few hundred bytes that hold it.
+//!
+//! libtorch has millions of rows, of which a profile needs a few thousand.
+
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameOffset, LittleEndian, RegisterRule,
+    UnwindContext, UnwindExpression, UnwindSection,
+};
+
+use super::rule::{CFA, Formula, Rule, Source};
+use crate::Memory;
+use crate::x86_64::REGISTER_COUNT;
+
+const LARGEST_ENTRY: u32 = 1 << 20;
+/// Version 1, with a table of 32-bit offsets from the header. Every linker writes this.
+const USUAL_HEADER: [u8; 4] = [1, 0x1b, 0x03, 0x3b];
+const HEADER_SIZE: u64 = 12;
+
+/// Maps code addresses to their entries in `.eh_frame`.
+#[derive(Debug)]
+pub enum UnwindTable {
+    /// The linker's sorted table, searched in place.
+    Header { address: u64, entries: u32 },
+    /// Each function's start and its entry's address, sorted.
+    Index(Vec<(u64, u64)>),
+}
+
+impl UnwindTable {
+    /// From the `.eh_frame_hdr` at `address`.
+    pub fn from_header(image: &impl Memory, address: u64) -> Option<Self> {
+        let [format, _, entries]: [u32; 3] = image.value(address)?;
+        (format.to_le_bytes() == USUAL_HEADER).then_some(Self::Header { address, entries })
+    }
+
+    /// From the whole of an `.eh_frame` that has no header, as in some static programs.
+    pub fn from_section(bytes: &[u8], address: u64) -> Self {
+        let section = EhFrame::new(bytes, LittleEndian);
+        let bases = BaseAddresses::default().set_eh_frame(address);
+        let mut entries = section.entries(&bases);
+        let mut index = Vec::new();
+        while let Ok(Some(entry)) = entries.next() {
+            if let CieOrFde::Fde(partial) = entry
+                && let Ok(fde) = partial.parse(EhFrame::cie_from_offset)
+            {
+                index.push((
+                    fde.initial_address(),
+                    address.wrapping_add(fde.offset() as u64),
+                ));
+            }
+        }
+        index.sort_unstable();
+        Self::Index(index)
+    }
+
+    pub fn rule(&self, image: &impl Memory, address: u64) -> Option<Rule> {
+        let fde_address = self.entry_for(image, address)?;
+        let mut fde = read_entry(image, fde_address)?;
+        let cie_distance = u32::from_le_bytes(fde.get(4..8)?.try_into().ok()?);
+        let cie_address = fde_address
+            .wrapping_add(4)
+            .wrapping_sub(cie_distance.into());
+        let mut bytes = read_entry(image, cie_address)?;
+
+        // Make a section of just these two entries, placed so that the FDE keeps its address.
+        let fde_offset = bytes.len();
+        fde[4..8].copy_from_slice(&(fde_offset as u32 + 4).to_le_bytes());
+        bytes.append(&mut fde);
+        let section_address = fde_address.wrapping_sub(fde_offset as u64);
+        parse_rule(&bytes, section_address, fde_offset, address)
+    }
+
+    fn entry_for(&self, image: &impl Memory, wanted: u64) -> Option<u64> {
+        match *self {
+            Self::Index(ref index) => {
+                let after = index.partition_point(|&(start, _)| start <= wanted);
+                Some(index[after.checked_sub(1)?].1)
+            }
+            Self::Header { address, entries } => {
+                let (mut low, mut high, mut found) = (0, u64::from(entries), None);
+                while low < high {
+                    let middle = low.midpoint(high);
+                    let row: [i32; 2] =
+                        image.value(address.wrapping_add(HEADER_SIZE + 8 * middle))?;
+                    let [start, entry] = row.map(|at| address.wrapping_add_signed(at.into()));
+                    if start <= wanted {
+                        (low, found) = (middle + 1, Some(entry));
+                    } else {
+                        high = middle;
+                    }
+                }
+                found
+            }
+        }
+    }
+}
+
+fn read_entry(image: &impl Memory, address: u64) -> Option<Vec<u8>> {
+    let length = image.value::<u32>(address)?;
+    (length <= LARGEST_ENTRY).then(|| image.bytes(address, length as usize + 4))?
+}
+
+fn parse_rule(bytes: &[u8], section_address: u64, fde_offset: usize, address: u64) -> Option<Rule> {
+    let section = EhFrame::new(bytes, LittleEndian);
+    let bases = BaseAddresses::default().set_eh_frame(section_address);
+    let fde = section
+        .fde_from_offset(&bases, EhFrameOffset(fde_offset), EhFrame::cie_from_offset)
+        .ok()?;
+    let mut context = UnwindContext::new();
+    let row = fde
+        .unwind_info_for_address(&section, &bases, &mut context, address)
+        .ok()?;
+
+    let code = |expression: &UnwindExpression<usize>| {
+        Some(Box::from(expression.get(&section).ok()?.0.slice()))
+    };
+    let register = |register: gimli::Register| {
+        (usize::from(register.0) < REGISTER_COUNT).then_some(register.0 as u8)
+    };
+    let sum = |base, offset: i64| Formula::register(base).plus(offset.try_into().ok()?);
+
+    let cfa = match row.cfa() {
+        CfaRule::RegisterAndOffset {
+            register: base,
+            offset,
+        } => Source::Formula(sum(register(*base)?, *offset)?),
+        CfaRule::Expression(expression) => Source::Expression(code(expression)?),
+    };
+    let mut registers = Vec::new();
+    for (saved, how) in row.registers() {
+        let Some(saved) = register(*saved) else {
+            continue;
+        };
+        let source = match how {
+            RegisterRule::SameValue => Source::Formula(Formula::register(saved)),
+            RegisterRule::Offset(offset) => Source::Formula(sum(CFA, *offset)?.loaded()?),
+            RegisterRule::ValOffset(offset) => Source::Formula(sum(CFA, *offset)?),
+            RegisterRule::Register(other) => Source::Formula(sum(register(*other)?, 0)?),
+            RegisterRule::Expression(expression) => Source::AtExpression(code(expression)?),
+            RegisterRule::ValExpression(expression) => Source::Expression(code(expression)?),
+            _ => Source::Undefined,
+        };
+        registers.push((saved, source));
+    }
+    let mut rule = Rule::new(cfa, registers);
+    rule.is_signal_frame = fde.is_signal_trampoline();
+    rule.extent = (
+        address.wrapping_sub(fde.initial_address()),
+        fde.end_address().wrapping_sub(address),
+    );
+    Some(rule)
+}

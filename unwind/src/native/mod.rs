@@ -1,0 +1,182 @@
+//! Walks native frames from a thread's registers and a copy of its stack.
+
+mod eh_frame;
+mod expression;
+pub(crate) mod rule;
+mod scan;
+
+use std::sync::Arc;
+
+pub use eh_frame::UnwindTable;
+pub use rule::Rule;
+
+use crate::x86_64::{call_before, trace_epilogue};
+use crate::{Memory, Registers, StackCopy};
+
+/// The target's code, at the addresses where it is mapped.
+pub trait Code: Memory + Sized {
+    fn is_executable(&self, address: u64) -> bool;
+
+    /// The rule that the file's unwind data gives for the instruction at `address`.
+    fn rule(&self, address: u64) -> Option<Arc<Rule>>;
+
+    /// [`trace_rule`], which is slow enough to be worth remembering.
+    fn traced_rule(&self, address: u64) -> Option<Arc<Rule>> {
+        trace_rule(self, address).map(Arc::new)
+    }
+}
+
+/// A rule worked out from the instructions that follow `address`.
+pub fn trace_rule(code: &impl Memory, address: u64) -> Option<Rule> {
+    trace_epilogue(code, address)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frame {
+    /// Inside the instruction being executed: for a caller, its call.
+    pub address: u64,
+    /// The lowest address of the frame's own stack space.
+    pub sp: u64,
+}
+
+/// Why a walk did not reach the thread's root.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The rest of the stack is not in the copy.
+    StackEnded,
+    /// The code has no usable unwind data, and no word on the stack passed as its caller.
+    NoCaller,
+    TooDeep,
+}
+
+#[derive(Clone, Debug)]
+pub struct Walk {
+    /// From the leaf towards the root.
+    pub frames: Vec<Frame>,
+    /// Some frame had to be passed without unwind data.
+    pub recovered: bool,
+    pub failure: Option<Failure>,
+}
+
+/// `initial_sp` is the stack pointer with which the process started, or 0.
+pub fn walk(code: &impl Code, stack: &StackCopy, registers: Registers, initial_sp: u64) -> Walk {
+    let mut walker = Walker {
+        code,
+        stack,
+        initial_sp,
+        frames: Vec::with_capacity(128),
+        recovered: false,
+        steps_left: MOST_STEPS,
+        guesses_deep: 0,
+    };
+    let leaf = Cursor {
+        registers,
+        is_return_address: false,
+    };
+    let failure = walker.walk_from(leaf).err();
+    Walk {
+        frames: walker.frames,
+        recovered: walker.recovered,
+        failure,
+    }
+}
+
+const MOST_FRAMES: usize = 8192;
+/// Bounds the work on one stack, failed guesses included.
+const MOST_STEPS: usize = 4 * MOST_FRAMES;
+const MOST_NESTED_GUESSES: usize = 64;
+/// Entry code pushes a few words before it makes its first call.
+const ENTRY_FRAME_SIZE: u64 = 32;
+
+#[derive(Clone, Copy)]
+struct Cursor {
+    registers: Registers,
+    /// A return address points past its call, which may be the function's last instruction.
+    is_return_address: bool,
+}
+
+impl Cursor {
+    fn address(&self) -> u64 {
+        let ip = self.registers.ip();
+        ip.wrapping_sub(u64::from(self.is_return_address))
+    }
+}
+
+struct Walker<'a, C> {
+    code: &'a C,
+    stack: &'a StackCopy,
+    initial_sp: u64,
+    frames: Vec<Frame>,
+    recovered: bool,
+    steps_left: usize,
+    guesses_deep: usize,
+}
+
+impl<C: Code> Walker<'_, C> {
+    fn walk_from(&mut self, mut cursor: Cursor) -> Result<(), Failure> {
+        loop {
+            if self.frames.len() == MOST_FRAMES || self.steps_left == 0 {
+                return Err(Failure::TooDeep);
+            }
+            self.steps_left -= 1;
+            let (address, sp) = (cursor.address(), cursor.registers.sp());
+            self.frames.push(Frame { address, sp });
+
+            let rule = self.code.rule(address);
+            if rule.as_ref().is_some_and(|rule| rule.is_root()) {
+                return Ok(());
+            }
+            match rule.map(|rule| self.caller(&rule, &cursor)) {
+                Some(Ok(caller)) => cursor = caller,
+                // The dynamic loader's entry point does not say that it is the root.
+                _ if self.initial_sp.abs_diff(sp) <= ENTRY_FRAME_SIZE => return Ok(()),
+                Some(Err(Failure::StackEnded)) => return Err(Failure::StackEnded),
+                // Hand-written assembly often has unwind data that is simply wrong.
+                _ => return self.recover(&cursor),
+            }
+        }
+    }
+
+    fn caller(&self, rule: &Rule, callee: &Cursor) -> Result<Cursor, Failure> {
+        let caller = Cursor {
+            registers: rule.apply(&callee.registers, self.stack)?,
+            is_return_address: !rule.is_signal_frame,
+        };
+        // A signal may switch stacks. And `vfork` and `longjmp` hold their return address in a
+        // register, so the leaf's frame can be empty.
+        let (from, to) = (callee.registers.sp(), caller.registers.sp());
+        let rises = to > from || (to == from && !callee.is_return_address);
+        ((rises || rule.is_signal_frame) && self.code.is_executable(caller.address()))
+            .then_some(caller)
+            .ok_or(Failure::NoCaller)
+    }
+
+    /// Finishes the walk from a frame that has no usable unwind data.
+    fn recover(&mut self, cursor: &Cursor) -> Result<(), Failure> {
+        if self.guesses_deep == MOST_NESTED_GUESSES {
+            return Err(Failure::NoCaller);
+        }
+        self.guesses_deep += 1;
+        let result = self.read_ahead(cursor).unwrap_or_else(|| self.scan(cursor));
+        self.guesses_deep -= 1;
+        self.recovered = true;
+        result
+    }
+
+    fn read_ahead(&mut self, cursor: &Cursor) -> Option<Result<(), Failure>> {
+        let rule = self.code.traced_rule(cursor.registers.ip())?;
+        let caller = self.caller(&rule, cursor).ok()?;
+        let returns_to_signal = self.code.rule(caller.address());
+        if !returns_to_signal.is_some_and(|rule| rule.is_signal_frame) {
+            call_before(self.code, caller.registers.ip())?;
+        }
+        let depth = self.frames.len();
+        match self.walk_from(caller) {
+            Err(Failure::NoCaller) => {
+                self.frames.truncate(depth);
+                None
+            }
+            result => Some(result),
+        }
+    }
+}

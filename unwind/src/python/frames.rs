@@ -1,0 +1,126 @@
+//! Walks a thread's Python frames. `ebpf/bpf/python.h` does the same for a running thread.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::Layout;
+use crate::Memory;
+
+/// More than CPython's default recursion limit.
+pub const MOST_FRAMES: usize = 1280;
+const MOST_THREADS: usize = 4096;
+/// From 3.12, frames with this `owner` or a higher one mark an entry into the evaluator.
+const FIRST_ENTRY_OWNER: u8 = 3;
+/// From 3.14, the low bits of a frame's code pointer are tags.
+const POINTER_TAGS: u64 = 3;
+
+/// The eBPF programs write this struct too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Frame {
+    /// Names the code object. 0 in a frame that only carries an anchor.
+    pub code: u64,
+    /// An address in the native frame of the evaluator that runs this frame and those before it,
+    /// or 0.
+    pub anchor: u64,
+    /// Bytes into the bytecode. Negative before the first instruction.
+    pub offset: i64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Chain {
+    /// From the leaf towards the root.
+    pub frames: Vec<Frame>,
+    /// The chain was too long, or led to unreadable memory.
+    pub broken: bool,
+}
+
+/// The frames of the thread whose `pthread_t` is `thread`. `Frame::code` is an address here.
+pub fn walk(memory: &impl Memory, layout: &Layout, runtime: u64, thread: u64) -> Chain {
+    let reader = Reader { memory, layout };
+    let mut chain = Chain::default();
+    if let Some(state) = reader.thread_state(runtime, thread) {
+        chain.broken = reader.frames(state, &mut chain.frames).is_none();
+    }
+    chain
+}
+
+struct Reader<'a, M> {
+    memory: &'a M,
+    layout: &'a Layout,
+}
+
+impl<M: Memory> Reader<'_, M> {
+    fn field<T: Pod>(&self, object: u64, offset: u32) -> Option<T> {
+        self.memory.value(object.wrapping_add(offset.into()))
+    }
+
+    fn list(&self, owner: u64, head: u32, next: u32) -> impl Iterator<Item = u64> {
+        std::iter::successors(self.field(owner, head), move |&at| self.field(at, next))
+            .take_while(|&address| address != 0)
+    }
+
+    fn thread_state(&self, runtime: u64, thread: u64) -> Option<u64> {
+        let layout = self.layout;
+        self.list(
+            runtime,
+            layout.runtime_interpreters,
+            layout.interpreter_next,
+        )
+        .take(MOST_THREADS)
+        .flat_map(|owner| self.list(owner, layout.interpreter_threads, layout.thread_next))
+        .take(MOST_THREADS)
+        // A state that is being prepared for a new thread briefly bears its creator's id.
+        .find(|&state| {
+            self.field(state, layout.thread_id) == Some(thread)
+                && self.current_frame(state).is_some_and(|frame| frame != 0)
+        })
+    }
+
+    fn current_frame(&self, state: u64) -> Option<u64> {
+        let pointer = self.field(state, self.layout.thread_frame)?;
+        match self.layout.minor {
+            11 | 12 => self.field(pointer, self.layout.cframe_frame),
+            _ => Some(pointer),
+        }
+    }
+
+    fn frames(&self, state: u64, frames: &mut Vec<Frame>) -> Option<()> {
+        let layout = self.layout;
+        let mut cframe: u64 = self.field(state, layout.thread_frame)?;
+        let mut address = self.current_frame(state)?;
+        while address != 0 {
+            (frames.len() < MOST_FRAMES).then_some(())?;
+            let role: u8 = self.field(address, layout.frame_role)?;
+            let mut frame = Frame::zeroed();
+            if layout.minor >= 12 && role >= FIRST_ENTRY_OWNER {
+                frame.anchor = address;
+            } else {
+                frame.code = self.field::<u64>(address, layout.frame_code)? & !POINTER_TAGS;
+                frame.offset = self.offset(address, frame.code)?;
+            }
+            if layout.minor == 11 && role != 0 {
+                frame.anchor = cframe;
+                cframe = self.field(cframe, layout.cframe_previous)?;
+            }
+            frames.push(frame);
+            address = self.field(address, layout.frame_previous)?;
+        }
+        Some(())
+    }
+
+    fn offset(&self, frame: u64, code: u64) -> Option<i64> {
+        let layout = self.layout;
+        if layout.minor <= 10 {
+            let index: i32 = self.field(frame, layout.frame_instruction)?;
+            return Some(i64::from(index) * if layout.minor == 10 { 2 } else { 1 });
+        }
+        let mut bytecode = code.wrapping_add(layout.code_bytecode.into());
+        if layout.frame_copy_index != 0 {
+            let index: u32 = self.field(frame, layout.frame_copy_index)?;
+            let copies: u64 = self.field(code, layout.code_copies)?;
+            bytecode = self.field(copies.wrapping_add(8 * u64::from(index)), 8)?;
+        }
+        let instruction: u64 = self.field(frame, layout.frame_instruction)?;
+        Some(instruction.wrapping_sub(bytecode) as i64)
+    }
+}

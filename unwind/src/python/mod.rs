@@ -1,0 +1,12 @@
+//! CPython's frames: where its structures keep them, and how they fit among the native frames.
+
+mod code;
+mod frames;
+mod layout;
+mod lines;
+mod weave;
+
+pub use code::{Code, decode_string};
+pub use frames::{Chain, Frame, MOST_FRAMES, walk};
+pub use layout::{DEBUG_OFFSETS_SIZE, Layout};
+pub use weave::{Woven, weave};

@@ -1,0 +1,64 @@
+//! Whether a word on the stack can be a return address, judged by the code it points to.
+
+use std::ops::Range;
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+
+use crate::Memory;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Call {
+    Direct(u64),
+    Indirect,
+}
+
+fn decoder(code: &[u8], address: u64) -> Decoder<'_> {
+    Decoder::with_ip(64, code, address, DecoderOptions::NONE)
+}
+
+/// The call instruction that ends at `address`, if there is one.
+pub(crate) fn call_before(code: &impl Memory, address: u64) -> Option<Call> {
+    // A direct call, the commonest by far, has five bytes.
+    [5, 2, 3, 6, 7, 4, 8].into_iter().find_map(|length| {
+        let start = address.checked_sub(length as u64)?;
+        let bytes = &mut [0; 8][..length];
+        (code.read(start, bytes) == length).then_some(())?;
+        let instruction = decoder(bytes, start).decode();
+        if instruction.len() != length {
+            None
+        } else if instruction.is_call_near() {
+            Some(Call::Direct(instruction.near_branch_target()))
+        } else {
+            instruction
+                .is_call_near_indirect()
+                .then_some(Call::Indirect)
+        }
+    })
+}
+
+/// Where a call to `target` lands: past a PLT stub, if it is one.
+pub(crate) fn through_stub(code: &impl Memory, target: u64) -> u64 {
+    let mut bytes = [0; 16];
+    let length = code.read(target, &mut bytes);
+    decoder(&bytes[..length], target)
+        .into_iter()
+        .find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64)
+        .filter(|first| first.is_jmp_near_indirect() && first.is_ip_rel_memory_operand())
+        .and_then(|jump| code.word(jump.ip_rel_memory_address()))
+        .unwrap_or(target)
+}
+
+/// Whether the function may hand over to other code by a tail call.
+pub(crate) fn leaves_by_jump(code: &impl Memory, function: Range<u64>) -> bool {
+    const LONGEST_FUNCTION: u64 = 16 << 10;
+    let length = function.end.wrapping_sub(function.start);
+    let leaves = |instruction: Instruction| match instruction.flow_control() {
+        FlowControl::IndirectBranch => true,
+        FlowControl::UnconditionalBranch => !function.contains(&instruction.near_branch_target()),
+        _ => false,
+    };
+    length > LONGEST_FUNCTION
+        || code
+            .bytes(function.start, length as usize)
+            .is_none_or(|bytes| decoder(&bytes, function.start).into_iter().any(leaves))
+}

@@ -1,0 +1,69 @@
+//! All that the unwinder knows of the processor.
+
+mod calls;
+mod epilogue;
+
+pub(crate) use calls::{Call, call_before, leaves_by_jump, through_stub};
+pub(crate) use epilogue::trace_epilogue;
+
+/// Leaf functions may use this many bytes under the stack pointer.
+pub const RED_ZONE: u64 = 128;
+
+// DWARF register numbers, from the System V ABI.
+pub(crate) const FP: u8 = 6;
+pub(crate) const SP: u8 = 7;
+pub(crate) const IP: u8 = 16;
+pub(crate) const REGISTER_COUNT: usize = 17;
+/// rbx, rbp and r12 to r15.
+pub(crate) const CALLEE_SAVED: [u8; 6] = [3, FP, 12, 13, 14, 15];
+
+/// The general registers of one frame. Most are unknown above the leaf.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Registers {
+    values: [u64; REGISTER_COUNT],
+    known: u32,
+}
+
+impl Registers {
+    /// From the kernel's `struct pt_regs`.
+    pub fn from_pt_regs(words: &[u64; 21]) -> Self {
+        const INDEX_IN_PT_REGS: [usize; REGISTER_COUNT] =
+            [10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0, 16];
+        Self {
+            values: INDEX_IN_PT_REGS.map(|index| words[index]),
+            known: (1 << REGISTER_COUNT) - 1,
+        }
+    }
+
+    pub fn ip(&self) -> u64 {
+        self.values[usize::from(IP)]
+    }
+
+    pub fn sp(&self) -> u64 {
+        self.values[usize::from(SP)]
+    }
+
+    /// The first argument of a call or system call that has just been made.
+    pub fn first_argument(&self) -> Option<u64> {
+        self.get(5)
+    }
+
+    pub(crate) fn get(&self, register: u8) -> Option<u64> {
+        let value = *self.values.get(usize::from(register))?;
+        (self.known & (1 << register) != 0).then_some(value)
+    }
+
+    pub(crate) fn set(&mut self, register: u8, value: Option<u64>) {
+        self.values[usize::from(register)] = value.unwrap_or(0);
+        self.known = self.known & !(1 << register) | u32::from(value.is_some()) << register;
+    }
+
+    /// What a caller can rely on if its callee saved nothing.
+    pub(crate) fn preserved(&self) -> Self {
+        let mask = CALLEE_SAVED.iter().fold(0, |mask, r| mask | 1 << r);
+        Self {
+            values: self.values,
+            known: self.known & mask,
+        }
+    }
+}
