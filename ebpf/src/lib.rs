@@ -1,1 +1,22 @@
-//! profd's kernel programs and their loader.
+//! profd's kernel programs and their typed loader. It yields raw events in order of time.
+
+mod collector;
+mod cpus;
+mod error;
+mod event;
+mod perf;
+mod probes;
+mod records;
+mod rings;
+mod support;
+
+pub use collector::{Collector, Losses, Watch};
+pub use error::Error;
+pub use event::{Credentials, Event, Identity, Mapping, Stack, SwitchOut, Waker, What};
+pub use probes::{Probe, ProbeKind, Probes};
+
+/// The clock of every event.
+pub fn monotonic_ns() -> u64 {
+    let now = nix::time::ClockId::CLOCK_MONOTONIC.now();
+    std::time::Duration::from(now.expect("Linux always has this clock")).as_nanos() as u64
+}

@@ -1,0 +1,91 @@
+// The few kernel types and helpers that the programs use. The loader relocates field offsets.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef int s32;
+typedef long long s64;
+
+#define SEC(name) __attribute__((section(name), used))
+#define INLINE static inline __attribute__((always_inline))
+// The verifier checks a global function once, however often a loop calls it.
+#define GLOBAL __attribute__((noinline))
+#define RELOCATED __attribute__((preserve_access_index))
+#define FIELD_EXISTS(field) __builtin_preserve_field_info(field, 2)
+// Keeps the compiler from moving or dropping a bounds check that the verifier needs.
+#define OPAQUE(value) asm volatile("" : "+r"(value))
+
+#define MAP(name, kind, key_type, value_type, entries) \
+	struct {                                       \
+		int (*type)[kind];                     \
+		int (*max_entries)[entries];           \
+		key_type *key;                         \
+		value_type *value;                     \
+	} name SEC(".maps")
+// The loader sets a ring's size.
+#define RING(name)                        \
+	struct {                          \
+		int (*type)[27];          \
+		int (*max_entries)[4096]; \
+	} name SEC(".maps")
+
+enum { HASH = 1, ARRAY = 2, PERCPU_ARRAY = 6, LRU_HASH = 9 };
+enum { RING_NO_WAKEUP = 1, RING_FORCE_WAKEUP = 2 };
+enum { RING_USED = 0, RING_SIZE = 1 };
+enum { PF_EXITING = 0x4, PF_IO_WORKER = 0x10, PF_KTHREAD = 0x200000 };
+#define PAGE_SIZE 4096ULL
+
+static void *(*map_lookup)(void *map, const void *key) = (void *)1;
+static long (*map_update)(void *map, const void *key, const void *value, u64 flags) = (void *)2;
+static long (*map_delete)(void *map, const void *key) = (void *)3;
+static u64 (*monotonic_ns)(void) = (void *)5;
+static u32 (*current_cpu)(void) = (void *)8;
+static long (*get_stack)(void *ctx, void *to, u32 size, u64 flags) = (void *)67;
+static long (*read_user)(void *to, u32 size, u64 from) = (void *)112;
+static long (*read_kernel)(void *to, u32 size, const void *from) = (void *)113;
+static long (*read_user_string)(void *to, u32 size, u64 from) = (void *)114;
+static long (*seq_write)(void *file, const void *data, u32 size) = (void *)127;
+static long (*ring_output)(void *ring, void *data, u64 size, u64 flags) = (void *)130;
+static void *(*ring_reserve)(void *ring, u64 size, u64 flags) = (void *)131;
+static void (*ring_submit)(void *data, u64 flags) = (void *)132;
+static void (*ring_discard)(void *data, u64 flags) = (void *)133;
+static u64 (*ring_query)(void *ring, u64 what) = (void *)134;
+static long (*get_task_stack)(void *task, void *to, u32 size, u64 flags) = (void *)141;
+static struct task_struct *(*current_task)(void) = (void *)158;
+static u64 (*attach_cookie)(void *ctx) = (void *)174;
+static void *(*task_registers)(struct task_struct *task) = (void *)175;
+static long (*repeat)(u32 times, void *callback, void *context, u64 flags) = (void *)181;
+
+struct ns_common { u32 inum; } RELOCATED;
+struct pid_namespace { struct ns_common ns; } RELOCATED;
+struct upid { int nr; struct pid_namespace *ns; } RELOCATED;
+struct pid { u32 level; struct upid numbers[1]; } RELOCATED;
+struct mm_struct { unsigned long start_stack; } RELOCATED;
+struct thread_struct { unsigned long fsbase; } RELOCATED;
+struct cfs_rq { int throttle_count; } RELOCATED;
+struct sched_entity { struct cfs_rq *cfs_rq; } RELOCATED;
+typedef struct { int counter; } RELOCATED atomic_t;
+struct signal_struct { atomic_t live; } RELOCATED;
+typedef struct { u32 val; } RELOCATED kuid_t;
+typedef struct { u32 val; } RELOCATED kgid_t;
+struct cred { kuid_t uid, suid, euid; kgid_t gid, sgid, egid; } RELOCATED;
+
+struct task_struct {
+	u32 __state;
+	u32 flags;
+	int pid, tgid;
+	char comm[16];
+	void *stack;
+	struct task_struct *group_leader;
+	struct pid *thread_pid;
+	struct mm_struct *mm;
+	struct signal_struct *signal;
+	const struct cred *cred;
+	struct sched_entity se;
+	struct thread_struct thread;
+	unsigned long sas_ss_sp, sas_ss_size;
+} RELOCATED;
+
+struct bpf_iter_meta { struct seq_file *seq; } RELOCATED;
+struct bpf_iter__task { struct bpf_iter_meta *meta; struct task_struct *task; } RELOCATED;

@@ -1,0 +1,227 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+// profd's kernel programs. They only gather: unwinding and naming happen in the loader.
+
+#include "stack.h"
+
+// The kernel offers the helpers that read memory only to GPL-compatible programs.
+char licence[] SEC("license") = "GPL";
+
+// Sampling.
+
+struct tick_context {
+	u64 registers[REGISTER_COUNT];
+	u64 period_ns;
+};
+
+SEC("perf_event")
+int tick(struct tick_context *ctx)
+{
+	struct task_struct *task = current_task();
+	struct sample *sample = scratch(&samples);
+	if (!sample || !begin(&sample->record.base.header, task, KIND_TICK, WATCH_STACKS))
+		return 0;
+	describe(&sample->record, task);
+	sample->record.weight_ns = ctx->period_ns;
+	if (!send_stack(ctx, sample, task))
+		count_loss(LOST_SAMPLES);
+	return 0;
+}
+
+// Waiting.
+
+// Each thread may send a stack at 200 switches a second, and at 200 more in a burst.
+#define NS_PER_SWITCH_STACK 5000000ULL
+#define SWITCH_STACK_BURST_NS 1000000000ULL
+
+MAP(switch_budgets, LRU_HASH, u32, u64, 8192);
+MAP(sleepers, PERCPU_ARRAY, u32, struct stack_record, 1);
+
+INLINE int may_send_switch_stack(struct header *header)
+{
+	u64 now = header->time_ns;
+	u64 *spent_until = map_lookup(&switch_budgets, &header->tid);
+	if (!spent_until)
+		map_update(&switch_budgets, &header->tid, &now, 0);
+	else if (*spent_until > now + SWITCH_STACK_BURST_NS)
+		return 0;
+	else
+		*spent_until = (*spent_until > now ? *spent_until : now) + NS_PER_SWITCH_STACK;
+	return 1;
+}
+
+INLINE u32 throttle_flag(struct task_struct *task)
+{
+	if (!FIELD_EXISTS(task->se.cfs_rq) || !FIELD_EXISTS(((struct cfs_rq *)0)->throttle_count))
+		return 0;
+	return task->se.cfs_rq->throttle_count > 0 ? FLAG_THROTTLED : 0;
+}
+
+INLINE void send_switch(void *record, u64 size)
+{
+	if (send_to_stacks(record, size))
+		count_loss(LOST_SWITCHES);
+}
+
+SEC("tp_btf/sched_switch")
+int context_switch(u64 *ctx)
+{
+	u8 preempted = ctx[0];
+	struct task_struct *from = (void *)ctx[1], *to = (void *)ctx[2];
+	struct header arrival;
+	if (begin(&arrival, to, KIND_SWITCH_IN, WATCH_WAITS))
+		send_switch(&arrival, sizeof arrival);
+
+	struct sample *sample = scratch(&samples);
+	if (!sample || from->flags & (PF_EXITING | PF_KTHREAD))
+		return 0;
+	struct switch_record *departure = &sample->record.base;
+	if (!begin(&departure->header, from, KIND_SWITCH_OUT, WATCH_WAITS))
+		return 0;
+	departure->header.flags = throttle_flag(from);
+	if (preempted || !from->__state)
+		departure->header.flags |= FLAG_RUNNABLE;
+	describe(&sample->record, from);
+	if (!may_send_switch_stack(&departure->header) || !send_stack(ctx, sample, from))
+		send_switch(departure, sizeof *departure);
+	return 0;
+}
+
+SEC("tp_btf/sched_waking")
+int wake(u64 *ctx)
+{
+	struct task_struct *task = (void *)ctx[0], *waker = current_task();
+	struct wake_record record = {};
+	if (!begin(&record.header, task, KIND_WAKE, WATCH_WAITS))
+		return 0;
+	record.header.flags = throttle_flag(task);
+	if (!in_interrupt(waker, ctx)) {
+		record.waker_pid = pid_of(waker);
+		record.waker_tid = tid_of(waker);
+		read_kernel(record.waker_name, sizeof record.waker_name, waker->comm);
+	}
+	send_switch(&record, sizeof record);
+	return 0;
+}
+
+// Lists the threads that are asleep. The loader reads their stacks, which hold still.
+SEC("iter/task")
+int list_sleepers(struct bpf_iter__task *ctx)
+{
+	struct task_struct *task = ctx->task;
+	struct stack_record *record = scratch(&sleepers);
+	if (!task || !record || !task->__state || task->flags & (PF_EXITING | PF_KTHREAD))
+		return 0;
+	if (!begin(&record->base.header, task, KIND_ASLEEP, WATCH_WAITS))
+		return 0;
+	describe(record, task);
+	long size = get_task_stack(task, record->kernel, sizeof record->kernel, 0);
+	record->kernel_frames = size > 0 ? (u64)size / sizeof(u64) : 0;
+	seq_write(ctx->meta->seq, record, sizeof *record);
+	return 0;
+}
+
+// The lives of processes.
+
+SEC("tp_btf/sched_process_fork")
+int process_fork(u64 *ctx)
+{
+	struct task_struct *parent = (void *)ctx[0], *child = (void *)ctx[1];
+	struct fork_record record;
+	if (child->pid != child->tgid || !begin(&record.header, parent, KIND_FORK, WATCH_CHILDREN))
+		return 0;
+	record.child_pid = pid_of(child);
+	record.child_inner_pid = inner_tid_of(child);
+	u32 *watch = map_lookup(&targets, &record.header.pid);
+	if (!watch || map_update(&targets, &record.child_pid, watch, 0)) {
+		count_loss(LOST_EVENTS);
+		return 0;
+	}
+	struct python *python = map_lookup(&pythons, &record.header.pid);
+	if (python) {
+		struct python copy = *python;
+		copy.generation = mix(record.header.time_ns, record.child_pid);
+		map_update(&pythons, &record.child_pid, &copy, 0);
+	}
+	send_event(&record, sizeof record);
+	return 0;
+}
+
+SEC("tp_btf/sched_process_exec")
+int process_exec(u64 *ctx)
+{
+	struct task_struct *task = (void *)ctx[0];
+	const struct cred *cred = task->cred;
+	struct exec_record record = {
+		.uids = { cred->uid.val, cred->euid.val, cred->suid.val },
+		.gids = { cred->gid.val, cred->egid.val, cred->sgid.val },
+	};
+	if (!begin(&record.header, task, KIND_EXEC, 0))
+		return 0;
+	map_delete(&pythons, &record.header.pid);
+	send_event(&record, sizeof record);
+	return 0;
+}
+
+SEC("tp_btf/sched_process_exit")
+int thread_exit(u64 *ctx)
+{
+	struct task_struct *task = (void *)ctx[0];
+	struct header record;
+	if (!begin(&record, task, KIND_EXIT, 0))
+		return 0;
+	// Two threads can both see the count at zero, but only one can delete the entry.
+	if (!task->signal->live.counter && !map_delete(&targets, &record.pid)) {
+		map_delete(&pythons, &record.pid);
+		record.flags = FLAG_LAST_THREAD;
+	}
+	send_event(&record, sizeof record);
+	return 0;
+}
+
+// Markers. A tick can interrupt these programs, so they use no scratch space.
+
+SEC("uprobe")
+int probe(u64 *registers)
+{
+	struct task_struct *task = current_task();
+	struct probe_record record = {};
+	u64 string = registers[REGISTER_SECOND_ARGUMENT];
+	if (!begin(&record.header, task, KIND_PROBE, 0))
+		return 0;
+	identify(&record.identity, task);
+	record.cookie = attach_cookie(registers);
+	// Both layouts of `std::string` start with the text's address.
+	if (record.cookie & COOKIE_READS_LABEL)
+		read_user_string(record.label, sizeof record.label, user_word(string));
+	send_event(&record, sizeof record);
+	return 0;
+}
+
+#define LONGEST_HOLD_NS 1000000000ULL
+#define HOLD_ROUNDS 8
+#define MOST_REPEATS (1 << 23)
+
+// Holds that began up to this time may end.
+MAP(released, ARRAY, u32, u64, 1);
+
+static long hold_is_over(u32 index, u64 *start_ns)
+{
+	volatile u64 *released_ns = scratch(&released);
+	return !released_ns || *released_ns >= *start_ns ||
+	       monotonic_ns() - *start_ns > LONGEST_HOLD_NS;
+}
+
+// Keeps a thread in the dynamic loader until probes are in the libraries it has just mapped.
+// Unlike a stop signal, this is invisible to the job and ends by itself if the loader dies.
+SEC("uprobe")
+int hold(u64 *registers)
+{
+	struct header record;
+	if (!begin(&record, current_task(), KIND_HOLD, WATCH_LOADS))
+		return 0;
+	send_event(&record, sizeof record);
+	u64 start_ns = record.time_ns;
+	for (int round = 0; round < HOLD_ROUNDS; round++)
+		repeat(MOST_REPEATS, hold_is_over, &start_ns, 0);
+	return 0;
+}

@@ -1,0 +1,264 @@
+// Walks the current thread's Python frames, which live on the heap and change at any moment.
+// `profd_unwind::python::walk` does the same for a sleeping thread, and explains the layouts.
+#pragma once
+
+#include "targets.h"
+
+#define PYTHON_THREADS 2048
+#define FIRST_ENTRY_OWNER 3
+#define POINTER_TAGS 3ULL
+#define STRING_HASH_AFTER_LENGTH 8
+
+struct thread_state {
+	u64 generation, address;
+};
+
+struct sample {
+	struct stack_record record;
+	struct python_frame python[PYTHON_FRAMES];
+};
+
+struct walk {
+	struct python python;
+	u64 interpreter, state, frame, cframe;
+	u32 has_code;
+	struct code_record code;
+	u8 line_table[LINE_TABLE_BYTES];
+};
+
+MAP(pythons, HASH, u32, struct python, 8192);
+MAP(thread_states, LRU_HASH, u32, struct thread_state, 8192);
+MAP(codes_sent, LRU_HASH, u64, u8, 32768);
+// Scratch space. Its only users, ticks and context switches, both run with interrupts off.
+MAP(samples, PERCPU_ARRAY, u32, struct sample, 1);
+MAP(walks, PERCPU_ARRAY, u32, struct walk, 1);
+
+INLINE void *scratch(void *map)
+{
+	u32 first = 0;
+	return map_lookup(map, &first);
+}
+
+// Each of these gives 0 if the memory cannot be read.
+INLINE u64 user_word(u64 address)
+{
+	u64 value = 0;
+	read_user(&value, sizeof value, address);
+	return value;
+}
+
+INLINE s32 user_int(u64 address)
+{
+	s32 value = 0;
+	read_user(&value, sizeof value, address);
+	return value;
+}
+
+INLINE u64 mix(u64 digest, u64 value)
+{
+	digest = (digest ^ value) * 0x9e3779b97f4a7c15ULL;
+	return digest ^ digest >> 29;
+}
+
+// Where a string's characters are, or 0 if they are not inside the object.
+INLINE u64 string_data(struct python_layout *layout, u64 string, u32 *width, u64 *size)
+{
+	u32 state = (u32)user_int(string + layout->string_state) >> layout->string_kind_bit;
+	*width = state & 7;
+	*size = user_word(string + layout->string_length) * *width;
+	if (!(state & 8))
+		return 0;
+	return string + (state & 16 ? layout->string_ascii_data : layout->string_compact_data);
+}
+
+INLINE int copy_string(struct string *to, struct python_layout *layout, u64 string)
+{
+	u64 size, data = string_data(layout, string, &to->width, &size);
+	to->size = size;
+	OPAQUE(size);
+	return data && size <= STRING_BYTES && !read_user(to->bytes, size, data);
+}
+
+// Sends a code object's names and lines. The loader reads what is too long or not in memory.
+GLOBAL int send_code(u64 id, u64 code)
+{
+	struct sample *sample = scratch(&samples);
+	struct walk *walk = scratch(&walks);
+	if (!sample || !walk)
+		return 0;
+	struct python_layout *layout = &walk->python.layout;
+	struct code_record *record = &walk->code;
+	record->header = sample->record.base.header;
+	record->header.kind = KIND_CODE;
+	record->header.flags = 0;
+	record->id = id;
+	record->address = code;
+	record->minor = layout->minor;
+	record->first_line = user_int(code + layout->code_first_line);
+
+	int whole = copy_string(&record->name, layout, user_word(code + layout->code_qualified_name)) &&
+		    copy_string(&record->file, layout, user_word(code + layout->code_file));
+	u64 table = user_word(code + layout->code_lines);
+	u64 size = user_word(table + layout->bytes_length);
+	OPAQUE(size);
+	if (!whole || !size || size > LINE_TABLE_BYTES ||
+	    read_user(walk->line_table, size, table + layout->bytes_data)) {
+		record->header.flags = FLAG_INCOMPLETE;
+		size = 0;
+	}
+	u8 sent = 1;
+	if (!send_to_stacks(record, sizeof *record + size))
+		map_update(&codes_sent, &id, &sent, 0);
+	return 0;
+}
+
+// A new code object often gets a dead one's address, and its strings the dead strings' too.
+// So the id also digests what they hold.
+GLOBAL u64 code_id(u64 code)
+{
+	struct walk *walk = scratch(&walks);
+	if (!walk)
+		return 0;
+	struct python_layout *layout = &walk->python.layout;
+	u64 name = user_word(code + layout->code_name);
+	u64 file = user_word(code + layout->code_file);
+	u64 table = user_word(code + layout->code_lines);
+	u32 width;
+	u64 size, ending[2] = {}, path = string_data(layout, file, &width, &size);
+	read_user(ending, sizeof ending, path + size - sizeof ending);
+
+	u64 id = mix(walk->python.generation, code);
+	id = mix(id, user_word(name + layout->string_length + STRING_HASH_AFTER_LENGTH));
+	id = mix(id, user_word(code + layout->code_qualified_name));
+	id = mix(mix(mix(id, size), ending[0]), ending[1]);
+	id = mix(mix(id, table), user_word(table + layout->bytes_length));
+	id = mix(id, user_int(code + layout->code_first_line)) | 1;
+	if (!map_lookup(&codes_sent, &id))
+		send_code(id, code);
+	return id;
+}
+
+INLINE s64 bytecode_offset(struct python_layout *layout, u64 frame, u64 code)
+{
+	if (layout->minor <= 10)
+		return (s64)user_int(frame + layout->frame_instruction) * (layout->minor == 10 ? 2 : 1);
+	u64 bytecode = code + layout->code_bytecode;
+	if (layout->frame_copy_index) {
+		u64 copies = user_word(code + layout->code_copies);
+		bytecode = user_word(copies + 8 + 8ULL * user_int(frame + layout->frame_copy_index));
+	}
+	return user_word(frame + layout->frame_instruction) - bytecode;
+}
+
+// Adds the frame at which the walk stands, and returns whether there is another.
+GLOBAL int add_frame(void)
+{
+	struct sample *sample = scratch(&samples);
+	struct walk *walk = scratch(&walks);
+	if (!sample || !walk)
+		return 0;
+	struct python_layout *layout = &walk->python.layout;
+	u64 frame = walk->frame, index = sample->record.python_frames;
+	u8 role;
+	if (read_user(&role, sizeof role, frame + layout->frame_role))
+		return 0;
+	OPAQUE(index);
+	if (index >= PYTHON_FRAMES)
+		return 0;
+	struct python_frame *to = &sample->python[index];
+	*to = (struct python_frame){};
+	if (layout->minor >= 12 && role >= FIRST_ENTRY_OWNER) {
+		to->anchor = frame;
+	} else {
+		u64 code = user_word(frame + layout->frame_code) & ~POINTER_TAGS;
+		if (!code)
+			return 0;
+		to->code = code_id(code);
+		to->offset = bytecode_offset(layout, frame, code);
+		walk->has_code = 1;
+	}
+	if (layout->minor == 11 && role) {
+		to->anchor = walk->cframe;
+		walk->cframe = user_word(walk->cframe + layout->cframe_previous);
+	}
+	sample->record.python_frames = index + 1;
+	walk->frame = user_word(frame + layout->frame_previous);
+	return walk->frame != 0;
+}
+
+// Stands the walk at the current frame of `walk->state`, if that is this thread's and has one.
+INLINE int enter_state(struct walk *walk, u64 thread)
+{
+	struct python_layout *layout = &walk->python.layout;
+	if (user_word(walk->state + layout->thread_id) != thread)
+		return 0;
+	walk->frame = walk->cframe = user_word(walk->state + layout->thread_frame);
+	if (layout->minor == 11 || layout->minor == 12)
+		walk->frame = user_word(walk->cframe + layout->cframe_frame);
+	return walk->frame != 0;
+}
+
+// Takes one step through all interpreters' thread states, and returns whether to go on.
+GLOBAL int try_next_state(u64 thread)
+{
+	struct walk *walk = scratch(&walks);
+	if (!walk)
+		return 0;
+	struct python_layout *layout = &walk->python.layout;
+	if (walk->state) {
+		walk->state = user_word(walk->state + layout->thread_next);
+	} else if (walk->interpreter) {
+		walk->state = user_word(walk->interpreter + layout->interpreter_threads);
+		walk->interpreter = user_word(walk->interpreter + layout->interpreter_next);
+	} else {
+		return 0;
+	}
+	return !walk->state || !enter_state(walk, thread);
+}
+
+GLOBAL int find_thread_state(u32 tid, u64 thread)
+{
+	struct walk *walk = scratch(&walks);
+	if (!walk)
+		return 0;
+	struct thread_state *known = map_lookup(&thread_states, &tid);
+	walk->frame = 0;
+	if (known && known->generation == walk->python.generation) {
+		walk->state = known->address;
+		if (enter_state(walk, thread))
+			return 1;
+	}
+	walk->state = 0;
+	walk->interpreter = user_word(walk->python.runtime + walk->python.layout.runtime_interpreters);
+	for (int i = 0; i < PYTHON_THREADS && try_next_state(thread); i++)
+		;
+	if (!walk->frame)
+		return 0;
+	struct thread_state found = { walk->python.generation, walk->state };
+	map_update(&thread_states, &tid, &found, 0);
+	return 1;
+}
+
+GLOBAL int add_python_frames(void)
+{
+	struct sample *sample = scratch(&samples);
+	struct walk *walk = scratch(&walks);
+	if (!sample || !walk)
+		return 0;
+	struct header *header = &sample->record.base.header;
+	struct python *python = map_lookup(&pythons, &header->pid);
+	if (!python)
+		return 0;
+	walk->python = *python;
+	walk->has_code = 0;
+	if (!find_thread_state(header->tid, sample->record.thread_pointer))
+		return 0;
+	for (int i = 0; i < PYTHON_FRAMES && add_frame(); i++)
+		;
+	if (walk->frame)
+		header->flags |= FLAG_PYTHON_BROKEN;
+	// The state may have been freed and replaced, so look for it afresh next time.
+	if (walk->frame || !walk->has_code)
+		map_delete(&thread_states, &header->tid);
+	return 0;
+}

@@ -1,0 +1,133 @@
+// What the programs and the loader share. A test holds `src/records.rs` to these layouts.
+#pragma once
+
+#include "kernel.h"
+#include "x86_64.h"
+
+#define KERNEL_FRAMES 96
+#define PYTHON_FRAMES 1280
+#define LABEL_BYTES 240
+#define STRING_BYTES 512
+#define LINE_TABLE_BYTES 8192
+
+enum kind {
+	KIND_PAGE = 1,
+	KIND_CODE,
+	KIND_TICK,
+	KIND_SWITCH_OUT,
+	KIND_SWITCH_IN,
+	KIND_WAKE,
+	KIND_ASLEEP,
+	KIND_FORK,
+	KIND_EXEC,
+	KIND_EXIT,
+	KIND_PROBE,
+	KIND_HOLD,
+};
+
+enum flag {
+	FLAG_RUNNABLE = 1,
+	FLAG_THROTTLED = 2,
+	FLAG_NO_USER_STACK = 4,
+	FLAG_PYTHON_BROKEN = 8,
+	FLAG_INCOMPLETE = 16,
+	FLAG_LAST_THREAD = 32,
+};
+
+enum watch { WATCH_CHILDREN = 1, WATCH_STACKS = 2, WATCH_WAITS = 4, WATCH_LOADS = 8 };
+enum loss { LOST_SAMPLES, LOST_SWITCHES, LOST_EVENTS, LOSS_KINDS };
+#define COOKIE_READS_LABEL (1ULL << 63)
+
+// Ids are those of the loader's PID namespace.
+struct header {
+	u64 time_ns;
+	u32 kind, flags, pid, tid;
+};
+
+struct identity {
+	u32 inner_pid, inner_tid;
+	char name[16];
+};
+
+// The pages of a stack come before its `stack_record`.
+struct page_record {
+	struct header header;
+	u64 address;
+	u8 bytes[PAGE_SIZE];
+};
+
+struct python_frame {
+	u64 code, anchor;
+	s64 offset;
+};
+
+struct switch_record {
+	struct header header;
+	struct identity identity;
+	// A digest of the user registers that say where the thread is.
+	u64 site;
+};
+
+// A `switch_record` that goes on with a stack, and then with `python_frames` frames.
+struct stack_record {
+	struct switch_record base;
+	u64 weight_ns, initial_sp, thread_pointer;
+	u64 registers[REGISTER_COUNT];
+	u32 cpu, kernel_frames, python_frames, reserved;
+	u64 kernel[KERNEL_FRAMES];
+};
+
+struct wake_record {
+	struct header header;
+	u32 waker_pid, waker_tid;
+	char waker_name[16];
+};
+
+struct string {
+	u32 width, size;
+	u8 bytes[STRING_BYTES];
+};
+
+// The line table follows.
+struct code_record {
+	struct header header;
+	u64 id, address;
+	s32 first_line;
+	u32 minor;
+	struct string name, file;
+};
+
+// `header` names the parent.
+struct fork_record {
+	struct header header;
+	u32 child_pid, child_inner_pid;
+};
+
+struct exec_record {
+	struct header header;
+	u32 uids[3], gids[3];
+};
+
+struct probe_record {
+	struct header header;
+	struct identity identity;
+	u64 cookie;
+	char label[LABEL_BYTES];
+};
+
+// `profd_unwind::python::Layout`.
+struct python_layout {
+	u32 minor, runtime_interpreters, interpreter_next, interpreter_threads;
+	u32 thread_next, thread_id, thread_frame, cframe_frame, cframe_previous;
+	u32 frame_previous, frame_code, frame_instruction, frame_role, frame_copy_index;
+	u32 code_copies, code_name, code_qualified_name, code_file, code_first_line, code_lines;
+	u32 code_bytecode, string_length, string_state, string_kind_bit, string_ascii_data;
+	u32 string_compact_data, bytes_length, bytes_data;
+};
+
+struct python {
+	u64 runtime;
+	// Differs for each program that a process runs, so nothing cached outlives a fork or exec.
+	u64 generation;
+	struct python_layout layout;
+};

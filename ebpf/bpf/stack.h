@@ -1,0 +1,98 @@
+// Sends a thread's registers and the used part of its stack, for the loader to unwind.
+#pragma once
+
+#include "python.h"
+
+#define STACK_PAGES 128
+// For a stack whose end is unknown, such as a coroutine's.
+#define FOREIGN_STACK_PAGES 16
+#define LARGEST_STACK (1ULL << 28)
+
+// Sends one page, and returns whether the ring had room. An untouched page is left out.
+GLOBAL int send_page(u64 address)
+{
+	struct sample *sample = scratch(&samples);
+	if (!sample)
+		return 0;
+	struct page_record *page = ring_reserve(&stacks, sizeof *page, 0);
+	if (!page)
+		return 0;
+	page->header = sample->record.base.header;
+	page->header.kind = KIND_PAGE;
+	page->address = address;
+	if (read_user(page->bytes, PAGE_SIZE, address))
+		ring_discard(page, RING_NO_WAKEUP);
+	else
+		ring_submit(page, RING_NO_WAKEUP);
+	return 1;
+}
+
+GLOBAL int send_pages(u64 sp, u64 end)
+{
+	u64 address = (sp - RED_ZONE) & ~(PAGE_SIZE - 1);
+	for (int i = 0; i < STACK_PAGES && address < end; i++, address += PAGE_SIZE)
+		if (!send_page(address))
+			return 0;
+	return 1;
+}
+
+// The stack pointer that a signal interrupted, from the frame at the top of the alternate stack.
+GLOBAL u64 interrupted_sp(u64 top)
+{
+	u64 state = top & ~(FP_STATE_ALIGNMENT - 1);
+	for (int i = 0; i < FP_STATE_LARGEST / FP_STATE_ALIGNMENT; i++, state -= FP_STATE_ALIGNMENT)
+		if (user_word(state - FP_STATE_TO_ITS_POINTER) == state)
+			return user_word(state - FP_STATE_TO_SAVED_SP);
+	return 0;
+}
+
+// `profd_ebpf::Stack::span` makes the same choice.
+INLINE u64 stack_end(struct stack_record *record, u64 sp)
+{
+	u64 to_main = record->initial_sp - sp, to_thread = record->thread_pointer - sp;
+	u64 size = to_main < to_thread ? to_main : to_thread;
+	return sp + (size < LARGEST_STACK ? size : FOREIGN_STACK_PAGES * PAGE_SIZE);
+}
+
+INLINE int send_user_stack(struct stack_record *record, struct task_struct *task)
+{
+	u64 sp = record->registers[REGISTER_SP];
+	u64 alternate = task->sas_ss_sp, top = alternate + task->sas_ss_size;
+	if (sp > alternate && sp <= top) {
+		if (!send_pages(sp, top))
+			return 0;
+		sp = interrupted_sp(top);
+	}
+	return !sp || send_pages(sp, stack_end(record, sp));
+}
+
+INLINE void describe(struct stack_record *record, struct task_struct *task)
+{
+	identify(&record->base.identity, task);
+	read_kernel(record->registers, sizeof record->registers, task_registers(task));
+	record->base.site = mix(record->registers[REGISTER_IP], record->registers[REGISTER_SP]);
+	record->initial_sp = task->mm->start_stack;
+	record->thread_pointer = thread_pointer(task);
+	record->weight_ns = 0;
+	record->cpu = current_cpu();
+	record->python_frames = 0;
+	if (task->flags & (PF_KTHREAD | PF_IO_WORKER) || !record->initial_sp)
+		record->base.header.flags |= FLAG_NO_USER_STACK;
+}
+
+// Completes and sends a described sample of the current task. Returns whether all of it fitted.
+INLINE int send_stack(void *ctx, struct sample *sample, struct task_struct *task)
+{
+	struct stack_record *record = &sample->record;
+	long size = get_stack(ctx, record->kernel, sizeof record->kernel, 0);
+	record->kernel_frames = size > 0 ? (u64)size / sizeof(u64) : 0;
+	if (!(record->base.header.flags & FLAG_NO_USER_STACK)) {
+		if (!send_user_stack(record, task))
+			return 0;
+		add_python_frames();
+	}
+	u64 frames = record->python_frames;
+	OPAQUE(frames);
+	return frames <= PYTHON_FRAMES &&
+	       !send_to_stacks(sample, sizeof *record + frames * sizeof sample->python[0]);
+}

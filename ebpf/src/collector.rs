@@ -1,0 +1,302 @@
+//! Loads the programs, tells them what to watch, and merges what they report.
+
+use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use aya::maps::{Array, HashMap, Map, MapData, RingBuf};
+use aya::programs::tp_btf::BtfTracePointLink;
+use aya::programs::{BtfTracePoint, Iter, PerfEvent, Program};
+use aya::{Btf, Ebpf, EbpfLoader};
+use profd_unwind::python::Layout;
+
+use crate::cpus::Cpus;
+use crate::error::during;
+use crate::rings::Decoder;
+use crate::{Error, Event, Probes, What, monotonic_ns, records, support};
+
+const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/profd.o"));
+const LIFECYCLE: [(&str, &str); 3] = [
+    ("thread_exit", "sched_process_exit"),
+    ("process_exec", "sched_process_exec"),
+    ("process_fork", "sched_process_fork"),
+];
+const WAITING: [(&str, &str); 2] = [("context_switch", "sched_switch"), ("wake", "sched_waking")];
+const EVENT_RING_BYTES: u32 = 2 << 20;
+
+/// What to report of a process, beyond its markers, mappings, execs and exits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Watch {
+    /// Its children are watched in the same way from their first instruction.
+    pub children: bool,
+    pub stacks: bool,
+    pub waits: bool,
+    /// Its threads wait at probes of the kind `Hold`.
+    pub loads: bool,
+}
+
+impl Watch {
+    fn bits(self) -> u32 {
+        (u32::from(self.children) * records::WATCH_CHILDREN)
+            | (u32::from(self.stacks) * records::WATCH_STACKS)
+            | (u32::from(self.waits) * records::WATCH_WAITS)
+            | (u32::from(self.loads) * records::WATCH_LOADS)
+    }
+}
+
+/// Records that found their ring full, since the programs were loaded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Losses {
+    pub samples: u64,
+    pub switches: u64,
+    /// Markers, forks, execs and exits.
+    pub events: u64,
+}
+
+/// Dropping it unloads everything.
+pub struct Collector {
+    cpus: Cpus,
+    probes: Probes,
+    waiting_links: Vec<BtfTracePointLink>,
+    rings: [RingBuf<MapData>; 2],
+    stack_ring_bytes: usize,
+    targets: HashMap<MapData, u32, u32>,
+    pythons: HashMap<MapData, u32, records::Python>,
+    losses: Array<MapData, u64>,
+    released: Array<MapData, u64>,
+    decoder: Decoder,
+    pending: Vec<Event>,
+}
+
+pub(crate) fn program<'a, P>(programs: &'a mut Ebpf, name: &str) -> &'a mut P
+where
+    &'a mut P: TryFrom<&'a mut Program>,
+{
+    let found = programs.program_mut(name).and_then(|p| p.try_into().ok());
+    found.expect("profd.c defines this program")
+}
+
+fn take_map<M: TryFrom<Map, Error = aya::maps::MapError>>(
+    programs: &mut Ebpf,
+    name: &str,
+) -> Result<M, Error> {
+    let map = programs.take_map(name).expect("profd.c defines this map");
+    map.try_into().map_err(during("open an eBPF map"))
+}
+
+impl Collector {
+    pub fn load() -> Result<Self, Error> {
+        let version = support::check()?;
+        let btf = Btf::from_sys_fs().map_err(|error| Error::NoBtf {
+            reason: std::error::Error::source(&error)
+                .unwrap_or(&error)
+                .to_string(),
+        })?;
+        let cpu_count = std::thread::available_parallelism().map_or(1, usize::from);
+        // A PyTorch job sends about 12 MB a second from each busy CPU.
+        let stack_ring_bytes = (cpu_count << 21)
+            .next_power_of_two()
+            .clamp(8 << 20, 64 << 20);
+        let pid_namespace = support::pid_namespace()?;
+        let mut programs = EbpfLoader::new()
+            .btf(Some(&btf))
+            .override_global("pid_namespace", &pid_namespace, true)
+            .map_max_entries("stacks", stack_ring_bytes as u32)
+            .map_max_entries("events", EVENT_RING_BYTES)
+            .load(OBJECT)
+            .map_err(during("create the eBPF maps"))?;
+
+        let failed = during("load the eBPF programs");
+        for (name, tracepoint) in LIFECYCLE.into_iter().chain(WAITING) {
+            let program: &mut BtfTracePoint = program(&mut programs, name);
+            program.load(tracepoint, &btf).map_err(&failed)?;
+        }
+        for (name, _) in LIFECYCLE {
+            let program: &mut BtfTracePoint = program(&mut programs, name);
+            program.attach().map_err(&failed)?;
+        }
+        let sleepers: &mut Iter = program(&mut programs, "list_sleepers");
+        sleepers.load("task", &btf).map_err(&failed)?;
+        let tick: &mut PerfEvent = program(&mut programs, "tick");
+        tick.load().map_err(&failed)?;
+        let tick = tick.fd().map_err(&failed)?.try_clone();
+
+        Ok(Self {
+            cpus: Cpus::open(tick.map_err(during("keep a program's descriptor"))?)?,
+            waiting_links: Vec::new(),
+            rings: [
+                take_map(&mut programs, "stacks")?,
+                take_map(&mut programs, "events")?,
+            ],
+            stack_ring_bytes,
+            targets: take_map(&mut programs, "targets")?,
+            pythons: take_map(&mut programs, "pythons")?,
+            losses: take_map(&mut programs, "losses")?,
+            released: take_map(&mut programs, "released")?,
+            probes: Probes {
+                programs: Arc::new(Mutex::new(programs)),
+                can_hold: version >= (6, 1, 0) && cpu_count > 1,
+            },
+            decoder: Decoder::default(),
+            pending: Vec::new(),
+        })
+    }
+
+    pub fn probes(&self) -> Probes {
+        self.probes.clone()
+    }
+
+    fn programs(&self) -> MutexGuard<'_, Ebpf> {
+        let programs = self.probes.programs.lock();
+        programs.unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Starts to watch a process. Its exit ends the watch.
+    pub fn watch(&mut self, pid: u32, watch: Watch) -> Result<(), Error> {
+        let added = self.targets.insert(pid, watch.bits(), 0);
+        added.map_err(during("watch another process"))
+    }
+
+    /// Does nothing if the process has exited.
+    pub fn change_watch(&mut self, pid: u32, watch: Watch) {
+        const ONLY_IF_PRESENT: u64 = 2;
+        let _ = self.targets.insert(pid, watch.bits(), ONLY_IF_PRESENT);
+    }
+
+    pub fn is_watched(&self, pid: u32) -> bool {
+        self.targets.get(&pid, 0).is_ok()
+    }
+
+    pub fn unwatch(&mut self, pid: u32) {
+        let _ = self.targets.remove(&pid);
+        self.clear_python(pid);
+    }
+
+    /// Has stacks include the frames of the CPython whose `_PyRuntime` is at `runtime`. Its code
+    /// objects are reported afresh. Children inherit this, and an exec clears it.
+    pub fn set_python(&mut self, pid: u32, runtime: u64, layout: Layout) -> Result<(), Error> {
+        let python = records::Python {
+            runtime,
+            generation: monotonic_ns().wrapping_mul(0x9e37_79b9_7f4a_7c15),
+            layout,
+        };
+        let added = self.pythons.insert(pid, python, 0);
+        added.map_err(during("follow another Python process"))
+    }
+
+    pub fn has_python(&self, pid: u32) -> bool {
+        self.pythons.get(&pid, 0).is_ok()
+    }
+
+    pub fn clear_python(&mut self, pid: u32) {
+        let _ = self.pythons.remove(&pid);
+    }
+
+    /// None stops the timers.
+    pub fn sample_every(&mut self, period_ns: Option<u64>) -> Result<(), Error> {
+        self.cpus.set_period(period_ns)
+    }
+
+    /// Attaches to the scheduler, or lets go of it.
+    pub fn follow_waits(&mut self, follow: bool) -> Result<(), Error> {
+        if !follow {
+            self.waiting_links.clear();
+        } else if self.waiting_links.is_empty() {
+            let links = WAITING.into_iter().map(|(name, _)| {
+                let mut programs = self.programs();
+                let program: &mut BtfTracePoint = program(&mut programs, name);
+                let link = program.attach()?;
+                program.take_link(link)
+            });
+            let links: Result<_, _> = links.collect();
+            self.waiting_links = links.map_err(during("attach to the scheduler"))?;
+        }
+        Ok(())
+    }
+
+    /// Queues an `Asleep` event for each sleeping thread whose waits are watched, if `complete`
+    /// accepts it. Its stack has only registers, so `complete` should read the rest at once.
+    pub fn list_sleepers(&mut self, complete: impl FnMut(&mut Event) -> bool) -> Result<(), Error> {
+        const ACTION: &str = "list sleeping threads";
+        let link = {
+            let mut programs = self.programs();
+            let program: &mut Iter = program(&mut programs, "list_sleepers");
+            let link = program.attach().map_err(during(ACTION))?;
+            program.take_link(link).map_err(during(ACTION))?
+        };
+        let mut file = link.into_file().map_err(during(ACTION))?;
+        let mut bytes = Vec::new();
+        // The iterator pauses with EAGAIN after a million tasks that gave no output.
+        while let Err(error) = file.read_to_end(&mut bytes) {
+            if error.kind() != std::io::ErrorKind::WouldBlock {
+                return Err(during(ACTION)(error));
+            }
+        }
+        let records = bytes.chunks_exact(size_of::<records::Stack>());
+        let mut events: Vec<_> = records
+            .filter_map(|r| Decoder::default().decode(r))
+            .collect();
+        events.retain_mut(complete);
+        self.pending.append(&mut events);
+        Ok(())
+    }
+
+    /// Lets go of the threads whose `Hold` events came up to this time.
+    pub fn release_holds(&mut self, through_ns: u64) {
+        let _ = self.released.set(0, through_ns, 0);
+    }
+
+    pub fn losses(&self) -> Losses {
+        let count = |kind| self.losses.get(&kind, 0).unwrap_or(0);
+        Losses {
+            samples: count(records::LOST_SAMPLES),
+            switches: count(records::LOST_SWITCHES),
+            events: count(records::LOST_EVENTS),
+        }
+    }
+
+    /// Call this now and then, to notice CPUs that come online.
+    pub fn refresh_cpus(&mut self) -> Result<(), Error> {
+        self.cpus.refresh(&mut self.pending)
+    }
+
+    /// These become readable when [`Self::drain`] is urgent. Stacks alone do not wake them.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.rings.iter().map(AsFd::as_fd).chain(self.cpus.logs())
+    }
+
+    /// Whether events wait that were too recent for the last [`Self::drain`].
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// The events up to a moment, in order, and that moment.
+    ///
+    /// The clock is read before the rings. Whatever led to an event before that moment was
+    /// therefore already in its own ring, so no event is returned ahead of its cause.
+    pub fn drain(&mut self) -> (Vec<Event>, u64) {
+        const SECOND: u64 = 1_000_000_000;
+        let now = monotonic_ns();
+        for ring in &mut self.rings {
+            // A ring's worth is all that can be older than `now`.
+            let mut budget = self.stack_ring_bytes;
+            while budget > 0
+                && let Some(record) = ring.next()
+            {
+                budget = budget.saturating_sub(record.len());
+                self.pending.extend(self.decoder.decode(&record));
+            }
+        }
+        self.cpus.drain(&mut self.pending);
+        self.decoder.forget_before(now.saturating_sub(SECOND));
+
+        // Another CPU can use a code object's id in a stack that began before the code was sent.
+        let order = |event: &Event| match event.what {
+            What::Code { .. } => 0,
+            _ => event.time_ns,
+        };
+        self.pending.sort_by_key(order);
+        let due = self.pending.partition_point(|event| order(event) <= now);
+        (self.pending.drain(..due).collect(), now)
+    }
+}

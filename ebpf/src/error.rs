@@ -1,0 +1,54 @@
+use std::io;
+
+/// Each message names the cause and what to do.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "recording needs root, or the capabilities {missing}. Run this with sudo, or start the \
+         profd service"
+    )]
+    NoPrivilege { missing: String },
+    #[error(
+        "this kernel has no BTF type information (/sys/kernel/btf/vmlinux: {reason}). Use a \
+         kernel built with CONFIG_DEBUG_INFO_BTF=y or, in a container, mount /sys"
+    )]
+    NoBtf { reason: String },
+    #[error("profd needs Linux 5.15 or later, and this is {release}. Use a newer kernel")]
+    OldKernel { release: String },
+    #[error(
+        "Linux {release} can freeze the whole machine when a sampling program reads user \
+         memory. Upgrade to 6.1.36, 6.3.10, 6.4 or later or, if this kernel has the fix \
+         \"mm: Fix copy_from_user_nofault()\", set PROFD_ALLOW_UNSAFE_KERNEL=1"
+    )]
+    UnsafeKernel { release: String },
+    #[error(
+        "/proc belongs to another PID namespace than this process. Mount one for this \
+         namespace, as `unshare --mount-proc` does"
+    )]
+    ForeignProc,
+    #[error(
+        "cannot map the kernel's event buffers: {0}. Raise the locked-memory limit (`ulimit -l`, \
+         or LimitMEMLOCK in a systemd unit), or grant CAP_IPC_LOCK"
+    )]
+    LockedMemory(io::Error),
+    #[error("cannot {action}: {reason}")]
+    Refused {
+        action: &'static str,
+        reason: String,
+    },
+}
+
+/// Makes a failed step into an [`Error`] that keeps every cause, the verifier's log included.
+pub(crate) fn during<E: std::error::Error + 'static>(action: &'static str) -> impl Fn(E) -> Error {
+    move |error| {
+        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
+        let mut reason = causes.map(|e| e.to_string()).collect::<Vec<_>>().join(": ");
+        if reason.contains("not permitted") || reason.contains("Permission denied") {
+            reason.push_str(
+                ". A container's seccomp profile, a user namespace, kernel lockdown or \
+                 kernel.perf_event_paranoid above 2 can forbid this: run as the host's root",
+            );
+        }
+        Error::Refused { action, reason }
+    }
+}

@@ -1,0 +1,136 @@
+//! What the kernel reports. Process and thread ids are those of this process's PID namespace.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use profd_unwind::python::{Chain, Code};
+use profd_unwind::{RED_ZONE, Registers, StackCopy};
+
+#[derive(Debug)]
+pub struct Event {
+    pub time_ns: u64,
+    pub pid: u32,
+    pub tid: u32,
+    pub what: What,
+}
+
+#[derive(Debug)]
+pub enum What {
+    Tick {
+        identity: Identity,
+        cpu: u32,
+        weight_ns: u64,
+        stack: Box<Stack>,
+    },
+    SwitchOut(SwitchOut),
+    /// The thread was found asleep by [`crate::Collector::list_sleepers`].
+    Asleep(SwitchOut),
+    Wake {
+        /// None for an interrupt, such as a timer's, or a thread outside this PID namespace.
+        waker: Option<Waker>,
+        throttled: bool,
+    },
+    SwitchIn,
+    /// A code object's first appearance in a stack. Without `code`, read it at `address`.
+    Code {
+        id: u64,
+        address: u64,
+        code: Option<Code>,
+    },
+    Fork {
+        child: u32,
+        child_inner_pid: u32,
+    },
+    /// The old program is gone. The new one's mappings follow, and then `Exec`.
+    ExecBegins {
+        name: String,
+    },
+    Exec(Credentials),
+    Exit {
+        last_thread: bool,
+    },
+    /// Executable memory was mapped.
+    Map(Box<Mapping>),
+    /// Some `Map` or `ExecBegins` events, of any process, were dropped.
+    MapsLost,
+    Probe {
+        identity: Identity,
+        id: u64,
+        label: String,
+    },
+    /// The thread waits in the dynamic loader for [`crate::Collector::release_holds`].
+    Hold,
+}
+
+/// A thread as it knows itself.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub inner_pid: u32,
+    pub inner_tid: u32,
+    pub name: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Waker {
+    pub pid: u32,
+    pub tid: u32,
+    pub name: String,
+}
+
+#[derive(Debug)]
+pub struct SwitchOut {
+    pub identity: Identity,
+    pub runnable: bool,
+    pub throttled: bool,
+    /// Equal for switches at the same instruction and stack depth.
+    pub site: u64,
+    /// None if the thread switches too often to send one every time.
+    pub stack: Option<Box<Stack>>,
+}
+
+/// Real, effective and saved ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Credentials {
+    pub uids: [u32; 3],
+    pub gids: [u32; 3],
+}
+
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    pub addresses: Range<u64>,
+    pub offset: u64,
+    pub device: u64,
+    /// 0 for anonymous memory.
+    pub inode: u64,
+    pub path: PathBuf,
+}
+
+#[derive(Debug)]
+pub struct Stack {
+    /// From the leaf towards the root.
+    pub kernel: Vec<u64>,
+    /// None for a kernel thread, or one that has given up its memory.
+    pub registers: Option<Registers>,
+    /// The stack pointer with which the process started.
+    pub initial_sp: u64,
+    pub thread_pointer: u64,
+    pub copy: StackCopy,
+    pub python: Chain,
+}
+
+impl Stack {
+    /// The used part of the thread's stack, as `bpf/stack.h` bounds it.
+    pub fn span(&self) -> Option<Range<u64>> {
+        const LARGEST_STACK: u64 = 1 << 28;
+        const LARGEST_COPY: u64 = 512 << 10;
+        const FOREIGN_COPY: u64 = 64 << 10;
+        let sp = self.registers?.sp();
+        let size = [self.initial_sp, self.thread_pointer]
+            .into_iter()
+            .map(|end| end.wrapping_sub(sp))
+            .filter(|&size| size < LARGEST_STACK)
+            .min()
+            .map_or(FOREIGN_COPY, |size| size.min(LARGEST_COPY));
+        Some(sp.checked_sub(RED_ZONE)?..sp.checked_add(size)?)
+    }
+}

@@ -1,0 +1,229 @@
+//! The two perf events that profd opens on a CPU: a timer, and a log of mappings and execs.
+//!
+//! aya offers neither the log's records nor a choice of clock, so this calls the kernel itself.
+
+use std::ffi::{OsStr, c_void};
+use std::io;
+use std::num::NonZero;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::{Pod, Zeroable};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+
+use crate::event::{Event, Mapping, What};
+use crate::rings::{split, text, until_nul};
+
+const PAGE: usize = 4096;
+
+/// `struct perf_event_attr`, up to `clockid`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Attributes {
+    kind: u32,
+    size: u32,
+    config: u64,
+    sample_period: u64,
+    sample_type: u64,
+    read_format: u64,
+    flags: u64,
+    wakeup_watermark: u32,
+    unused: [u32; 10],
+    clock: i32,
+}
+
+fn open_software_event(attributes: Attributes, cpu: u32) -> io::Result<OwnedFd> {
+    const CLOSE_ON_EXEC: u64 = 8;
+    let attributes = Attributes {
+        kind: 1,
+        size: size_of::<Attributes>() as u32,
+        ..attributes
+    };
+    let (call, all_processes, no_group) = (libc::SYS_perf_event_open, -1, -1);
+    // SAFETY: the struct outlives the call and states its own size.
+    let fd = unsafe {
+        libc::syscall(
+            call,
+            &attributes,
+            all_processes,
+            cpu,
+            no_group,
+            CLOSE_ON_EXEC,
+        )
+    };
+    if fd < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}
+
+nix::ioctl_write_int_bad!(set_program, nix::request_code_write!(b'$', 8, 4));
+
+/// Runs `program` every `period_ns` until the descriptor is closed.
+pub(crate) fn open_timer(cpu: u32, period_ns: u64, program: BorrowedFd) -> io::Result<OwnedFd> {
+    const CPU_CLOCK: u64 = 0;
+    const EXCLUDE_IDLE: u64 = 1 << 7;
+    let attributes = Attributes {
+        config: CPU_CLOCK,
+        sample_period: period_ns,
+        flags: EXCLUDE_IDLE,
+        ..Attributes::default()
+    };
+    let timer = open_software_event(attributes, cpu)?;
+    // SAFETY: this request takes a descriptor by value, and both are open.
+    unsafe { set_program(timer.as_raw_fd(), program.as_raw_fd()) }?;
+    Ok(timer)
+}
+
+pub(crate) fn open_log(cpu: u32) -> io::Result<OwnedFd> {
+    const DUMMY: u64 = 9;
+    const SAMPLE_TIME: u64 = 1 << 2;
+    // mmap, comm, watermark, sample_id_all, mmap2, comm_exec and use_clockid.
+    const FLAGS: u64 = 1 << 8 | 1 << 9 | 1 << 14 | 1 << 18 | 1 << 23 | 1 << 24 | 1 << 25;
+    const TIME_ENABLED: u64 = 1;
+    let attributes = Attributes {
+        config: DUMMY,
+        sample_type: SAMPLE_TIME,
+        read_format: TIME_ENABLED,
+        flags: FLAGS,
+        wakeup_watermark: 1,
+        clock: libc::CLOCK_MONOTONIC,
+        ..Attributes::default()
+    };
+    open_software_event(attributes, cpu)
+}
+
+/// The ring of an event from [`open_log`].
+pub(crate) struct Log {
+    event: OwnedFd,
+    memory: NonNull<c_void>,
+    size: usize,
+    enabled_ns: u64,
+}
+
+// SAFETY: the mapping belongs to this struct alone, and is not tied to a thread.
+unsafe impl Send for Log {}
+
+impl Log {
+    /// Takes the largest ring that the locked-memory limit allows.
+    pub(crate) fn map(event: OwnedFd) -> io::Result<Self> {
+        let map = |pages: usize| {
+            let length = NonZero::<usize>::MIN.saturating_add((pages + 1) * PAGE - 1);
+            let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+            // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
+            let memory = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, &event, 0) };
+            memory.map(|memory| (memory, pages * PAGE))
+        };
+        let (memory, size) = map(64).or_else(|_| map(16)).or_else(|_| map(4))?;
+        Ok(Self {
+            event,
+            memory,
+            size,
+            enabled_ns: 0,
+        })
+    }
+
+    /// Whether the event has run since the last call. One stops for good when its CPU goes offline.
+    pub(crate) fn is_running(&mut self) -> bool {
+        let mut values = [0_u64; 2];
+        let read = nix::unistd::read(&self.event, bytemuck::bytes_of_mut(&mut values));
+        let before = std::mem::replace(&mut self.enabled_ns, values[1]);
+        read.is_ok() && self.enabled_ns != before
+    }
+
+    pub(crate) fn drain(&mut self, events: &mut Vec<Event>) {
+        const HEAD: usize = 1024;
+        const TAIL: usize = 1032;
+        let base = self.memory.as_ptr().cast::<u8>();
+        // SAFETY: the first page is `perf_event_mmap_page`, with these two aligned counters.
+        let [head, tail] =
+            [HEAD, TAIL].map(|at| unsafe { AtomicU64::from_ptr(base.add(at).cast()) });
+        let (from, to) = (tail.load(Ordering::Relaxed), head.load(Ordering::Acquire));
+        let (start, length) = (from as usize % self.size, (to - from) as usize);
+        let before_wrap = length.min(self.size - start);
+        // SAFETY: both parts lie in the ring, where the kernel writes nothing until the tail moves.
+        let bytes = unsafe {
+            let first = std::slice::from_raw_parts(base.add(PAGE + start), before_wrap);
+            [
+                first,
+                std::slice::from_raw_parts(base.add(PAGE), length - before_wrap),
+            ]
+            .concat()
+        };
+        tail.store(to, Ordering::Release);
+
+        let mut rest = bytes.as_slice();
+        while let Some((header, _)) = split::<RecordHeader>(rest)
+            && let Some((record, after)) = rest.split_at_checked(header.size.max(8).into())
+        {
+            events.extend(decode(header, &record[size_of::<RecordHeader>()..]));
+            rest = after;
+        }
+    }
+}
+
+impl AsFd for Log {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `map` made, and no reference into it remains.
+        let _ = unsafe { munmap(self.memory, PAGE + self.size) };
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct RecordHeader {
+    kind: u32,
+    misc: u16,
+    size: u16,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct MapRecord {
+    address: u64,
+    length: u64,
+    offset: u64,
+    major: u32,
+    minor: u32,
+    inode: u64,
+    unused: [u64; 2],
+}
+
+fn decode(header: RecordHeader, body: &[u8]) -> Option<Event> {
+    const LOST: u32 = 2;
+    const COMM: u32 = 3;
+    const MMAP2: u32 = 10;
+    const BY_EXEC: u16 = 1 << 13;
+    let (body, time) = body.split_last_chunk()?;
+    let ([pid, tid], body) = split::<[u32; 2]>(body)?;
+    let what = match header.kind {
+        LOST => What::MapsLost,
+        COMM if header.misc & BY_EXEC != 0 => What::ExecBegins { name: text(body) },
+        MMAP2 => {
+            let (map, path) = split::<MapRecord>(body)?;
+            What::Map(Box::new(Mapping {
+                addresses: map.address..map.address.saturating_add(map.length),
+                offset: map.offset,
+                device: libc::makedev(map.major, map.minor),
+                inode: map.inode,
+                path: OsStr::from_bytes(until_nul(path)).into(),
+            }))
+        }
+        _ => return None,
+    };
+    Some(Event {
+        time_ns: u64::from_ne_bytes(*time),
+        pid,
+        tid,
+        what,
+    })
+}

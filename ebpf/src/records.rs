@@ -1,0 +1,154 @@
+//! The Rust side of `bpf/records.h`.
+
+use bytemuck::{Pod, Zeroable};
+use profd_unwind::python::Layout;
+
+/// Declares constants and structs, and the C assertions that hold them to the header.
+macro_rules! shared {
+    (
+        $(const $constant:ident: $constant_type:ty = $value:expr;)*
+        $(struct $name:ident = $c_name:ident { $($field:ident: $type:ty,)* })*
+    ) => {
+        $(pub(crate) const $constant: $constant_type = $value;)*
+        $(
+            #[derive(Clone, Copy, Pod, Zeroable)]
+            #[repr(C)]
+            pub(crate) struct $name { $(pub $field: $type,)* }
+        )*
+
+        #[cfg(test)]
+        fn claims() -> Vec<String> {
+            let mut claims = vec![$(format!("{} == {}ULL", stringify!($constant), $constant)),*];
+            $(claims.extend(layout_claims!($name, $c_name, $($field)*));)*
+            claims
+        }
+    };
+}
+
+#[cfg(test)]
+macro_rules! layout_claims {
+    ($type:ty, $c_name:ident, $($field:ident)*) => {
+        [
+            format!("sizeof(struct {}) == {}", stringify!($c_name), size_of::<$type>()),
+            $(format!(
+                "__builtin_offsetof(struct {}, {}) == {}",
+                stringify!($c_name),
+                stringify!($field),
+                std::mem::offset_of!($type, $field)
+            ),)*
+        ]
+    };
+}
+
+shared! {
+    const KIND_PAGE: u32 = 1;
+    const KIND_CODE: u32 = 2;
+    const KIND_TICK: u32 = 3;
+    const KIND_SWITCH_OUT: u32 = 4;
+    const KIND_SWITCH_IN: u32 = 5;
+    const KIND_WAKE: u32 = 6;
+    const KIND_ASLEEP: u32 = 7;
+    const KIND_FORK: u32 = 8;
+    const KIND_EXEC: u32 = 9;
+    const KIND_EXIT: u32 = 10;
+    const KIND_PROBE: u32 = 11;
+    const KIND_HOLD: u32 = 12;
+    const FLAG_RUNNABLE: u32 = 1;
+    const FLAG_THROTTLED: u32 = 2;
+    const FLAG_NO_USER_STACK: u32 = 4;
+    const FLAG_PYTHON_BROKEN: u32 = 8;
+    const FLAG_INCOMPLETE: u32 = 16;
+    const FLAG_LAST_THREAD: u32 = 32;
+    const WATCH_CHILDREN: u32 = 1;
+    const WATCH_STACKS: u32 = 2;
+    const WATCH_WAITS: u32 = 4;
+    const WATCH_LOADS: u32 = 8;
+    const LOST_SAMPLES: u32 = 0;
+    const LOST_SWITCHES: u32 = 1;
+    const LOST_EVENTS: u32 = 2;
+    const COOKIE_READS_LABEL: u64 = 1 << 63;
+
+    struct Header = header { time_ns: u64, kind: u32, flags: u32, pid: u32, tid: u32, }
+    struct Identity = identity { inner_pid: u32, inner_tid: u32, name: [u8; 16], }
+    struct Page = page_record { header: Header, address: u64, bytes: [u8; 4096], }
+    struct Switch = switch_record { header: Header, identity: Identity, site: u64, }
+    struct Stack = stack_record {
+        base: Switch,
+        weight_ns: u64,
+        initial_sp: u64,
+        thread_pointer: u64,
+        registers: [u64; 21],
+        cpu: u32,
+        kernel_frames: u32,
+        python_frames: u32,
+        reserved: u32,
+        kernel: [u64; 96],
+    }
+    struct Wake = wake_record {
+        header: Header,
+        waker_pid: u32,
+        waker_tid: u32,
+        waker_name: [u8; 16],
+    }
+    struct Text = string { width: u32, size: u32, bytes: [u8; 512], }
+    struct Code = code_record {
+        header: Header,
+        id: u64,
+        address: u64,
+        first_line: i32,
+        minor: u32,
+        name: Text,
+        file: Text,
+    }
+    struct Fork = fork_record { header: Header, child_pid: u32, child_inner_pid: u32, }
+    struct Exec = exec_record { header: Header, uids: [u32; 3], gids: [u32; 3], }
+    struct Probe = probe_record {
+        header: Header,
+        identity: Identity,
+        cookie: u64,
+        label: [u8; 240],
+    }
+    struct Python = python { runtime: u64, generation: u64, layout: Layout, }
+}
+
+// SAFETY: `Python` is `bytemuck::Pod`, which promises the same as aya's trait.
+unsafe impl aya::Pod for Python {}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::process::{Command, Stdio};
+
+    use profd_unwind::python::{Frame, MOST_FRAMES};
+
+    use super::*;
+
+    #[test]
+    fn the_c_header_agrees() {
+        let mut claims = claims();
+        claims.push(format!("PYTHON_FRAMES == {MOST_FRAMES}"));
+        claims.extend(layout_claims!(Frame, python_frame, code anchor offset));
+        claims.extend(layout_claims!(
+            Layout, python_layout,
+            minor runtime_interpreters interpreter_next interpreter_threads thread_next thread_id
+            thread_frame cframe_frame cframe_previous frame_previous frame_code frame_instruction
+            frame_role frame_copy_index code_copies code_name code_qualified_name code_file
+            code_first_line code_lines code_bytecode string_length string_state string_kind_bit
+            string_ascii_data string_compact_data bytes_length bytes_data
+        ));
+
+        let mut clang = Command::new(env!("CLANG"))
+            .args(["-target", "bpfel", "-fsyntax-only", "-g", "-include"])
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/bpf/records.h"))
+            .args(["-x", "c", "-"])
+            .stdin(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut source = clang.stdin.take().unwrap();
+        for claim in claims {
+            writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap();
+        }
+        drop(source);
+        assert!(clang.wait().unwrap().success());
+    }
+}

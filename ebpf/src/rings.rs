@@ -1,0 +1,172 @@
+//! Turns the programs' records into events.
+
+use std::collections::HashMap;
+
+use bytemuck::Pod;
+use profd_unwind::python::{self, Chain, decode_string};
+use profd_unwind::{Registers, StackCopy};
+
+use crate::event::{Credentials, Event, Identity, Stack, SwitchOut, Waker, What};
+use crate::records::{self, Header};
+
+#[derive(Default)]
+pub(crate) struct Decoder {
+    /// By thread: the time of a stack whose pages are arriving, and those pages.
+    copies: HashMap<u32, (u64, StackCopy)>,
+}
+
+/// Splits a record into its fixed part and what follows.
+pub(crate) fn split<T: Pod>(bytes: &[u8]) -> Option<(T, &[u8])> {
+    let (fixed, rest) = bytes.split_at_checked(size_of::<T>())?;
+    Some((bytemuck::pod_read_unaligned(fixed), rest))
+}
+
+pub(crate) fn until_nul(bytes: &[u8]) -> &[u8] {
+    bytes.split(|&byte| byte == 0).next().unwrap_or(bytes)
+}
+
+pub(crate) fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(until_nul(bytes)).into_owned()
+}
+
+fn identity(record: &records::Identity) -> Identity {
+    Identity {
+        inner_pid: record.inner_pid,
+        inner_tid: record.inner_tid,
+        name: text(&record.name),
+    }
+}
+
+impl Decoder {
+    /// None for a record that is only part of an event.
+    pub(crate) fn decode(&mut self, bytes: &[u8]) -> Option<Event> {
+        let (header, _) = split::<Header>(bytes)?;
+        let flag = |flag: u32| header.flags & flag != 0;
+        let what = match header.kind {
+            records::KIND_PAGE => {
+                self.add_page(bytemuck::try_from_bytes(bytes).ok()?);
+                return None;
+            }
+            records::KIND_TICK => {
+                let (record, frames) = split::<records::Stack>(bytes)?;
+                What::Tick {
+                    identity: identity(&record.base.identity),
+                    cpu: record.cpu,
+                    weight_ns: record.weight_ns,
+                    stack: self.stack(&record, frames),
+                }
+            }
+            records::KIND_SWITCH_OUT | records::KIND_ASLEEP => {
+                let (record, _) = split::<records::Switch>(bytes)?;
+                let switch = SwitchOut {
+                    identity: identity(&record.identity),
+                    runnable: flag(records::FLAG_RUNNABLE),
+                    throttled: flag(records::FLAG_THROTTLED),
+                    site: record.site,
+                    stack: split(bytes).map(|(record, frames)| self.stack(&record, frames)),
+                };
+                match header.kind {
+                    records::KIND_ASLEEP => What::Asleep(switch),
+                    _ => What::SwitchOut(switch),
+                }
+            }
+            records::KIND_SWITCH_IN => What::SwitchIn,
+            records::KIND_WAKE => {
+                let (record, _) = split::<records::Wake>(bytes)?;
+                What::Wake {
+                    waker: (record.waker_tid != 0).then(|| Waker {
+                        pid: record.waker_pid,
+                        tid: record.waker_tid,
+                        name: text(&record.waker_name),
+                    }),
+                    throttled: flag(records::FLAG_THROTTLED),
+                }
+            }
+            records::KIND_CODE => {
+                let (record, line_table) = split::<records::Code>(bytes)?;
+                What::Code {
+                    id: record.id,
+                    address: record.address,
+                    code: code(&record, line_table).filter(|_| !flag(records::FLAG_INCOMPLETE)),
+                }
+            }
+            records::KIND_FORK => {
+                let (record, _) = split::<records::Fork>(bytes)?;
+                What::Fork {
+                    child: record.child_pid,
+                    child_inner_pid: record.child_inner_pid,
+                }
+            }
+            records::KIND_EXEC => {
+                let (records::Exec { uids, gids, .. }, _) = split(bytes)?;
+                What::Exec(Credentials { uids, gids })
+            }
+            records::KIND_EXIT => What::Exit {
+                last_thread: flag(records::FLAG_LAST_THREAD),
+            },
+            records::KIND_PROBE => {
+                let (record, _) = split::<records::Probe>(bytes)?;
+                What::Probe {
+                    identity: identity(&record.identity),
+                    id: record.cookie & !records::COOKIE_READS_LABEL,
+                    label: text(&record.label),
+                }
+            }
+            records::KIND_HOLD => What::Hold,
+            _ => return None,
+        };
+        Some(Event {
+            time_ns: header.time_ns,
+            pid: header.pid,
+            tid: header.tid,
+            what,
+        })
+    }
+
+    /// Drops the pages of stacks whose last record found no room in the ring.
+    pub(crate) fn forget_before(&mut self, time_ns: u64) {
+        self.copies.retain(|_, (taken_ns, _)| *taken_ns >= time_ns);
+    }
+
+    fn add_page(&mut self, page: &records::Page) {
+        let (time_ns, copy) = self.copies.entry(page.header.tid).or_default();
+        if *time_ns != page.header.time_ns {
+            (*time_ns, *copy) = (page.header.time_ns, StackCopy::default());
+        }
+        copy.add(page.address, &page.bytes);
+    }
+
+    fn stack(&mut self, record: &records::Stack, python_frames: &[u8]) -> Box<Stack> {
+        let header = &record.base.header;
+        let copy = self.copies.remove(&header.tid);
+        let copy = copy.filter(|(time_ns, _)| *time_ns == header.time_ns);
+        let kernel = record.kernel.iter().take(record.kernel_frames as usize);
+        Box::new(Stack {
+            kernel: kernel.copied().collect(),
+            registers: (header.flags & records::FLAG_NO_USER_STACK == 0)
+                .then(|| Registers::from_pt_regs(&record.registers)),
+            initial_sp: record.initial_sp,
+            thread_pointer: record.thread_pointer,
+            copy: copy.unwrap_or_default().1,
+            python: Chain {
+                frames: python_frames
+                    .chunks_exact(size_of::<python::Frame>())
+                    .map(bytemuck::pod_read_unaligned)
+                    .collect(),
+                broken: header.flags & records::FLAG_PYTHON_BROKEN != 0,
+            },
+        })
+    }
+}
+
+fn code(record: &records::Code, line_table: &[u8]) -> Option<python::Code> {
+    let string =
+        |text: &records::Text| decode_string(text.width, text.bytes.get(..text.size as usize)?);
+    Some(python::Code {
+        name: string(&record.name)?,
+        file: string(&record.file)?,
+        minor: record.minor,
+        first_line: record.first_line,
+        line_table: line_table.into(),
+    })
+}

@@ -1,0 +1,113 @@
+//! Whether this process, on this kernel, can and should load the programs.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use crate::Error;
+use crate::error::during;
+
+pub(crate) type Version = (u32, u32, u32);
+
+/// Returns the kernel's version.
+pub(crate) fn check() -> Result<Version, Error> {
+    let own_pid = std::process::id().to_string();
+    if !fs::read_link("/proc/self").is_ok_and(|link| link == own_pid) {
+        return Err(Error::ForeignProc);
+    }
+    check_capabilities()?;
+    let system = nix::sys::utsname::uname().map_err(during("ask for the kernel's version"))?;
+    let release = system.release().to_string_lossy().into_owned();
+    let version = upstream_version(&release, &system.version().to_string_lossy());
+    if version < (5, 15, 0) && !release.contains(".el9") {
+        return Err(Error::OldKernel { release });
+    }
+    if can_freeze(version) && std::env::var_os("PROFD_ALLOW_UNSAFE_KERNEL").is_none() {
+        return Err(Error::UnsafeKernel { release });
+    }
+    Ok(version)
+}
+
+fn check_capabilities() -> Result<(), Error> {
+    const SYS_ADMIN: u32 = 21;
+    // Each with whether CAP_SYS_ADMIN can stand in for it.
+    const NEEDED: [(&str, u32, bool); 3] = [
+        ("CAP_BPF", 39, true),
+        ("CAP_PERFMON", 38, true),
+        ("CAP_SYS_PTRACE", 19, false),
+    ];
+    let status = fs::read_to_string("/proc/self/status").map_err(during("read /proc"))?;
+    let held = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok())
+        .unwrap_or(0);
+    let has = |bit: u32| held >> bit & 1 == 1;
+    let missing: Vec<_> = NEEDED
+        .into_iter()
+        .filter(|&(_, bit, implied)| !(has(bit) || implied && has(SYS_ADMIN)))
+        .map(|(name, ..)| name)
+        .collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    Err(Error::NoPrivilege {
+        missing: missing.join(", "),
+    })
+}
+
+/// Debian's release says 6.1.0 whatever the patch level, which is in the build string instead.
+fn upstream_version(release: &str, build: &str) -> Version {
+    let text = build
+        .split_once(" Debian ")
+        .map_or(release, |(_, rest)| rest);
+    let mut numbers = text
+        .split(|c: char| !c.is_ascii_digit())
+        .map(|number| number.parse().unwrap_or(0));
+    let mut next = || numbers.next().unwrap_or(0);
+    (next(), next(), next())
+}
+
+/// From 5.19, reading user memory took a lock that the interrupted code might hold. The fix is
+/// in 6.4, and was added to 6.1.36 and 6.3.10.
+fn can_freeze(version: Version) -> bool {
+    ((5, 19, 0)..(6, 1, 36)).contains(&version) || ((6, 2, 0)..(6, 3, 10)).contains(&version)
+}
+
+/// The inode of this process's PID namespace, or 0 for the initial one.
+pub(crate) fn pid_namespace() -> Result<u32, Error> {
+    const INITIAL: u64 = 0xEFFF_FFFC;
+    let namespace = fs::metadata("/proc/self/ns/pid").map_err(during("read /proc"))?;
+    Ok(if namespace.ino() == INITIAL {
+        0
+    } else {
+        namespace.ino() as u32
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernels_that_can_freeze_are_told_from_those_with_the_fix() {
+        for (release, build, freezes) in [
+            ("5.15.0-91-generic", "#101-Ubuntu SMP", false),
+            ("5.18.19", "#1 SMP", false),
+            ("5.19.0-46-generic", "#47~22.04.1-Ubuntu SMP", true),
+            ("6.1.35", "#1 SMP", true),
+            ("6.1.36", "#1 SMP", false),
+            ("6.1.0-9-amd64", "#1 SMP Debian 6.1.27-1 (2023-05-08)", true),
+            (
+                "6.1.0-18-amd64",
+                "#1 SMP Debian 6.1.76-1 (2024-02-01)",
+                false,
+            ),
+            ("6.2.16", "#1 SMP", true),
+            ("6.3.9-arch1-1", "#1 SMP", true),
+            ("6.3.10", "#1 SMP", false),
+            ("6.12.9+bpo-amd64", "#1 SMP Debian 6.12.9-1~bpo12+1", false),
+        ] {
+            let version = upstream_version(release, build);
+            assert_eq!(can_freeze(version), freezes, "{release}");
+        }
+    }
+}
