@@ -1,0 +1,93 @@
+//! C++ and Rust symbol names, as their authors wrote them.
+
+use std::fmt::Write;
+
+use cpp_demangle::DemangleOptions;
+
+/// Substitutions let a short symbol expand without limit.
+const LONGEST_NAME: usize = 256 << 10;
+
+/// Without arguments, return type, or the suffix of a compiler's clone such as `.cold`.
+pub(crate) fn demangle(symbol: &str) -> String {
+    let symbol = without_clone_suffix(symbol);
+    if let Ok(rust) = rustc_demangle::try_demangle(symbol) {
+        return format!("{rust:#}");
+    }
+    let options = DemangleOptions::new().no_params().no_return_type();
+    demangle_cpp(symbol, &options).unwrap_or_else(|| symbol.to_owned())
+}
+
+/// A C++ function's name and the types of its arguments.
+pub(crate) fn demangle_with_arguments(symbol: &str) -> Option<String> {
+    let options = DemangleOptions::new().no_return_type();
+    demangle_cpp(without_clone_suffix(symbol), &options)
+}
+
+fn without_clone_suffix(symbol: &str) -> &str {
+    const CLONES: [&str; 7] = [
+        ".cold",
+        ".part.",
+        ".isra.",
+        ".constprop.",
+        ".lto_priv.",
+        ".llvm.",
+        ".localalias",
+    ];
+    let is_suffix = |at: usize, clone: &str| {
+        !symbol[at + clone.len()..].starts_with(|c: char| c.is_alphabetic() || c == '_')
+    };
+    let starts = CLONES.iter().filter_map(|clone| {
+        symbol
+            .find(clone)
+            .filter(|&at| at > 0 && is_suffix(at, clone))
+    });
+    &symbol[..starts.min().unwrap_or(symbol.len())]
+}
+
+fn demangle_cpp(symbol: &str, options: &DemangleOptions) -> Option<String> {
+    // Without this test, a C function named `f` would read as the type `float`.
+    symbol.starts_with("_Z").then_some(())?;
+    let parse = cpp_demangle::ParseOptions::default().recursion_limit(256);
+    let parsed = cpp_demangle::Symbol::new_with_options(symbol, &parse).ok()?;
+    let mut name = Bounded(String::new());
+    let options = options.recursion_limit(512);
+    parsed.structured_demangle(&mut name, &options).ok()?;
+    Some(name.0)
+}
+
+struct Bounded(String);
+
+impl Write for Bounded {
+    fn write_str(&mut self, text: &str) -> std::fmt::Result {
+        self.0.push_str(text);
+        (self.0.len() <= LONGEST_NAME)
+            .then_some(())
+            .ok_or(std::fmt::Error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_lose_arguments_and_clone_suffixes() {
+        for (symbol, name) in [
+            ("f", "f"),
+            ("work.constprop.0.cold", "work"),
+            ("main.coldStart", "main.coldStart"),
+            (
+                "_ZN2at4_ops5addmm4callERKNS_6TensorE",
+                "at::_ops::addmm::call",
+            ),
+            ("_ZN2ns4stepEi.cold", "ns::step"),
+            ("_Z3maxIiET_S0_S0_", "max<int>"),
+            ("_ZN3job4main17h0123456789abcdefE", "job::main"),
+            ("_RNvCs1234_3job4main", "job::main"),
+        ] {
+            assert_eq!(demangle(symbol), name);
+        }
+        let full = demangle_with_arguments("_ZN2ns4stepEi");
+        assert_eq!(full.as_deref(), Some("ns::step(int)"));
+    }
+}

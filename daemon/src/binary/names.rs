@@ -1,0 +1,104 @@
+//! Names an address from the best source that a file has.
+
+use std::sync::Arc;
+
+use profd_trace::model::{Frame, FrameKind};
+
+use super::dwarf::Dwarf;
+use super::elf::Elf;
+use super::symbols::{Functions, Table};
+use super::{Module, debug_file, demangle};
+
+pub(super) struct Names {
+    /// From a separate debug file or MiniDebugInfo, with the file that holds its names.
+    separate: Option<(Elf, Functions)>,
+    own: Option<Functions>,
+    /// Every function has a symbol, so one without a size ends where the next begins.
+    is_complete: bool,
+    dwarf: Option<Dwarf>,
+}
+
+impl Names {
+    pub fn load(module: &Module) -> Self {
+        let elf = &module.elf;
+        let full = elf.functions(Table::Full);
+        let has_dwarf = elf.section(".debug_info").is_some();
+        let debug_file = (!has_dwarf).then(|| debug_file::find(module)).flatten();
+        // Lines inside CPython tell its users nothing, and would cost tens of megabytes.
+        let dwarf = module
+            .python
+            .is_none()
+            .then(|| Dwarf::load(debug_file.as_ref().unwrap_or(elf)));
+        let is_complete = full.is_some() || debug_file.is_some();
+        let separate = debug_file.or_else(|| debug_file::embedded(elf));
+        Self {
+            separate: separate.and_then(|elf| elf.functions(Table::Full).map(|table| (elf, table))),
+            own: full.or_else(|| elf.functions(Table::Dynamic)),
+            is_complete,
+            dwarf: dwarf.flatten(),
+        }
+    }
+
+    /// The function at `address`, and then those inlined into it there.
+    pub fn frames(&self, module: &Module, address: u64) -> Vec<Frame> {
+        let function_start = module
+            .rule(address)
+            .map(|rule| rule.function(address).start);
+        let mut frame = Frame {
+            kind: match module.python {
+                Some(_) => FrameKind::Interpreter,
+                None => FrameKind::Native,
+            },
+            function: Arc::default(),
+            file: Arc::default(),
+            line: 0,
+            module: Arc::clone(&module.path),
+            offset: 0,
+            inlined: false,
+        };
+        let name = self.symbol(module, address, function_start);
+        let scopes = self.dwarf.iter().flat_map(|dwarf| dwarf.scopes(address));
+        let mut frames: Vec<Frame> = (0..)
+            .zip(scopes)
+            .map(|(depth, scope)| Frame {
+                function: match &name {
+                    Some(name) if depth == 0 => name.as_str().into(),
+                    _ => demangle(&scope.function).into(),
+                },
+                file: scope.file.into(),
+                line: scope.line,
+                inlined: depth > 0,
+                ..frame.clone()
+            })
+            .filter(|frame| !frame.function.is_empty())
+            .collect();
+        if frames.is_empty() {
+            match name {
+                Some(name) => frame.function = name.into(),
+                // The start, where it is known, so that one function's samples add up.
+                None => {
+                    let start = function_start.unwrap_or(address);
+                    frame.offset = module.file_offset(start).unwrap_or(start);
+                }
+            }
+            frames.push(frame);
+        }
+        frames
+    }
+
+    fn symbol(&self, module: &Module, address: u64, function_start: Option<u64>) -> Option<String> {
+        if let Some(name) = module
+            .go
+            .as_ref()
+            .and_then(|go| go.name(&module.elf, address))
+        {
+            return Some(name);
+        }
+        let reaches = |start| function_start.map_or(self.is_complete, |known| known == start);
+        let separate = self.separate.iter().map(|(elf, table)| (elf, table));
+        let own = self.own.iter().map(|table| (&module.elf, table));
+        let mut tables = separate.chain(own);
+        let symbol = tables.find_map(|(elf, table)| table.name(elf, address, reaches))?;
+        Some(demangle(&symbol))
+    }
+}

@@ -1,0 +1,242 @@
+//! Symbol tables, streamed in blocks: libtorch's names alone are over 70 MB.
+
+use memchr::{memchr, memmem, memrchr};
+use object::LittleEndian as LE;
+use object::elf::{self, Sym64};
+use profd_unwind::Memory;
+
+use super::elf::{Elf, Section};
+
+const BLOCK: usize = 24 << 13;
+const LONGEST_NAME: usize = 64 << 10;
+/// Of either half of a table. A file that claims more is cut off here.
+const LARGEST_TABLE: u64 = 1 << 30;
+const MOST_MATCHES: usize = 200_000;
+const MOST_FUNCTIONS: usize = 4_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Table {
+    /// `.symtab`
+    Full,
+    /// `.dynsym`
+    Dynamic,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Symbol {
+    pub address: u64,
+    pub size: u64,
+    pub is_code: bool,
+}
+
+/// Sixteen bytes, as there can be millions.
+#[derive(Clone, Copy)]
+struct Function {
+    address: u64,
+    size: u32,
+    name: u32,
+}
+
+/// A table's functions by address. Their names stay in the file.
+pub(super) struct Functions {
+    sorted: Vec<Function>,
+    names_offset: u64,
+}
+
+impl Elf {
+    /// The table's symbols and its names.
+    fn table(&self, table: Table) -> Option<(&Section, &Section)> {
+        let kind = match table {
+            Table::Full => elf::SHT_SYMTAB,
+            Table::Dynamic => elf::SHT_DYNSYM,
+        };
+        let symbols = self.sections.iter().find(|s| s.sh_type.get(LE) == kind)?;
+        Some((
+            symbols,
+            self.sections.get(symbols.sh_link.get(LE) as usize)?,
+        ))
+    }
+
+    pub(super) fn names_size(&self, table: Table) -> u64 {
+        self.table(table)
+            .map_or(0, |(_, names)| names.sh_size.get(LE))
+    }
+
+    /// `visit` gets a block and its offset, and returns how much of the block it has used.
+    fn stream(&self, section: &Section, mut visit: impl FnMut(&[u8], u32) -> usize) {
+        let size = section.sh_size.get(LE).min(LARGEST_TABLE) as usize;
+        let mut block = vec![0; BLOCK.min(size)];
+        let mut done = 0;
+        while done < size {
+            let offset = section.sh_offset.get(LE).wrapping_add(done as u64);
+            let length = self.source.read(offset, &mut block).min(size - done);
+            match visit(&block[..length], done as u32) {
+                0 => break,
+                used => done += used,
+            }
+        }
+    }
+
+    /// Visits each defined symbol, with the offset of its name.
+    fn each_symbol(&self, symbols: &Section, mut visit: impl FnMut(Symbol, u32)) {
+        self.stream(symbols, |block, _| {
+            let whole = block.len() - block.len() % size_of::<Sym64<LE>>();
+            let entries: &[Sym64<LE>] =
+                object::slice_from_all_bytes(&block[..whole]).unwrap_or(&[]);
+            for entry in entries {
+                let index = usize::from(entry.st_shndx.get(LE).0);
+                let Some(section) = self.sections.get(index).filter(|_| index != 0) else {
+                    continue;
+                };
+                let is_code = match entry.st_type() {
+                    elf::STT_FUNC | elf::STT_GNU_IFUNC => true,
+                    // Assembly often leaves out `.type`. Its local labels are not functions.
+                    elf::STT_NOTYPE => {
+                        section.sh_flags.get(LE).contains(elf::SHF_EXECINSTR)
+                            && entry.st_bind() != elf::STB_LOCAL
+                    }
+                    _ => false,
+                };
+                let symbol = Symbol {
+                    address: entry.st_value.get(LE),
+                    size: entry.st_size.get(LE),
+                    is_code,
+                };
+                visit(symbol, entry.st_name.get(LE));
+            }
+            whole
+        });
+    }
+
+    pub(super) fn search(&self, table: Table, needle: &str) -> Vec<(Symbol, String)> {
+        let finder = memmem::Finder::new(needle);
+        let mut found = self.select(table, |block, take| {
+            let mut from = 0;
+            while from < block.len()
+                && let Some(at) = finder.find(&block[from..])
+            {
+                let start = memrchr(0, &block[..from + at]).map_or(0, |nul| nul + 1);
+                let end = memchr(0, &block[from + at..]).map_or(block.len(), |nul| from + at + nul);
+                take(start, &block[start..end]);
+                from = end + 1;
+            }
+        });
+        found.retain(|(_, name)| name.contains(needle));
+        found
+    }
+
+    pub(super) fn filter(
+        &self,
+        table: Table,
+        mut keep: impl FnMut(&[u8]) -> bool,
+    ) -> Vec<(Symbol, String)> {
+        self.select(table, |block, take| {
+            let mut start = 0;
+            for end in memchr::memchr_iter(0, block) {
+                if keep(&block[start..end]) {
+                    take(start, &block[start..end]);
+                }
+                start = end + 1;
+            }
+        })
+    }
+
+    /// The symbols whose names `pick` takes from blocks of whole strings.
+    fn select(
+        &self,
+        table: Table,
+        mut pick: impl FnMut(&[u8], &mut dyn FnMut(usize, &[u8])),
+    ) -> Vec<(Symbol, String)> {
+        let Some((symbols, names)) = self.table(table) else {
+            return Vec::new();
+        };
+        let mut strings: Vec<(u32, Box<[u8]>)> = Vec::new();
+        self.stream(names, |block, offset| {
+            let whole = memrchr(0, block).map_or(block.len(), |nul| nul + 1);
+            pick(&block[..whole], &mut |start, string| {
+                strings.push((offset + start as u32, string.into()));
+            });
+            if strings.len() < MOST_MATCHES {
+                whole
+            } else {
+                0
+            }
+        });
+        let mut found = Vec::new();
+        if !strings.is_empty() {
+            // A linker may store a name as the end of a longer one.
+            self.each_symbol(symbols, |symbol, name| {
+                let before = strings.partition_point(|(start, _)| *start <= name);
+                if let Some((start, string)) = strings[..before].last()
+                    && let Some(name) = string.get((name - start) as usize..)
+                    && !name.is_empty()
+                    && found.len() < MOST_MATCHES
+                {
+                    found.push((symbol, String::from_utf8_lossy(name).into_owned()));
+                }
+            });
+        }
+        found
+    }
+
+    pub(super) fn functions(&self, table: Table) -> Option<Functions> {
+        let (symbols, names) = self.table(table)?;
+        let mut sorted = Vec::new();
+        self.each_symbol(symbols, |symbol, name| {
+            if symbol.is_code && sorted.len() < MOST_FUNCTIONS {
+                let size = symbol.size.try_into().unwrap_or(0);
+                let address = symbol.address;
+                sorted.push(Function {
+                    address,
+                    size,
+                    name,
+                });
+            }
+        });
+        sorted.sort_unstable_by_key(|function| function.address);
+        sorted.shrink_to_fit();
+        Some(Functions {
+            sorted,
+            names_offset: names.sh_offset.get(LE),
+        })
+    }
+}
+
+impl Functions {
+    /// The name of the function that holds `address`. `elf` is the file that the table came from.
+    /// `reaches` says whether a symbol that states no size, at a given address, extends that far.
+    pub fn name(&self, elf: &Elf, address: u64, reaches: impl Fn(u64) -> bool) -> Option<String> {
+        // Entry points and labels can lie inside a function, so look back past a few.
+        const NEIGHBOURS: usize = 8;
+        let before = &self.sorted[..self.sorted.partition_point(|f| f.address <= address)];
+        let nearest = before.last()?.address;
+        let mut candidates = before.iter().rev().take(NEIGHBOURS);
+        let start = candidates
+            .find(|function| address - function.address < u64::from(function.size))
+            .map(|function| function.address)
+            .or_else(|| {
+                let mut aliases = before.iter().rev().take_while(|f| f.address == nearest);
+                (aliases.all(|alias| alias.size == 0) && reaches(nearest)).then_some(nearest)
+            })?;
+        // Of several names for one function, the public one is the plainest.
+        before[before.partition_point(|function| function.address < start)..]
+            .iter()
+            .take_while(|function| function.address == start)
+            .take(NEIGHBOURS)
+            .filter_map(|alias| self.read_name(elf, alias.name))
+            .min_by_key(|name| (name.bytes().take_while(|&b| b == b'_').count(), name.len()))
+    }
+
+    fn read_name(&self, elf: &Elf, name: u32) -> Option<String> {
+        let offset = self.names_offset.wrapping_add(name.into());
+        let name = [512, LONGEST_NAME].into_iter().find_map(|length| {
+            let mut bytes = vec![0; length];
+            let read = elf.source.read(offset, &mut bytes);
+            bytes.truncate(memchr(0, &bytes[..read])?);
+            Some(bytes)
+        })?;
+        // A full table can hold `name@VERSION`.
+        let name = name.split(|&byte| byte == b'@').next()?;
+        (!name.is_empty()).then(|| String::from_utf8_lossy(name).into_owned())
+    }
+}

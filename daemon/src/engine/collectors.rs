@@ -1,0 +1,197 @@
+//! Keeps the kernel programs doing what the sessions need, and no more.
+
+use profd_ebpf::{Watch, What, monotonic_ns};
+use rustc_hash::FxHashMap;
+
+use super::state::State;
+use crate::binary::{Memo, Unopened};
+use crate::process::Waits;
+use crate::stack;
+
+impl State {
+    pub fn apply_needs(&mut self, now_ns: u64) {
+        let mut has_changed = false;
+        let mut newly_sampled = Vec::new();
+        for session in &mut self.sessions {
+            self.links.settle_for(session);
+            let needs = session.wanted(now_ns);
+            let before = std::mem::replace(&mut session.needs, needs);
+            has_changed |= needs != before;
+            newly_sampled.extend((needs.stacks && !before.stacks).then_some(session.id));
+        }
+        if has_changed {
+            self.cut_open_waits(now_ns, now_ns);
+            self.sync_all(now_ns);
+        }
+        for id in newly_sampled {
+            self.session(id)
+                .into_iter()
+                .for_each(|session| session.stacks_started(monotonic_ns()));
+        }
+        self.links.update_tracing(&self.sessions);
+    }
+
+    pub fn sync_all(&mut self, now_ns: u64) {
+        let sampling = self.sessions.iter().filter(|session| session.needs.stacks);
+        let period_ns = sampling.map(|session| session.plan.period_ns()).min();
+        let waits = self.sessions.iter().any(|session| session.needs.waits);
+        let applied = self
+            .collector
+            .sample_every(period_ns)
+            .and(self.collector.follow_waits(waits));
+        if let Err(error) = applied {
+            self.fail_all(now_ns, &error.to_string());
+        }
+        for pid in self.processes.keys().copied().collect::<Vec<_>>() {
+            self.sync(pid, now_ns);
+        }
+        self.snapshot_sleepers(now_ns);
+    }
+
+    /// Watches a process as its sessions need, or lets it go if it is in none.
+    pub fn sync(&mut self, pid: u32, now_ns: u64) {
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return;
+        };
+        let mut watch = Watch::default();
+        let mut is_wanted = false;
+        for session in self
+            .sessions
+            .iter()
+            .filter(|session| session.has(process.serial))
+        {
+            // A launched process is not recorded yet, but must be from the moment of its exec.
+            let may_record = session.records(process.serial) || session.plan.is_launch();
+            is_wanted = true;
+            watch.children |= session.plan.follows_children || session.plan.is_broad();
+            watch.stacks |= may_record && session.needs.stacks;
+            watch.waits |= may_record && session.needs.waits;
+            watch.loads |= session.needs.loads;
+        }
+        if !is_wanted {
+            self.collector.unwatch(pid);
+            return self.exit(pid, now_ns);
+        }
+        let before = process.watch.replace(watch);
+        if before != Some(watch) {
+            self.collector.change_watch(pid, watch);
+        }
+        if watch.waits != before.is_some_and(|before| before.waits) {
+            process.waits = match watch.waits {
+                true => Waits::watched_from(now_ns),
+                false => Waits::default(),
+            };
+        }
+        if process.image.is_injected {
+            self.links.open(process, &mut self.sessions, now_ns);
+        }
+    }
+
+    /// Has the kernel walk the process's Python frames, if it has a CPython that profd knows.
+    pub fn follow_python(&mut self, pid: u32) {
+        let process = &self.processes[&pid];
+        if let Some((python, runtime)) = process.python()
+            && let Some(layout) = python.layout
+            && let Err(error) = self.collector.set_python(pid, runtime.start, layout)
+        {
+            for session in self
+                .sessions
+                .iter_mut()
+                .filter(|session| session.has(process.serial))
+            {
+                session.note("too_many_processes", || error.to_string());
+            }
+        }
+    }
+
+    pub fn cut_open_waits(&mut self, now_ns: u64, began_by_ns: u64) {
+        let open = self
+            .processes
+            .iter_mut()
+            .map(|(&pid, process)| (pid, process.waits.cut_open(now_ns, began_by_ns)));
+        for (pid, spans) in open.collect::<Vec<_>>() {
+            spans.iter().for_each(|span| self.wait(pid, span));
+        }
+    }
+
+    /// Reads from outside the stacks that no context switch has supplied.
+    fn snapshot_sleepers(&mut self, now_ns: u64) {
+        let wanted: FxHashMap<_, _> = (self.processes.iter_mut())
+            .filter_map(|(&pid, process)| Some((pid, process.waits.take_wanted_snapshots(now_ns)?)))
+            .collect();
+        if wanted.is_empty() {
+            return;
+        }
+        let listed = self.collector.list_sleepers(|event| {
+            let is_wanted = wanted
+                .get(&event.pid)
+                .is_some_and(|wanted| wanted.includes(event.tid));
+            if is_wanted
+                && let What::Asleep(switch) = &mut event.what
+                && let Some(stack) = &mut switch.stack
+            {
+                let codes = self.codes.entry(event.pid).or_default();
+                stack::read_sleeping(&self.processes[&event.pid], codes, event.tid, stack);
+            }
+            is_wanted
+        });
+        if let Err(error) = listed {
+            for session in &mut self.sessions {
+                session.note("sleepers_not_listed", || {
+                    format!("{error}; threads that never woke are missing")
+                });
+            }
+        }
+    }
+
+    /// Makes up for what the events could not tell.
+    pub fn mend_processes(&mut self, now_ns: u64) {
+        self.snapshot_sleepers(now_ns);
+        let lacking = self
+            .codes
+            .iter_mut()
+            .filter_map(|(&pid, codes)| std::mem::take(&mut codes.wants_resend).then_some(pid));
+        for pid in lacking.collect::<Vec<_>>() {
+            if self.processes.contains_key(&pid) {
+                self.follow_python(pid);
+            }
+        }
+        if std::mem::take(&mut self.maps_are_stale) {
+            for pid in self.processes.keys().copied().collect::<Vec<_>>() {
+                self.read_mappings(pid, now_ns);
+            }
+        }
+    }
+
+    pub fn forget_stale(&mut self, now_ns: u64) {
+        self.modules.forget_closed();
+        self.codes.retain(|pid, _| self.processes.contains_key(pid));
+        let mut stalled = Vec::new();
+        for (&pid, process) in &mut self.processes {
+            process.generated_rules = Memo::default();
+            if matches!(process.image.unopened, Some((_, Unopened::Stalled))) {
+                stalled.push(pid);
+            }
+        }
+        stalled
+            .into_iter()
+            .for_each(|pid| self.read_mappings(pid, now_ns));
+    }
+
+    fn read_mappings(&mut self, pid: u32, now_ns: u64) {
+        let Some(process) = self
+            .processes
+            .get_mut(&pid)
+            .filter(|process| !process.is_execing)
+        else {
+            return;
+        };
+        process.read_mappings(&mut self.modules, monotonic_ns());
+        self.sessions
+            .iter_mut()
+            .for_each(|session| session.image_changed(process));
+        self.follow_python(pid);
+        self.search_modules(pid);
+        self.sync(pid, now_ns);
+    }
+}

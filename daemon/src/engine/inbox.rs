@@ -1,0 +1,90 @@
+//! Messages to the engine, which must wake it from `poll`.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, mpsc};
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use tokio::sync::oneshot;
+use tonic::Status;
+
+use crate::api::{Caller, Responses};
+use crate::gpu::LinkEvent;
+use crate::process::Serial;
+use crate::session::Plan;
+use crate::steps::Probed;
+
+pub(super) type Reply = oneshot::Sender<Result<(), Status>>;
+
+pub(super) struct Start {
+    pub plan: Plan,
+    pub caller: Caller,
+    pub client: Responses,
+}
+
+pub(super) enum Message {
+    Start(Box<Start>, Reply),
+    Stop {
+        session: u64,
+        caller: Caller,
+        reply: Reply,
+    },
+    ShutDown,
+    Probed(Probed),
+    /// All modules that this session began with have been searched.
+    Ready(u64),
+    /// All modules mapped up to this time have been searched.
+    Searched(u64),
+    Gpu(Serial, LinkEvent),
+}
+
+#[derive(Clone)]
+pub(super) struct Mailbox {
+    messages: mpsc::Sender<Message>,
+    bell: Arc<EventFd>,
+}
+
+impl Mailbox {
+    /// A message to an engine that has stopped is dropped, and its reply with it.
+    pub fn send(&self, message: Message) {
+        let _ = self.messages.send(message);
+        let _ = self.bell.write(1);
+    }
+}
+
+pub(super) struct Inbox {
+    messages: mpsc::Receiver<Message>,
+    mailbox: Mailbox,
+}
+
+impl Inbox {
+    pub fn new() -> std::io::Result<Self> {
+        let (sender, messages) = mpsc::channel();
+        let bell = Arc::new(EventFd::from_flags(
+            EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK,
+        )?);
+        Ok(Self {
+            messages,
+            mailbox: Mailbox {
+                messages: sender,
+                bell,
+            },
+        })
+    }
+
+    pub fn mailbox(&self) -> Mailbox {
+        self.mailbox.clone()
+    }
+
+    pub fn bell(&self) -> BorrowedFd<'_> {
+        self.mailbox.bell.as_fd()
+    }
+
+    pub fn wait(&self) -> Message {
+        self.messages.recv().unwrap_or(Message::ShutDown)
+    }
+
+    pub fn take_all(&self) -> Vec<Message> {
+        let _ = self.mailbox.bell.read();
+        self.messages.try_iter().collect()
+    }
+}

@@ -1,0 +1,113 @@
+//! The thread that reads the kernel's events and hands them to the sessions.
+//!
+//! Sessions share one set of collectors, which is loaded with the first and gone after the last.
+
+mod admission;
+mod collectors;
+mod dispatch;
+mod inbox;
+mod links;
+mod state;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tonic::Status;
+
+use self::inbox::{Inbox, Mailbox, Message, Start};
+use self::state::State;
+use crate::api::{Caller, Responses};
+use crate::session::Plan;
+
+/// How long the engine waits for a file system. The kernel's rings hold somewhat more than this.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// Dropping it ends all sessions, and waits until nothing is left in the kernel.
+pub(crate) struct Engine {
+    mailbox: Mailbox,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Engine {
+    pub fn start() -> std::io::Result<Self> {
+        let inbox = Inbox::new()?;
+        let mailbox = inbox.mailbox();
+        let thread = std::thread::Builder::new().name("engine".into());
+        let thread = Some(thread.spawn(move || run(&inbox))?);
+        Ok(Self { mailbox, thread })
+    }
+
+    pub async fn record(
+        &self,
+        plan: Plan,
+        caller: Caller,
+        client: Responses,
+    ) -> Result<(), Status> {
+        let start = Box::new(Start {
+            plan,
+            caller,
+            client,
+        });
+        self.ask(|reply| Message::Start(start, reply)).await
+    }
+
+    pub async fn stop(&self, session: u64, caller: Caller) -> Result<(), Status> {
+        self.ask(|reply| Message::Stop {
+            session,
+            caller,
+            reply,
+        })
+        .await
+    }
+
+    /// Ends all sessions in good order, and refuses new ones.
+    pub fn shut_down(&self) {
+        self.mailbox.send(Message::ShutDown);
+    }
+
+    async fn ask(&self, message: impl FnOnce(inbox::Reply) -> Message) -> Result<(), Status> {
+        let (reply, answer) = oneshot::channel();
+        self.mailbox.send(message(reply));
+        answer.await.unwrap_or_else(|_| {
+            Err(Status::unavailable(
+                "the engine has stopped; its log says why",
+            ))
+        })
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.shut_down();
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn run(inbox: &Inbox) {
+    crate::binary::set_patience(PATIENCE);
+    let mut next_session = 1;
+    loop {
+        match inbox.wait() {
+            Message::ShutDown => return,
+            Message::Stop { session, reply, .. } => {
+                drop(reply.send(Err(admission::no_session(session))))
+            }
+            Message::Start(start, reply) => {
+                // A fault in handling one job must not take the service from the next.
+                let busy =
+                    AssertUnwindSafe(|| State::serve(inbox, &mut next_session, *start, reply));
+                match catch_unwind(busy) {
+                    Ok(state::Next::ShutDown) => return,
+                    Ok(state::Next::Idle) => {}
+                    Err(_) => {
+                        tracing::error!("the engine failed, and its sessions have broken off")
+                    }
+                }
+            }
+            // News for sessions that have ended.
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! The engine's loop, while there are sessions.
+
+use nix::poll::{PollFd, PollFlags, poll};
+use profd_ebpf::{Collector, Losses};
+use rustc_hash::FxHashMap;
+use tonic::Status;
+
+use super::inbox::{Inbox, Mailbox, Message, Reply, Start};
+use super::links::Links;
+use crate::binary::Modules;
+use crate::process::Process;
+use crate::session::{Reason, Session};
+use crate::stack::Codes;
+use crate::steps::Prober;
+use crate::{MILLISECOND, SECOND};
+
+/// Stacks do not wake the engine, so this is how often it collects them.
+const POLL_MS: u8 = 10;
+
+pub(super) enum Next {
+    Idle,
+    ShutDown,
+}
+
+/// Says when something is due again.
+#[derive(Default)]
+struct Every {
+    last_ns: u64,
+}
+
+impl Every {
+    fn is_due(&mut self, now_ns: u64, interval_ns: u64) -> bool {
+        let is_due = now_ns >= self.last_ns + interval_ns;
+        if is_due {
+            self.last_ns = now_ns;
+        }
+        is_due
+    }
+}
+
+pub(super) struct State {
+    pub sessions: Vec<Session>,
+    pub processes: FxHashMap<u32, Process>,
+    /// By pid, apart from the processes, because a code object can be reported before a fork is.
+    pub codes: FxHashMap<u32, Codes>,
+    pub modules: Modules,
+    pub links: Links,
+    pub prober: Prober,
+    pub collector: Collector,
+    pub mailbox: Mailbox,
+    /// Mappings were missed, so /proc must be read again.
+    pub maps_are_stale: bool,
+    losses: Losses,
+    is_shutting_down: bool,
+    often: Every,
+    seldom: Every,
+}
+
+impl State {
+    /// Runs from the start of one session until none is left.
+    pub fn serve(inbox: &Inbox, next_session: &mut u64, start: Start, reply: Reply) -> Next {
+        // A wrong pid deserves its own message, even where the programs could not be loaded.
+        let loaded =
+            super::admission::targets(&start.plan, &start.caller).and_then(|_| Self::load(inbox));
+        let mut state = match loaded {
+            Ok(state) => state,
+            Err(status) => {
+                let _ = reply.send(Err(status));
+                return Next::Idle;
+            }
+        };
+        state.handle(Message::Start(Box::new(start), reply), next_session, 0);
+        while !state.sessions.is_empty() {
+            state.sleep(inbox);
+            // Taken first, so that the boundaries around a GPU record are known when it is handled.
+            let messages = inbox.take_all();
+            let (events, now_ns) = state.collector.drain();
+            for event in events {
+                state.dispatch(event);
+            }
+            state
+                .sessions
+                .iter_mut()
+                .for_each(|session| session.tick(now_ns));
+            for message in messages {
+                state.handle(message, next_session, now_ns);
+            }
+            state.tidy(now_ns);
+        }
+        if state.is_shutting_down {
+            Next::ShutDown
+        } else {
+            Next::Idle
+        }
+    }
+
+    fn load(inbox: &Inbox) -> Result<Self, Status> {
+        let collector =
+            Collector::load().map_err(|error| Status::failed_precondition(error.to_string()))?;
+        let mailbox = inbox.mailbox();
+        let prober = Prober::start(collector.probes(), move |probed| {
+            mailbox.send(Message::Probed(probed))
+        })?;
+        Ok(Self {
+            sessions: Vec::new(),
+            processes: FxHashMap::default(),
+            codes: FxHashMap::default(),
+            modules: Modules::default(),
+            links: Links::new(inbox.mailbox()),
+            prober,
+            collector,
+            mailbox: inbox.mailbox(),
+            maps_are_stale: false,
+            losses: Losses::default(),
+            is_shutting_down: false,
+            often: Every::default(),
+            seldom: Every::default(),
+        })
+    }
+
+    fn sleep(&self, inbox: &Inbox) {
+        if !self.collector.has_pending() {
+            let descriptors = self.collector.descriptors().chain([inbox.bell()]);
+            let mut descriptors: Vec<_> = descriptors
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+                .collect();
+            // An interrupted wait is as good as a finished one.
+            let _ = poll(&mut descriptors, POLL_MS);
+        }
+    }
+
+    fn handle(&mut self, message: Message, next_session: &mut u64, now_ns: u64) {
+        match message {
+            Message::Start(_, reply) if self.is_shutting_down => {
+                let _ = reply.send(Err(Status::unavailable("the daemon is shutting down")));
+            }
+            Message::Start(start, reply) => {
+                let _ = reply.send(self.admit(*next_session, *start));
+                *next_session += 1;
+            }
+            Message::Stop {
+                session,
+                caller,
+                reply,
+            } => drop(reply.send(self.stop(session, &caller, now_ns))),
+            Message::ShutDown => {
+                self.is_shutting_down = true;
+                self.fail_all(now_ns, "the daemon was stopped during the recording");
+            }
+            Message::Probed(probed) => {
+                if let Some(session) = self.session(probed.session) {
+                    session.probed(probed, now_ns);
+                }
+            }
+            Message::Ready(id) => self.session(id).into_iter().for_each(Session::ready),
+            Message::Searched(through_ns) => self.collector.release_holds(through_ns),
+            Message::Gpu(serial, event) => {
+                self.links
+                    .deliver(serial, event, &mut self.sessions, now_ns)
+            }
+        }
+    }
+
+    pub fn session(&mut self, id: u64) -> Option<&mut Session> {
+        self.sessions.iter_mut().find(|session| session.id == id)
+    }
+
+    pub fn fail_all(&mut self, now_ns: u64, message: &str) {
+        for session in &mut self.sessions {
+            session.end(now_ns, Reason::Error(message.into()));
+        }
+    }
+
+    /// All that is done between batches of events.
+    fn tidy(&mut self, now_ns: u64) {
+        let is_any_over = self.sessions.iter().any(Session::is_over);
+        if self.often.is_due(now_ns, 50 * MILLISECOND) || is_any_over {
+            self.report_losses(now_ns);
+            self.mend_processes(now_ns);
+            self.admit_cgroup_members(now_ns);
+        }
+        if self.seldom.is_due(now_ns, SECOND) {
+            // So that a hung job's capture shows its waits even if the profiler is killed.
+            self.cut_open_waits(now_ns, now_ns.saturating_sub(SECOND / 2));
+            self.admit_strays(now_ns);
+            self.forget_stale(now_ns);
+            if let Err(error) = self.collector.refresh_cpus() {
+                self.fail_all(now_ns, &error.to_string());
+            }
+        }
+        self.apply_needs(now_ns);
+
+        if self.sessions.iter().any(Session::is_over) {
+            self.report_losses(now_ns);
+            self.cut_open_waits(now_ns, now_ns);
+            for session in self.sessions.extract_if(.., |session| session.is_over()) {
+                self.prober.release(session.id);
+                session.finish();
+            }
+            self.sync_all(now_ns);
+        }
+    }
+
+    fn report_losses(&mut self, now_ns: u64) {
+        let before = std::mem::replace(&mut self.losses, self.collector.losses());
+        let new = Losses {
+            samples: self.losses.samples - before.samples,
+            switches: self.losses.switches - before.switches,
+            events: self.losses.events - before.events,
+        };
+        self.sessions
+            .iter_mut()
+            .for_each(|session| session.lost_in_kernel(new));
+        if new.events > 0 {
+            let pids = self.processes.keys().copied();
+            let exited: Vec<u32> = pids
+                .filter(|&pid| !self.collector.is_watched(pid))
+                .collect();
+            exited.into_iter().for_each(|pid| self.exit(pid, now_ns));
+        }
+    }
+}

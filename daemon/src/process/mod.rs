@@ -1,0 +1,196 @@
+//! The processes that sessions watch, as they were at the moment of the event being handled.
+
+mod memory;
+pub(crate) mod procfs;
+mod space;
+mod waits;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub(crate) use memory::LiveMemory;
+use profd_ebpf::{Mapping, Watch};
+use profd_unwind::native::Rule;
+pub(crate) use space::{AddressSpace, Backing};
+pub(crate) use waits::{Span, Waits};
+
+use crate::binary::{CPython, Memo, Module, Modules, Root, Unopened};
+use crate::gpu;
+use crate::stack::PerfMap;
+
+/// Names one program run by one process. Unlike a pid it is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Serial(u64);
+
+impl Serial {
+    fn next() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Info {
+    pub pid: u32,
+    pub inner_pid: u32,
+    pub parent: u32,
+    pub name: String,
+    pub command: Vec<String>,
+    pub rank: Option<u32>,
+    pub world_size: Option<u32>,
+    pub cgroup: String,
+}
+
+/// What the mappings have shown.
+#[derive(Clone, Default)]
+pub(crate) struct Image {
+    pub space: AddressSpace,
+    python: Option<(Arc<Module>, u64)>,
+    pub has_cuda: bool,
+    pub is_injected: bool,
+    /// The first file that could not be opened, and why.
+    pub unopened: Option<(Arc<str>, Unopened)>,
+}
+
+pub(crate) struct Process {
+    pub serial: Serial,
+    pub info: Info,
+    pub image: Image,
+    pub root: Option<Arc<Root>>,
+    pub perf_map: Arc<PerfMap>,
+    /// Rules for generated code, which can be rewritten, so these are often forgotten.
+    pub generated_rules: Memo<Option<Arc<Rule>>>,
+    /// When it was forked, or found in /proc.
+    pub found_ns: u64,
+    /// Mappings up to this time came from /proc, so older events are stale.
+    pub known_ns: u64,
+    /// Between an exec's point of no return and its end.
+    pub is_execing: bool,
+    /// What the kernel programs were last told. None if a fork chose for them.
+    pub watch: Option<Watch>,
+    pub waits: Waits,
+}
+
+impl Process {
+    fn new(info: Info, image: Image, root: Option<Arc<Root>>, known_ns: u64) -> Self {
+        Self {
+            serial: Serial::next(),
+            perf_map: Arc::new(PerfMap::new(root.clone(), info.inner_pid)),
+            info,
+            image,
+            root,
+            generated_rules: Memo::default(),
+            found_ns: known_ns,
+            known_ns,
+            is_execing: false,
+            watch: None,
+            waits: Waits::default(),
+        }
+    }
+
+    /// Reads a running process from /proc. None if it has ended.
+    pub fn read(pid: u32, modules: &mut Modules, now_ns: u64) -> Option<Self> {
+        let leader = procfs::Status::of(pid)?;
+        let info = Info {
+            pid,
+            inner_pid: leader.inner_id(),
+            parent: leader.parent,
+            name: procfs::name(pid),
+            ..Info::default()
+        };
+        let mut process = Self::new(info, Image::default(), None, now_ns);
+        process.read_surroundings()?;
+        process.read_mappings(modules, now_ns);
+        Some(process)
+    }
+
+    fn read_surroundings(&mut self) -> Option<()> {
+        let (tid, status) = procfs::live_thread(self.info.pid)?;
+        self.info.command = procfs::command(tid);
+        (self.info.rank, self.info.world_size) = procfs::rank(tid);
+        self.info.cgroup = procfs::cgroup(tid);
+        let root = Root::of(&procfs::directory(tid), status.credentials.uids[1]);
+        self.root = root.or(self.root.take());
+        self.perf_map = Arc::new(PerfMap::new(self.root.clone(), self.info.inner_pid));
+        Some(())
+    }
+
+    pub fn read_mappings(&mut self, modules: &mut Modules, now_ns: u64) {
+        let Some((tid, _)) = procfs::live_thread(self.info.pid) else {
+            return;
+        };
+        // The old image keeps its modules open, with all that they have learned.
+        let _old = std::mem::take(&mut self.image);
+        self.known_ns = now_ns;
+        for mapping in procfs::executable_mappings(&procfs::directory(tid)) {
+            self.map(modules, tid, &mapping);
+        }
+    }
+
+    pub fn fork(&self, pid: u32, inner_pid: u32, time_ns: u64) -> Self {
+        let info = Info {
+            pid,
+            inner_pid,
+            parent: self.info.pid,
+            ..self.info.clone()
+        };
+        Self::new(info, self.image.clone(), self.root.clone(), time_ns)
+    }
+
+    pub fn begin_exec(&mut self, name: String) {
+        self.is_execing = true;
+        self.info.name = name;
+        self.info.command.clear();
+        self.image = Image::default();
+        self.generated_rules = Memo::default();
+        // A container's first program is found under a root that its parent never had.
+        self.read_surroundings();
+    }
+
+    pub fn end_exec(&mut self) {
+        self.is_execing = false;
+        self.serial = Serial::next();
+        self.read_surroundings();
+    }
+
+    /// Returns the module, if the mapping has one.
+    pub fn map(&mut self, modules: &mut Modules, tid: u32, map: &Mapping) -> Option<Arc<Module>> {
+        let image = &mut self.image;
+        let name = map.path.file_name().unwrap_or_default();
+        image.has_cuda |= name.as_encoded_bytes().starts_with(b"libcuda.so");
+        image.is_injected |= gpu::is_injection_library(&map.path);
+
+        let opened = modules
+            .mapped(tid, self.root.as_ref(), map)
+            .and_then(|module| {
+                let bias = module.bias(map.addresses.start, map.offset);
+                Ok((module, bias.ok_or(Unopened::Unreadable)?))
+            });
+        let backing = match opened.clone() {
+            Ok((module, bias)) => {
+                if module.python.is_some() {
+                    image.python = Some((Arc::clone(&module), bias));
+                }
+                Backing::Module { module, bias }
+            }
+            Err(Unopened::Generated) => Backing::Generated,
+            Err(why) => {
+                let path: Arc<str> = map.path.to_string_lossy().into();
+                image.unopened.get_or_insert((Arc::clone(&path), why));
+                let base = map.addresses.start.wrapping_sub(map.offset);
+                Backing::Unreadable { path, base }
+            }
+        };
+        image.space.insert(map.addresses.clone(), backing);
+        opened.ok().map(|(module, _)| module)
+    }
+
+    /// Its CPython, and the addresses of that one's `_PyRuntime`.
+    pub fn python(&self) -> Option<(&CPython, Range<u64>)> {
+        let (module, bias) = self.image.python.as_ref()?;
+        let python = module.python.as_ref()?;
+        let Range { start, end } = python.runtime;
+        Some((python, start.wrapping_add(*bias)..end.wrapping_add(*bias)))
+    }
+}

@@ -1,0 +1,219 @@
+//! What /proc says of a process. Names there are arbitrary bytes, and any file can vanish.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use profd_ebpf::{Credentials, Mapping};
+
+pub(crate) fn directory(id: u32) -> PathBuf {
+    format!("/proc/{id}").into()
+}
+
+/// Empty if it cannot be read.
+fn read(task: &Path, name: &str, limit: u64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let _ = File::open(task.join(name)).and_then(|file| file.take(limit).read_to_end(&mut bytes));
+    bytes
+}
+
+fn read_text(task: &Path, name: &str, limit: u64) -> String {
+    String::from_utf8_lossy(&read(task, name, limit)).into_owned()
+}
+
+fn numbered_entries(directory: &Path) -> impl Iterator<Item = u32> + use<> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub(crate) fn pids() -> impl Iterator<Item = u32> {
+    numbered_entries("/proc".as_ref())
+}
+
+pub(crate) fn tids(pid: u32) -> impl Iterator<Item = u32> {
+    numbered_entries(&directory(pid).join("task"))
+}
+
+pub(crate) struct Status {
+    pub pid: u32,
+    pub parent: u32,
+    /// The thread's id in each PID namespace, from this process's down to its own.
+    pub nested_ids: Vec<u32>,
+    pub credentials: Credentials,
+    pub is_zombie: bool,
+    pub has_memory: bool,
+}
+
+impl Status {
+    pub fn of(tid: u32) -> Option<Self> {
+        let text = read_text(&directory(tid), "status", 1 << 20);
+        let field = |name: &str| text.lines().find_map(|line| line.strip_prefix(name));
+        let numbers = |name| -> Option<Vec<u32>> {
+            field(name)?
+                .split_whitespace()
+                .map(|n| n.parse().ok())
+                .collect()
+        };
+        Some(Self {
+            pid: *numbers("Tgid:")?.first()?,
+            parent: *numbers("PPid:")?.first()?,
+            nested_ids: numbers("NSpid:").unwrap_or(vec![tid]),
+            credentials: Credentials {
+                uids: *numbers("Uid:")?.first_chunk()?,
+                gids: *numbers("Gid:")?.first_chunk()?,
+            },
+            is_zombie: field("State:")?.trim_start().starts_with(['Z', 'X']),
+            has_memory: field("VmSize:").is_some(),
+        })
+    }
+
+    pub fn inner_id(&self) -> u32 {
+        self.nested_ids.last().copied().unwrap_or(self.pid)
+    }
+}
+
+/// A thread that has not ended. The main thread can end first, and /proc then shows it empty.
+pub(crate) fn live_thread(pid: u32) -> Option<(u32, Status)> {
+    let live = |tid| Some((tid, Status::of(tid).filter(|status| !status.is_zombie)?));
+    live(pid).or_else(|| tids(pid).find_map(live))
+}
+
+/// The kernel gives root the files of a process that may not be traced by its own user.
+pub(crate) fn owner(tid: u32) -> Option<u32> {
+    Some(fs::metadata(directory(tid).join("environ")).ok()?.uid())
+}
+
+pub(crate) fn name(tid: u32) -> String {
+    let name = read_text(&directory(tid), "comm", 64);
+    name.strip_suffix('\n').unwrap_or(&name).to_owned()
+}
+
+pub(crate) fn command(tid: u32) -> Vec<String> {
+    let line = read_text(&directory(tid), "cmdline", 16 << 10);
+    line.split_terminator('\0').map(str::to_owned).collect()
+}
+
+/// The rank and world size that a launcher put in the environment.
+pub(crate) fn rank(tid: u32) -> (Option<u32>, Option<u32>) {
+    const VARIABLES: [(&str, &str); 3] = [
+        ("RANK", "WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_NTASKS"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ];
+    let text = read_text(&directory(tid), "environ", 4 << 20);
+    let number = |name: &str| {
+        let mut entries = text.split('\0').filter_map(|entry| entry.split_once('='));
+        entries.find(|(key, _)| *key == name)?.1.trim().parse().ok()
+    };
+    let mut launchers = VARIABLES
+        .into_iter()
+        .map(|(rank, size)| (number(rank), number(size)));
+    launchers
+        .find(|(rank, _)| rank.is_some())
+        .unwrap_or_default()
+}
+
+/// Its cgroup: of the unified hierarchy, or of the first older one in which it is not at the root.
+pub(crate) fn cgroup(tid: u32) -> String {
+    let text = read_text(&directory(tid), "cgroup", 64 << 10);
+    let mut paths = text
+        .lines()
+        .rev()
+        .filter_map(|line| line.splitn(3, ':').nth(2));
+    paths.find(|path| *path != "/").unwrap_or("/").to_owned()
+}
+
+/// Container runtimes all put the container's 64-digit id in the name of its cgroup.
+pub(crate) fn container(cgroup: &str) -> String {
+    let mut words = cgroup.rsplit(|c: char| !c.is_ascii_hexdigit());
+    words
+        .find(|word| word.len() == 64)
+        .unwrap_or_default()
+        .to_owned()
+}
+
+pub(crate) fn executable_mappings(task: &Path) -> Vec<Mapping> {
+    let maps = read(task, "maps", 256 << 20);
+    maps.split(|&byte| byte == b'\n')
+        .filter_map(executable_mapping)
+        .collect()
+}
+
+fn executable_mapping(line: &[u8]) -> Option<Mapping> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut field = || str::from_utf8(fields.next()?).ok();
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let (start, end) = field()?.split_once('-')?;
+    field()?.contains('x').then_some(())?;
+    let offset = hex(field()?)?;
+    let (major, minor) = field()?.split_once(':')?;
+    Some(Mapping {
+        addresses: hex(start)?..hex(end)?,
+        offset,
+        device: libc::makedev(hex(major)? as u32, hex(minor)? as u32),
+        inode: field()?.parse().ok()?,
+        path: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),
+    })
+}
+
+/// The children of every process.
+pub(crate) fn children() -> HashMap<u32, Vec<u32>> {
+    let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
+    for pid in pids() {
+        let stat = read_text(&directory(pid), "stat", 4096);
+        let parent = stat
+            .rsplit_once(')')
+            .and_then(|(_, rest)| rest.split_whitespace().nth(1));
+        if let Some(parent) = parent.and_then(|parent| parent.parse().ok()) {
+            children.entry(parent).or_default().push(pid);
+        }
+    }
+    children
+}
+
+/// The processes in a cgroup and in those under it.
+pub(crate) fn cgroup_members(cgroup: &Path) -> Vec<u32> {
+    let listed = read_text(cgroup, "cgroup.procs", 64 << 20);
+    let mut pids: Vec<u32> = listed.lines().filter_map(|pid| pid.parse().ok()).collect();
+    for entry in fs::read_dir(cgroup).into_iter().flatten().flatten() {
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            pids.extend(cgroup_members(&entry.path()));
+        }
+    }
+    pids
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mapping_keeps_the_spaces_and_bytes_of_its_path() {
+        let line = b"7f00-7f80 r-xp 00001000 fe:01 42       /a b/\xff.so (deleted)";
+        let mapping = executable_mapping(line).unwrap();
+        assert_eq!(mapping.addresses, 0x7f00..0x7f80);
+        assert_eq!((mapping.offset, mapping.inode), (0x1000, 42));
+        assert_eq!(
+            mapping.path.as_os_str().as_bytes(),
+            b"/a b/\xff.so (deleted)"
+        );
+        assert!(executable_mapping(b"7f00-7f80 rw-p 00000000 00:00 0 ").is_none());
+    }
+
+    #[test]
+    fn container_ids_come_from_any_runtime() {
+        let id = "0123456789abcdef".repeat(4);
+        for cgroup in [
+            format!("/docker/{id}"),
+            format!("/system.slice/docker-{id}.scope"),
+            format!("/kubepods.slice/kubepods-pod1a_2b.slice/cri-containerd-{id}.scope"),
+        ] {
+            assert_eq!(container(&cgroup), id);
+        }
+        assert_eq!(container("/user.slice"), "");
+    }
+}

@@ -1,0 +1,93 @@
+//! A process's executable mappings. The kernel reports no unmapping, so one stays until another
+//! takes its place, which is harmless: nothing runs there in between.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::binary::Module;
+
+#[derive(Clone)]
+pub(crate) enum Backing {
+    /// `bias` is what was added to the file's own addresses.
+    Module {
+        module: Arc<Module>,
+        bias: u64,
+    },
+    /// A file that could not be read. `base` is where its first byte would be.
+    Unreadable {
+        path: Arc<str>,
+        base: u64,
+    },
+    Generated,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct AddressSpace {
+    /// By start: the end, and what is there.
+    mappings: BTreeMap<u64, (u64, Backing)>,
+}
+
+impl AddressSpace {
+    pub fn insert(&mut self, range: Range<u64>, backing: Backing) {
+        let overlapped: Vec<u64> = (self.mappings.range(..range.end).rev())
+            .take_while(|(_, (end, _))| *end > range.start)
+            .map(|(start, _)| *start)
+            .collect();
+        for start in overlapped {
+            let Some((end, old)) = self.mappings.remove(&start) else {
+                continue;
+            };
+            if start < range.start {
+                self.mappings.insert(start, (range.start, old.clone()));
+            }
+            if end > range.end {
+                self.mappings.insert(range.end, (end, old));
+            }
+        }
+        self.mappings.insert(range.start, (range.end, backing));
+    }
+
+    pub fn find(&self, address: u64) -> Option<&Backing> {
+        let (_, (end, backing)) = self.mappings.range(..=address).next_back()?;
+        (address < *end).then_some(backing)
+    }
+
+    /// The module at `address`, and that address in the module's own terms.
+    pub fn module_at(&self, address: u64) -> Option<(&Arc<Module>, u64)> {
+        match self.find(address)? {
+            Backing::Module { module, bias } => Some((module, address.wrapping_sub(*bias))),
+            _ => None,
+        }
+    }
+
+    /// A module that is mapped in pieces comes more than once.
+    pub fn modules(&self) -> impl Iterator<Item = &Arc<Module>> {
+        self.mappings
+            .values()
+            .filter_map(|(_, backing)| match backing {
+                Backing::Module { module, .. } => Some(module),
+                _ => None,
+            })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_mapping_replaces_only_what_it_covers() {
+        let mut space = AddressSpace::default();
+        for (range, base) in [(10..50, 1), (60..70, 2), (20..30, 3), (45..65, 4)] {
+            let path = Arc::default();
+            space.insert(range, Backing::Unreadable { path, base });
+        }
+        let base_at = |address| match space.find(address) {
+            Some(Backing::Unreadable { base, .. }) => *base,
+            _ => 0,
+        };
+        let addresses = [9, 10, 19, 20, 29, 30, 44, 45, 64, 65, 69, 70];
+        assert_eq!(addresses.map(base_at), [0, 1, 1, 3, 3, 1, 1, 4, 4, 2, 2, 0]);
+    }
+}

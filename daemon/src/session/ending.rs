@@ -1,0 +1,276 @@
+//! When a session ends, and what it then tells its user.
+
+use std::time::Duration;
+
+use profd_trace::model::{FrameKind, WaitState};
+
+use super::Session;
+use super::member::Member;
+use super::output::LateText;
+use crate::api::proto::{Finished, finished::Outcome};
+use crate::steps::Marker;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Reason {
+    ScheduleDone,
+    Duration,
+    TargetExited,
+    Stopped,
+    StepTimeout,
+    Error(String),
+}
+
+impl Reason {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::ScheduleDone => "schedule_done",
+            Self::Duration => "duration",
+            Self::TargetExited => "target_exited",
+            Self::Stopped => "stopped",
+            Self::StepTimeout => "step_timeout",
+            Self::Error(_) => "error",
+        }
+    }
+}
+
+pub(super) struct Ending {
+    time_ns: u64,
+    reason: Reason,
+    /// Where in the schedule it came, such as "step 3 (wait)".
+    position: String,
+    had_window: bool,
+}
+
+impl Session {
+    /// Keeps nothing after `time_ns`. GPU records of earlier launches may still come.
+    pub fn end(&mut self, time_ns: u64, reason: Reason) {
+        if self.ending.is_some() {
+            return;
+        }
+        if self.running.is_none() {
+            self.start(time_ns);
+        }
+        let Some(running) = &mut self.running else {
+            return;
+        };
+        let position = match running.cut.progress() {
+            (position, Some(step)) => format!("step {step} ({})", position.phase.name()),
+            (position, None) => format!("the {} phase", position.phase.name()),
+        };
+        let was_cut_short = running.cut.needs_boundaries() || !running.cut.was_completed();
+        running.cut.finish(time_ns);
+        let had_window = running.cut.has_had_window();
+        let has_stepped = running.cut.last_boundary_ns.is_some();
+        let is_early_end = matches!(
+            reason,
+            Reason::Duration | Reason::TargetExited | Reason::Stopped
+        );
+        if is_early_end
+            && was_cut_short
+            && had_window
+            && has_stepped
+            && self.plan.schedule.has_end()
+        {
+            self.output.note("schedule_cut_short", || {
+                format!(
+                    "{} in {position}, before the schedule was over",
+                    early_end(&reason)
+                )
+            });
+        }
+        self.ending = Some(Ending {
+            time_ns,
+            reason,
+            position,
+            had_window,
+        });
+        self.schedule_moved(time_ns);
+    }
+
+    pub(super) fn end_if_done(&mut self, time_ns: u64) {
+        let Some(running) = self
+            .running
+            .as_ref()
+            .filter(|running| running.cut.is_done())
+        else {
+            return;
+        };
+        if !self.plan.schedule.counts_steps()
+            || !self.members.values().any(|m| self.is_yet_to_step(m))
+        {
+            let completed = running.cut.was_completed();
+            self.end(
+                time_ns,
+                if completed {
+                    Reason::ScheduleDone
+                } else {
+                    Reason::TargetExited
+                },
+            );
+        }
+    }
+
+    /// A rank, or a named process with the marker in it, that is slower to start than the rest.
+    fn is_yet_to_step(&self, member: &Member) -> bool {
+        let Some(running) = self.running.as_ref().filter(|_| member.is_recorded) else {
+            return false;
+        };
+        let can_step = self
+            .markers
+            .found_in
+            .iter()
+            .any(|id| member.modules.contains(id));
+        let has_stepping_descendant = running.cut.has_stepper_under(member.id());
+        let is_expected = match member.lineage.rank {
+            Some(rank) => !running.cut.has_rank(rank),
+            None => member.is_root,
+        };
+        can_step && is_expected && !has_stepping_descendant && !running.cut.is_led(&member.lineage)
+    }
+
+    pub(super) fn end_if_stuck(&mut self, now_ns: u64) {
+        if self.output.client_is_gone() {
+            return self.end(now_ns, Reason::Stopped);
+        }
+        self.end_if_done(now_ns);
+        let Some(running) = &self.running else { return };
+        // A launched job may load and compile for long before its first step.
+        let first_ns = (!self.plan.is_launch()).then_some(running.start_ns);
+        let since_ns = running
+            .cut
+            .last_boundary_ns
+            .or(first_ns)
+            .max(running.cut.last_phase_start());
+        let is_counting = first_ns.is_some() || running.cut.last_boundary_ns.is_some();
+        let is_late =
+            since_ns.is_some_and(|since| now_ns.saturating_sub(since) > self.plan.step_timeout_ns);
+        if is_counting && is_late && (running.cut.needs_boundaries() || running.cut.is_done()) {
+            let is_done = running.cut.is_done();
+            self.end(
+                now_ns,
+                if is_done {
+                    Reason::ScheduleDone
+                } else {
+                    Reason::StepTimeout
+                },
+            );
+        }
+    }
+
+    /// Whether it has ended, and nothing more will come.
+    pub fn is_over(&self) -> bool {
+        self.ending.is_some() && (self.gpu.is_settled() || self.output.client_is_gone())
+    }
+
+    pub fn finish(mut self) {
+        let Some(ending) = self.ending.take() else {
+            return;
+        };
+        self.write_counts();
+        self.note_uninjected();
+        let cut = self.running.as_ref().map(|running| &running.cut);
+        let has_stepped = cut.is_some_and(|cut| cut.last_boundary_ns.is_some());
+        if let Some([(rank, step), (other_rank, other)]) = cut.and_then(|cut| cut.rank_mismatch()) {
+            self.note("rank_mismatch", || {
+                format!(
+                    "ranks kept different iterations: step {} of rank {rank} began {:.1} ms from step {} of rank {other_rank}; \
+                     if they run in step, a --wait of 3 or more lets profd align them",
+                    step.number,
+                    step.start_ns.abs_diff(other.start_ns) as f64 / 1e6,
+                    other.number,
+                )
+            });
+        }
+        let is_empty = self.samples == 0 && self.gpu.records == 0;
+        let patience = Duration::from_nanos(self.plan.step_timeout_ns);
+        let (outcome, cause): (_, Option<LateText>) = match ending.reason.clone() {
+            Reason::Error(message) => (Outcome::Failed, Some(Box::new(|| message))),
+            _ if self.plan.schedule.counts_steps() && !has_stepped => {
+                let cause = self.why_no_boundary();
+                (
+                    Outcome::Empty,
+                    Some(Box::new(|| {
+                        format!("no step boundary was seen: {}", cause())
+                    })),
+                )
+            }
+            Reason::StepTimeout => {
+                let message = format!(
+                    "no step boundary came for {patience:?}, in {}; if steps take that long, raise --step-timeout",
+                    ending.position
+                );
+                (
+                    if is_empty {
+                        Outcome::Empty
+                    } else {
+                        Outcome::Failed
+                    },
+                    Some(Box::new(|| message)),
+                )
+            }
+            _ if is_empty => (Outcome::Empty, Some(self.why_empty(&ending))),
+            _ => (Outcome::Whole, None),
+        };
+        if !has_stepped && outcome == Outcome::Whole && !matches!(self.plan.marker, Marker::Auto) {
+            self.output
+                .late_note("marker_not_seen", self.why_no_boundary());
+        }
+        let reason = ending.reason.name();
+        tracing::info!(
+            session = self.id,
+            reason,
+            samples = self.samples,
+            "session ended"
+        );
+        let finished = Finished {
+            outcome: outcome.into(),
+            reason: reason.into(),
+            message: String::new(),
+        };
+        self.output.finish(finished, ending.time_ns, cause);
+    }
+
+    fn why_empty(&mut self, ending: &Ending) -> LateText {
+        let early = format!("{} in {}", early_end(&ending.reason), ending.position);
+        let (had_window, hz) = (ending.had_window, self.plan.frequency_hz);
+        let exited = ending.reason == Reason::TargetExited;
+        let wait = self.longest_wait.take();
+        let no_rank = !self.plan.ranks.is_empty() && !self.has_had_member;
+        Box::new(move || match wait {
+            _ if no_rank => "nothing was kept: no process has a rank that --ranks names".into(),
+            _ if !had_window => format!("nothing was kept: {early}, before anything was active"),
+            Some(wait) if !exited => {
+                let stack = wait.stack.name(Some(WaitState::Blocked));
+                let leaf = |kind| {
+                    stack
+                        .iter()
+                        .rfind(|f| f.kind == kind && !f.function.is_empty())
+                };
+                let place = match (leaf(FrameKind::Python), leaf(FrameKind::Native)) {
+                    (Some(frame), _) => {
+                        format!("{} ({}:{})", frame.function, frame.file, frame.line)
+                    }
+                    (None, Some(frame)) => frame.function.to_string(),
+                    (None, None) => "code with no name".into(),
+                };
+                format!(
+                    "no CPU sample was taken: the target slept, longest in {place}; \
+                     `profctl export --format folded --metric wall` shows where each thread waited"
+                )
+            }
+            _ => format!(
+                "no CPU sample was taken: the target used too little CPU time for {hz} Hz{}; \
+                 record for longer, or raise --frequency",
+                if exited { " before it exited" } else { "" }
+            ),
+        })
+    }
+}
+
+fn early_end(reason: &Reason) -> &'static str {
+    match reason {
+        Reason::Duration => "--duration ran out",
+        Reason::TargetExited => "the target exited",
+        _ => "the recording was stopped",
+    }
+}

@@ -1,0 +1,181 @@
+//! A process in a session. It and its threads enter the capture when something of theirs does.
+
+use profd_ebpf::Identity;
+use profd_trace::proto::{self, record::Kind};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::cut::Lineage;
+use super::output::Output;
+use crate::process::{Info, Process, procfs};
+use crate::steps::Labels;
+
+const MOST_ANCESTORS: usize = 64;
+
+/// Hands out a capture's ids for processes and threads.
+#[derive(Default)]
+pub(super) struct Ids(u32);
+
+impl Ids {
+    fn next(&mut self) -> u32 {
+        self.0 += 1;
+        self.0
+    }
+}
+
+pub(super) struct Thread {
+    pub id: u32,
+    name: String,
+    /// CPU time seen since its last kept sample, when the timers run faster than the session asks.
+    pub unsampled_ns: Option<u64>,
+}
+
+pub(super) struct Member {
+    pub lineage: Lineage,
+    /// The user named it, so the session lasts as long as it does.
+    pub is_root: bool,
+    /// False for a launched process before its exec, and for a rank that was not asked for.
+    pub is_recorded: bool,
+    pub labels: Labels,
+    pub markers_seen: u64,
+    /// The ids of the modules that it has mapped.
+    pub modules: FxHashSet<u64>,
+    record: proto::Process,
+    is_declared: bool,
+    threads: FxHashMap<u32, Thread>,
+    /// CUDA names threads by the ids that the process sees, and reports them after they end.
+    by_inner_tid: FxHashMap<u32, u32>,
+}
+
+impl Member {
+    pub fn new(ids: &mut Ids, info: &Info, ancestors: &[u32], started_ns: u64) -> Self {
+        let id = ids.next();
+        let lineage = [id].into_iter().chain(ancestors.iter().copied());
+        Self {
+            lineage: Lineage {
+                ids: lineage.take(MOST_ANCESTORS).collect(),
+                rank: info.rank,
+                started_ns,
+            },
+            is_root: false,
+            is_recorded: true,
+            labels: Labels::default(),
+            markers_seen: 0,
+            modules: FxHashSet::default(),
+            record: proto::Process {
+                id,
+                pid: info.pid,
+                namespace_pid: info.inner_pid,
+                parent_pid: info.parent,
+                name: info.name.clone(),
+                command: info.command.clone(),
+                rank: info.rank,
+                world_size: info.world_size,
+                python_version: String::new(),
+                cgroup: info.cgroup.clone(),
+                container: procfs::container(&info.cgroup),
+            },
+            is_declared: false,
+            threads: FxHashMap::default(),
+            by_inner_tid: FxHashMap::default(),
+        }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.record.id
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.record.pid
+    }
+
+    /// Such as `python (pid 42)`.
+    pub fn title(&self) -> String {
+        format!("{} (pid {})", self.record.name, self.record.pid)
+    }
+
+    /// Takes note of what has been learned of the process since it joined.
+    pub fn update(&mut self, process: &Process) {
+        let version = process.python().map(|(python, _)| python.version());
+        let version = version.unwrap_or_default();
+        if version != self.record.python_version {
+            self.record.python_version = version;
+            self.is_declared = false;
+        }
+    }
+
+    pub fn declare(&mut self, output: &Output) {
+        if !std::mem::replace(&mut self.is_declared, true) {
+            output.record(Kind::Process(self.record.clone()));
+        }
+    }
+
+    pub fn thread(
+        &mut self,
+        ids: &mut Ids,
+        output: &Output,
+        tid: u32,
+        identity: &Identity,
+    ) -> &mut Thread {
+        if !self.threads.contains_key(&tid) || !self.by_inner_tid.contains_key(&identity.inner_tid)
+        {
+            let id = self.named_thread(ids, output, tid, &identity.name).id;
+            self.by_inner_tid.insert(identity.inner_tid, id);
+        }
+        self.named_thread(ids, output, tid, &identity.name)
+    }
+
+    pub fn named_thread(
+        &mut self,
+        ids: &mut Ids,
+        output: &Output,
+        tid: u32,
+        name: &str,
+    ) -> &mut Thread {
+        let is_news = self
+            .threads
+            .get(&tid)
+            .is_none_or(|thread| thread.name != name);
+        if is_news && tid == self.record.pid && !name.is_empty() && self.record.name != name {
+            self.record.name = name.to_owned();
+            self.is_declared = false;
+        }
+        self.declare(output);
+        let thread = self.threads.entry(tid).or_insert_with(|| Thread {
+            id: ids.next(),
+            name: String::new(),
+            unsampled_ns: None,
+        });
+        if is_news {
+            name.clone_into(&mut thread.name);
+            output.record(Kind::Thread(proto::Thread {
+                id: thread.id,
+                process: self.record.id,
+                tid,
+                name: name.to_owned(),
+            }));
+        }
+        thread
+    }
+
+    /// The id in the capture of the thread that the process calls `inner_tid`.
+    pub fn inner_thread(&mut self, ids: &mut Ids, output: &Output, inner_tid: u32) -> u32 {
+        if let Some(id) = self.by_inner_tid.get(&inner_tid) {
+            return *id;
+        }
+        let is_it = |tid: &u32| procfs::Status::of(*tid).is_some_and(|s| s.inner_id() == inner_tid);
+        let (tid, name) = match procfs::tids(self.pid()).find(is_it) {
+            Some(tid) => (tid, procfs::name(tid)),
+            None => (inner_tid, self.record.name.clone()),
+        };
+        let id = self.named_thread(ids, output, tid, &name).id;
+        self.by_inner_tid.insert(inner_tid, id);
+        id
+    }
+
+    pub fn thread_ended(&mut self, tid: u32, uses_gpu: bool) {
+        self.labels.forget(tid);
+        if let Some(thread) = self.threads.remove(&tid).filter(|_| !uses_gpu) {
+            self.by_inner_tid.retain(|_, id| *id != thread.id);
+        }
+    }
+}

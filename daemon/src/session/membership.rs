@@ -1,0 +1,141 @@
+//! Processes joining and leaving a session.
+
+use profd_ebpf::Credentials;
+use profd_trace::proto::record::Kind;
+
+use super::member::Member;
+use super::{Reason, Session};
+use crate::binary::Unopened;
+use crate::process::{Process, Serial};
+
+impl Session {
+    pub fn has(&self, serial: Serial) -> bool {
+        self.members.contains_key(&serial)
+    }
+
+    pub fn records(&self, serial: Serial) -> bool {
+        self.members
+            .get(&serial)
+            .is_some_and(|member| member.is_recorded)
+    }
+
+    pub fn pids(&self) -> impl Iterator<Item = u32> {
+        self.members.values().map(Member::pid)
+    }
+
+    /// `parent` is the member from which it descends. `is_root` if the user named it.
+    pub fn join(&mut self, process: &Process, parent: Option<Serial>, is_root: bool, time_ns: u64) {
+        let parent = parent.and_then(|parent| self.members.get(&parent));
+        let ancestors = parent.map(|parent| parent.lineage.ids.clone());
+        self.add(process, &ancestors.unwrap_or_default(), is_root, time_ns);
+    }
+
+    fn add(&mut self, process: &Process, ancestors: &[u32], is_root: bool, time_ns: u64) {
+        if self.ending.is_some() {
+            return;
+        }
+        let mut member = Member::new(&mut self.ids, &process.info, ancestors, time_ns);
+        let ranks = &self.plan.ranks;
+        let is_wanted = ranks.is_empty() || process.info.rank.is_some_and(|r| ranks.contains(&r));
+        member.is_root = is_root;
+        member.is_recorded = is_wanted && (self.running.is_some() || !self.plan.is_launch());
+        self.has_had_member |= member.is_recorded;
+        member.update(process);
+        if is_root && member.is_recorded {
+            member.declare(&self.output);
+        }
+        self.members.insert(process.serial, member);
+        self.image_changed(process);
+    }
+
+    /// A member that was `before` now runs another program.
+    pub fn exec(
+        &mut self,
+        before: Serial,
+        process: &Process,
+        credentials: Credentials,
+        time_ns: u64,
+    ) {
+        let Some(old) = self.members.get(&before) else {
+            return;
+        };
+        let (ancestors, is_root) = (old.lineage.ids[1..].to_vec(), old.is_root);
+        if self.running.is_none() && self.plan.is_launch() {
+            self.start(time_ns);
+        }
+        let pid = process.info.pid;
+        if self.caller.may_record(pid, credentials) {
+            self.add(process, &ancestors, is_root, time_ns);
+        } else {
+            tracing::info!(
+                session = self.id,
+                pid,
+                "dropped a process that gained privileges"
+            );
+            self.note("privileged_exec", || {
+                format!("process {pid} is left out from its exec of a privileged program; record it as root")
+            });
+        }
+        self.leave(before, time_ns);
+    }
+
+    pub fn leave(&mut self, serial: Serial, time_ns: u64) {
+        let Some(member) = self.members.remove(&serial) else {
+            return;
+        };
+        if let Some(running) = &mut self.running {
+            // A marker that opens steps has nothing to end the last one but the exit.
+            let last_step = running.cut.leave(member.id(), time_ns);
+            let last_step = last_step.filter(|_| !self.plan.marker.closes_step());
+            running.cut.records.extend(last_step.map(Kind::Step));
+        }
+        let was_last_root = member.is_root && !self.members.values().any(|other| other.is_root);
+        self.gpu.keep_until_settled(serial, member);
+        self.schedule_moved(time_ns);
+        if was_last_root {
+            self.end(time_ns, Reason::TargetExited);
+        }
+    }
+
+    pub fn thread_ended(&mut self, process: &Process, tid: u32) {
+        if let Some(member) = self.members.get_mut(&process.serial) {
+            member.thread_ended(tid, process.image.is_injected);
+        }
+    }
+
+    /// Tells the user what a member's mappings show to be out of profd's reach.
+    pub fn image_changed(&mut self, process: &Process) {
+        let Some(member) = self
+            .members
+            .get_mut(&process.serial)
+            .filter(|m| m.is_recorded)
+        else {
+            return;
+        };
+        member.update(process);
+        if let Some((python, _)) = process
+            .python()
+            .filter(|(python, _)| python.layout.is_none())
+        {
+            self.output.note("python_unknown", || {
+                format!(
+                    "{} runs CPython {}, whose frames profd cannot read (it knows 3.8 to 3.15), so its stacks are native only",
+                    member.title(),
+                    python.version()
+                )
+            });
+        }
+        if let Some((path, why)) = &process.image.unopened {
+            let why = match why {
+                Unopened::Stalled => "its file system does not answer",
+                _ => "it is gone, damaged or not readable",
+            };
+            self.output.note("file_unreadable", || {
+                format!("{path} could not be read, as {why}; frames in it have no names and may end their stacks")
+            });
+        }
+        let lacks_library = process.image.has_cuda && !process.image.is_injected;
+        self.gpu
+            .set_uninjected(process.serial, lacks_library.then(|| member.title()));
+    }
+}

@@ -1,0 +1,243 @@
+//! One recording: which processes are in it, what of theirs is kept, and when it ends.
+
+mod cpu;
+mod cut;
+mod ending;
+mod gpu;
+mod markers;
+mod member;
+mod membership;
+mod output;
+mod plan;
+mod stepper;
+mod timeline;
+
+use std::collections::{BTreeMap, HashMap};
+
+pub(crate) use cpu::Tick;
+pub(crate) use ending::Reason;
+pub(crate) use markers::Hit;
+pub(crate) use plan::{Plan, Scope, cgroup_directory};
+use profd_trace::proto::{ClockAnchor, Header, record::Kind};
+use rustc_hash::FxHashMap;
+
+use self::cut::{Cut, Numbering};
+use self::ending::Ending;
+use self::member::{Ids, Member};
+use self::output::Output;
+use crate::api::proto::{Progress, record_response::Kind as Response};
+use crate::api::{Caller, Responses};
+use crate::process::Serial;
+use crate::schedule::Phase;
+use crate::{MILLISECOND, SECOND};
+
+/// How long before the first active step each kind of collector is started, at the least.
+const CPU_LEAD_NS: u64 = 50 * MILLISECOND;
+const GPU_LEAD_NS: u64 = 150 * MILLISECOND;
+const BETWEEN_PROGRESS_NS: u64 = 100 * MILLISECOND;
+const BETWEEN_ANCHORS_NS: u64 = 10 * SECOND;
+
+/// What a session wants of the shared collectors just now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Needs {
+    pub stacks: bool,
+    pub waits: bool,
+    pub gpu: bool,
+    /// Threads should wait in the dynamic loader until new libraries have been probed.
+    pub loads: bool,
+}
+
+pub(crate) struct Session {
+    pub id: u64,
+    pub plan: Plan,
+    pub caller: Caller,
+    /// As the engine last applied them.
+    pub needs: Needs,
+    output: Output,
+    ids: Ids,
+    members: FxHashMap<Serial, Member>,
+    /// Whether any process has been recorded. `--ranks` can rule all of them out.
+    has_had_member: bool,
+    /// Processes outside the session whose threads woke one of its own.
+    wakers: HashMap<u32, Member>,
+    /// None until the clock starts, which for a launch is at the exec.
+    running: Option<Running>,
+    markers: markers::State,
+    gpu: gpu::State,
+    samples: u64,
+    longest_wait: Option<cpu::LongestWait>,
+    /// Rows of `quality` that are not in the capture yet.
+    counts: BTreeMap<&'static str, u64>,
+    ending: Option<Ending>,
+    last_progress: (u64, Option<(Phase, u32)>),
+    last_anchor_ns: u64,
+}
+
+struct Running {
+    start_ns: u64,
+    cut: Cut,
+}
+
+impl Session {
+    pub fn new(
+        id: u64,
+        plan: Plan,
+        caller: Caller,
+        client: Responses,
+        now_ns: u64,
+    ) -> std::io::Result<Self> {
+        let output = Output::start(client)?;
+        output.respond(Response::Accepted(id));
+        let system = nix::sys::utsname::uname()?;
+        output.record(Kind::Header(Header {
+            profd_version: env!("CARGO_PKG_VERSION").into(),
+            host: system.nodename().to_string_lossy().into(),
+            kernel: system.release().to_string_lossy().into(),
+            start_ns: now_ns,
+            frequency_hz: plan.frequency_hz,
+            schedule: plan.schedule.to_string(),
+            worker_name: plan.worker_name.clone(),
+        }));
+        output.record(clock_anchor());
+        Ok(Self {
+            id,
+            plan,
+            caller,
+            needs: Needs::default(),
+            output,
+            ids: Ids::default(),
+            members: FxHashMap::default(),
+            has_had_member: false,
+            wakers: HashMap::new(),
+            running: None,
+            markers: markers::State::default(),
+            gpu: gpu::State::default(),
+            samples: 0,
+            longest_wait: None,
+            counts: BTreeMap::new(),
+            ending: None,
+            last_progress: (0, None),
+            last_anchor_ns: now_ns,
+        })
+    }
+
+    fn cut_from(&self, start_ns: u64) -> Cut {
+        let numbering = match (self.plan.is_launch(), self.plan.marker.closes_step()) {
+            (true, true) => Numbering::FromProcessStart,
+            (true, false) => Numbering::FromFirstBoundary,
+            (false, _) => Numbering::FromFirstBoundaryMidRun,
+        };
+        Cut::new(self.plan.schedule, numbering, start_ns)
+    }
+
+    /// Starts the clock. Collectors that the schedule needs at once must be running already.
+    pub fn start(&mut self, start_ns: u64) {
+        let cut = self.cut_from(start_ns);
+        self.running = Some(Running { start_ns, cut });
+    }
+
+    pub fn wanted(&self, now_ns: u64) -> Needs {
+        if self.ending.is_some() {
+            return Needs::default();
+        }
+        let wants = |lead_ns| match &self.running {
+            Some(running) => running.cut.wants_collectors(now_ns, lead_ns),
+            None => self.cut_from(now_ns).wants_collectors(now_ns, lead_ns),
+        };
+        let stacks = wants(CPU_LEAD_NS);
+        Needs {
+            stacks,
+            waits: stacks && !self.plan.is_broad(),
+            gpu: wants(GPU_LEAD_NS),
+            loads: self.holds_loads(),
+        }
+    }
+
+    /// Brings the schedule up to the time of the next event.
+    pub fn advance(&mut self, time_ns: u64) {
+        let Some(running) = self.running.as_mut().filter(|_| self.ending.is_none()) else {
+            return;
+        };
+        let limit_ns = running.start_ns.saturating_add(self.plan.duration_ns);
+        running.cut.advance(time_ns.min(limit_ns));
+        if !running.cut.records.is_empty() {
+            self.schedule_moved(time_ns.min(limit_ns));
+        }
+        if time_ns >= limit_ns {
+            self.end(limit_ns, Reason::Duration);
+        }
+    }
+
+    /// Writes the steps and windows that have ended.
+    fn schedule_moved(&mut self, time_ns: u64) {
+        let records = self
+            .running
+            .as_mut()
+            .map(|running| std::mem::take(&mut running.cut.records));
+        for record in records.into_iter().flatten() {
+            if let Kind::Window(window) = &record {
+                self.gpu.window_ended(window.end_ns);
+            }
+            self.output.record(record);
+        }
+        self.end_if_done(time_ns);
+    }
+
+    /// Call this between batches of events.
+    pub fn tick(&mut self, now_ns: u64) {
+        self.advance(now_ns);
+        self.end_if_stuck(now_ns);
+        if now_ns > self.last_anchor_ns + BETWEEN_ANCHORS_NS {
+            self.last_anchor_ns = now_ns;
+            self.output.record(clock_anchor());
+        }
+        self.report_progress(now_ns);
+    }
+
+    fn report_progress(&mut self, now_ns: u64) {
+        let Some(running) = self.running.as_ref().filter(|_| self.ending.is_none()) else {
+            return;
+        };
+        let (position, step) = running.cut.progress();
+        let stage = position.since_ns.map(|_| (position.phase, position.cycle));
+        let (sent_ns, sent_stage) = self.last_progress;
+        if self.output.is_behind() || stage == sent_stage && now_ns < sent_ns + BETWEEN_PROGRESS_NS
+        {
+            return;
+        }
+        self.last_progress = (now_ns, stage);
+        self.output.respond(Response::Progress(Progress {
+            phase: position.phase.name().into(),
+            cycle: position.cycle,
+            step,
+            samples: self.samples,
+            gpu_records: self.gpu.records,
+            awaits_boundary: stage.is_none(),
+        }));
+        self.write_counts();
+    }
+
+    pub fn count(&mut self, name: &'static str, increase: u64) {
+        if increase > 0 {
+            *self.counts.entry(name).or_default() += increase;
+        }
+    }
+
+    fn write_counts(&mut self) {
+        for (name, increase) in std::mem::take(&mut self.counts) {
+            self.output.count(name, increase);
+        }
+    }
+
+    pub fn note(&mut self, kind: &'static str, text: impl FnOnce() -> String) {
+        self.output.note(kind, text);
+    }
+}
+
+fn clock_anchor() -> Kind {
+    let wall = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    Kind::ClockAnchor(ClockAnchor {
+        monotonic_ns: profd_ebpf::monotonic_ns(),
+        realtime_ns: wall.as_nanos() as u64,
+    })
+}

@@ -1,0 +1,208 @@
+//! A session's own thread: it names stacks, encodes the capture, and waits for the client.
+//!
+//! The engine never waits for it. If it falls too far behind, events are dropped and counted.
+
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use profd_trace::capture::Encoder;
+use profd_trace::model::{Event, WaitState};
+use profd_trace::proto::{Counter, End, Note, record::Kind};
+
+use crate::api::Responses;
+use crate::api::proto::{self, record_response::Kind as Response};
+use crate::stack::RawStack;
+
+/// What a kill of the profiler can lose.
+const BETWEEN_CHUNKS: Duration = Duration::from_millis(200);
+const LARGEST_BACKLOG_BYTES: usize = 128 << 20;
+const STACK_BYTES: usize = 4096;
+
+/// A message that is slow to work out.
+pub(super) type LateText = Box<dyn FnOnce() -> String + Send>;
+
+enum Item {
+    Events(Vec<Event>),
+    /// A sample or a wait, whose stack is still to be named.
+    Unnamed(Event, Arc<RawStack>),
+    Response(Response),
+    /// With a kind, it also goes into the capture.
+    Message(Option<&'static str>, LateText),
+    Finish(proto::Finished, u64, Option<LateText>),
+}
+
+pub(super) struct Output {
+    items: mpsc::Sender<(Item, usize)>,
+    backlog_bytes: Arc<AtomicUsize>,
+    client: Responses,
+    noted: HashSet<&'static str>,
+}
+
+impl Output {
+    pub fn start(client: Responses) -> std::io::Result<Self> {
+        let (items, queue) = mpsc::channel();
+        let backlog_bytes = Arc::new(AtomicUsize::new(0));
+        let writer = Writer {
+            encoder: Encoder::new(),
+            client: client.clone(),
+            backlog_bytes: Arc::clone(&backlog_bytes),
+        };
+        let thread = std::thread::Builder::new().name("output".into());
+        thread.spawn(move || writer.run(&queue))?;
+        Ok(Self {
+            items,
+            backlog_bytes,
+            client,
+            noted: HashSet::new(),
+        })
+    }
+
+    pub fn client_is_gone(&self) -> bool {
+        self.client.is_closed()
+    }
+
+    /// Returns whether there was room.
+    pub fn stack(&self, event: Event, stack: &Arc<RawStack>) -> bool {
+        self.offer(Item::Unnamed(event, Arc::clone(stack)), STACK_BYTES)
+    }
+
+    /// Returns whether there was room.
+    pub fn events(&self, events: Vec<Event>) -> bool {
+        let bytes = events.len() * size_of::<Event>();
+        self.offer(Item::Events(events), bytes)
+    }
+
+    pub fn record(&self, record: Kind) {
+        self.send(
+            Item::Events(vec![Event::Record(record)]),
+            size_of::<Event>(),
+        );
+    }
+
+    pub fn count(&self, name: &str, increase: u64) {
+        let name = name.to_owned();
+        self.record(Kind::Counter(Counter { name, increase }));
+    }
+
+    /// Tells the user now, and the capture's readers later. Only the first of each kind is kept.
+    pub fn note(&mut self, kind: &'static str, text: impl FnOnce() -> String) {
+        if self.noted.insert(kind) {
+            let text = text();
+            self.late_note(kind, Box::new(|| text));
+        }
+    }
+
+    pub fn late_note(&self, kind: &'static str, text: LateText) {
+        self.send(Item::Message(Some(kind), text), 0);
+    }
+
+    /// Tells the user of something that may yet turn out well.
+    pub fn message(&self, text: LateText) {
+        self.send(Item::Message(None, text), 0);
+    }
+
+    pub fn respond(&self, response: Response) {
+        self.send(Item::Response(response), 0);
+    }
+
+    /// `cause` says why the results are not whole.
+    pub fn finish(self, finished: proto::Finished, time_ns: u64, cause: Option<LateText>) {
+        self.send(Item::Finish(finished, time_ns, cause), 0);
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.backlog_bytes.load(Ordering::Relaxed) > LARGEST_BACKLOG_BYTES
+    }
+
+    fn offer(&self, item: Item, bytes: usize) -> bool {
+        !self.is_behind() && self.send(item, bytes)
+    }
+
+    fn send(&self, item: Item, bytes: usize) -> bool {
+        self.backlog_bytes.fetch_add(bytes, Ordering::Relaxed);
+        self.items.send((item, bytes)).is_ok()
+    }
+}
+
+struct Writer {
+    encoder: Encoder,
+    client: Responses,
+    backlog_bytes: Arc<AtomicUsize>,
+}
+
+impl Writer {
+    fn run(mut self, queue: &mpsc::Receiver<(Item, usize)>) {
+        let mut next_chunk = Instant::now();
+        loop {
+            match queue.recv_timeout(next_chunk.saturating_duration_since(Instant::now())) {
+                Ok((item, bytes)) => {
+                    self.handle(item);
+                    self.backlog_bytes.fetch_sub(bytes, Ordering::Relaxed);
+                }
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Err(mpsc::RecvTimeoutError::Disconnected) => return self.flush(),
+            }
+            if Instant::now() >= next_chunk {
+                self.flush();
+                next_chunk = Instant::now() + BETWEEN_CHUNKS;
+            }
+        }
+    }
+
+    fn handle(&mut self, item: Item) {
+        match item {
+            Item::Events(events) => events.iter().for_each(|event| self.push(event)),
+            Item::Unnamed(mut event, raw) => {
+                let (stack, state): (_, Option<WaitState>) = match &mut event {
+                    Event::Sample(sample) => (&mut sample.stack, None),
+                    Event::Wait(wait) => (&mut wait.stack, Some(wait.state)),
+                    _ => unreachable!("only samples and waits have stacks"),
+                };
+                *stack = raw.name(state);
+                self.push(&event);
+            }
+            Item::Response(response) => self.respond(response),
+            Item::Message(kind, text) => {
+                let text = text();
+                self.respond(Response::Message(text.clone()));
+                if let Some(kind) = kind.map(str::to_owned) {
+                    self.push(&Event::Record(Kind::Note(Note { kind, text })));
+                }
+            }
+            Item::Finish(mut finished, time_ns, cause) => {
+                finished.message = cause.map(|cause| cause()).unwrap_or_default();
+                self.push(&Event::Record(Kind::End(End {
+                    reason: finished.reason.clone(),
+                    message: finished.message.clone(),
+                    time_ns,
+                })));
+                self.flush();
+                self.respond(Response::Finished(finished));
+            }
+        }
+    }
+
+    fn push(&mut self, event: &Event) {
+        self.encoder.push(event);
+        if self.encoder.is_full() {
+            self.flush();
+        }
+    }
+
+    fn flush(&mut self) {
+        let bytes = self.encoder.flush();
+        if !bytes.is_empty() {
+            self.respond(Response::Chunk(bytes));
+        }
+    }
+
+    fn respond(&self, response: Response) {
+        // If the client has gone, the engine notices and ends the session.
+        let kind = Some(response);
+        let _ = self
+            .client
+            .blocking_send(Ok(proto::RecordResponse { kind }));
+    }
+}

@@ -1,0 +1,139 @@
+//! A request to record, checked and with its defaults filled in.
+
+use std::path::{Path, PathBuf};
+
+use crate::SECOND;
+use crate::api::proto::{self, amount::Unit};
+use crate::schedule::{Amount, Schedule};
+use crate::steps::Marker;
+
+const DEFAULT_HZ: u32 = 499;
+const WHOLE_MACHINE_HZ: u32 = 19;
+const HIGHEST_HZ: u32 = 10_000;
+const DEFAULT_STEP_TIMEOUT_NS: u64 = 120 * SECOND;
+const SHORTEST_PHASE_NS: u64 = SECOND / 1000;
+
+pub(crate) enum Scope {
+    /// In the caller's PID namespace.
+    Pids(Vec<u32>),
+    Launch {
+        pid: u32,
+        programs: Vec<PathBuf>,
+    },
+    Cgroup(PathBuf),
+    All,
+}
+
+pub(crate) struct Plan {
+    pub scope: Scope,
+    pub follows_children: bool,
+    pub ranks: Vec<u32>,
+    pub frequency_hz: u32,
+    pub duration_ns: u64,
+    pub schedule: Schedule,
+    pub marker: Marker,
+    pub step_every: u64,
+    pub step_timeout_ns: u64,
+    pub worker_name: String,
+}
+
+impl Plan {
+    /// An error is the caller's bad usage.
+    pub fn new(request: proto::RecordRequest) -> Result<Self, String> {
+        let scopes = [
+            (!request.pids.is_empty()).then_some(Scope::Pids(request.pids)),
+            request.launch.map(|launch| Scope::Launch {
+                pid: launch.pid,
+                programs: launch
+                    .programs
+                    .into_iter()
+                    .take(64)
+                    .map(PathBuf::from)
+                    .collect(),
+            }),
+            (!request.cgroup.is_empty()).then(|| Scope::Cgroup(request.cgroup.into())),
+            request.all.then_some(Scope::All),
+        ];
+        let mut scopes = scopes.into_iter().flatten();
+        let (Some(scope), None) = (scopes.next(), scopes.next()) else {
+            return Err("name one thing to record: processes, a command, a cgroup or all".into());
+        };
+        Ok(Self {
+            frequency_hz: match (request.frequency_hz, &scope) {
+                (0, Scope::All) => WHOLE_MACHINE_HZ,
+                (0, _) => DEFAULT_HZ,
+                (hz @ ..=HIGHEST_HZ, _) => hz,
+                (hz, _) => {
+                    return Err(format!(
+                        "--frequency {hz} is over the limit of {HIGHEST_HZ}"
+                    ));
+                }
+            },
+            scope,
+            follows_children: !request.no_children,
+            ranks: request.ranks,
+            duration_ns: or_default(request.duration_ns, u64::MAX),
+            schedule: request.schedule.map_or(Ok(Schedule::KEEP_ALL), schedule)?,
+            marker: match request.step_on.as_str() {
+                "" => Marker::Auto,
+                marker => marker.parse()?,
+            },
+            step_every: request.step_every.max(1).into(),
+            step_timeout_ns: or_default(request.step_timeout_ns, DEFAULT_STEP_TIMEOUT_NS),
+            worker_name: request.worker_name,
+        })
+    }
+
+    pub fn period_ns(&self) -> u64 {
+        SECOND / u64::from(self.frequency_hz)
+    }
+
+    pub fn is_launch(&self) -> bool {
+        matches!(self.scope, Scope::Launch { .. })
+    }
+
+    /// Whether it covers whatever is in some part of the machine, rather than a job.
+    pub fn is_broad(&self) -> bool {
+        matches!(self.scope, Scope::Cgroup(_) | Scope::All)
+    }
+}
+
+fn or_default(value: u64, default: u64) -> u64 {
+    if value == 0 { default } else { value }
+}
+
+fn schedule(request: proto::Schedule) -> Result<Schedule, String> {
+    let amount = |given: Option<proto::Amount>, absent| match given.and_then(|given| given.unit) {
+        Some(Unit::Steps(steps)) => Ok(Amount::Steps(steps)),
+        Some(Unit::Ns(1..SHORTEST_PHASE_NS)) => Err("a timed phase must last at least 1ms"),
+        Some(Unit::Ns(ns)) => Ok(Amount::Ns(ns)),
+        None => Ok(absent),
+    };
+    let schedule = Schedule {
+        skip_first: amount(request.skip_first, Amount::NONE)?,
+        wait: amount(request.wait, Amount::NONE)?,
+        warmup: amount(request.warmup, Amount::NONE)?,
+        active: amount(request.active, Amount::Endless)?,
+        repeat: request.repeat,
+        skip_first_wait: request.skip_first_wait,
+    };
+    if schedule.active.is_zero() {
+        return Err("--active 0 would keep nothing; give at least one step, or a time".into());
+    }
+    if schedule.active == Amount::Endless && schedule.repeat != 1 {
+        return Err("--repeat needs --active, to say how long each cycle is".into());
+    }
+    Ok(schedule)
+}
+
+/// The directory of a cgroup that is named by it, or as /proc/PID/cgroup names it.
+pub(crate) fn cgroup_directory(name: &Path) -> Option<PathBuf> {
+    const MOUNTS: [&str; 4] = ["", "unified", "cpu", "systemd"];
+    let relative = name.strip_prefix("/").unwrap_or(name);
+    let mounted = MOUNTS.map(|mount| Path::new("/sys/fs/cgroup").join(mount).join(relative));
+    let mut candidates = [name.to_owned()]
+        .into_iter()
+        .filter(|_| name.is_absolute())
+        .chain(mounted);
+    candidates.find(|directory| directory.join("cgroup.procs").is_file())
+}

@@ -1,0 +1,49 @@
+//! The spans of time in which events are kept, for events that come late or last long.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use profd_trace::model::Place;
+
+/// Minutes of even very short steps, which is far later than any record comes.
+const CAPACITY: usize = 100_000;
+
+#[derive(Default)]
+pub(super) struct Timeline {
+    /// In order. The last may reach to the end of time.
+    spans: VecDeque<(Range<u64>, Place)>,
+}
+
+impl Timeline {
+    /// From `time_ns` on, events have this place or, with none, are dropped.
+    pub fn set(&mut self, time_ns: u64, place: Option<Place>) {
+        if let Some((span, _)) = self.spans.back_mut() {
+            span.end = span.end.min(time_ns);
+        }
+        if let Some(place) = place {
+            if self.spans.len() == CAPACITY {
+                self.spans.pop_front();
+            }
+            self.spans.push_back((time_ns..u64::MAX, place));
+        }
+    }
+
+    /// The start and place of the span that has not ended.
+    pub fn open(&self) -> Option<(u64, Place)> {
+        let (span, place) = self.spans.back()?;
+        (span.end == u64::MAX).then_some((span.start, *place))
+    }
+
+    /// The parts of `range` that are kept.
+    pub fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, Place)> {
+        let first = self
+            .spans
+            .partition_point(|(span, _)| span.end <= range.start);
+        (self.spans.range(first..))
+            .take_while(move |(span, _)| span.start < range.end)
+            .map(move |(span, place)| {
+                (span.start.max(range.start)..span.end.min(range.end), *place)
+            })
+            .filter(|(piece, _)| !piece.is_empty())
+    }
+}

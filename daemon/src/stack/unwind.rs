@@ -1,0 +1,174 @@
+//! Joins a thread's native, Python and kernel frames into one stack.
+
+use std::sync::Arc;
+
+use profd_ebpf::Stack;
+use profd_trace::model::Outcome;
+use profd_unwind::Memory;
+use profd_unwind::native::{self, Failure, Rule};
+use profd_unwind::python::{self, Woven};
+
+use super::{Codes, RawFrame, RawStack};
+use crate::process::{Backing, LiveMemory, Process};
+
+const TRUNCATED: RawFrame = RawFrame::Remark("[truncated]");
+
+/// A process's code, for the unwinder.
+struct ProcessCode<'a> {
+    process: &'a Process,
+    live: LiveMemory,
+}
+
+impl Memory for ProcessCode<'_> {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
+        match self.process.image.space.find(address) {
+            Some(Backing::Module { module, bias }) => {
+                module.read(address.wrapping_sub(*bias), buffer)
+            }
+            // Reading it through the process would wait for the same file system.
+            Some(Backing::Unreadable { .. }) => 0,
+            Some(Backing::Generated) | None => self.live.read(address, buffer),
+        }
+    }
+}
+
+impl native::Code for ProcessCode<'_> {
+    fn is_executable(&self, address: u64) -> bool {
+        self.process.image.space.find(address).is_some()
+    }
+
+    fn rule(&self, address: u64) -> Option<Arc<Rule>> {
+        let (module, address) = self.process.image.space.module_at(address)?;
+        module.rule(address)
+    }
+
+    fn traced_rule(&self, address: u64) -> Option<Arc<Rule>> {
+        let trace = || native::trace_rule(self, address).map(Arc::new);
+        match self.process.image.space.module_at(address) {
+            Some((module, address)) => module.traced_rule(address),
+            None => self.process.generated_rules.get(address, trace),
+        }
+    }
+}
+
+pub(crate) fn unwind(process: &Process, codes: &mut Codes, tid: u32, stack: &Stack) -> RawStack {
+    // During an exec the registers are the old program's, and the memory the new one's.
+    let Some(registers) = stack.registers.filter(|_| !process.is_execing) else {
+        return RawStack::new(Vec::new(), stack.kernel.clone());
+    };
+    let code = ProcessCode {
+        process,
+        live: LiveMemory(tid),
+    };
+    let walk = native::walk(&code, &stack.copy, registers, stack.initial_sp);
+    let python = process.python();
+    let is_evaluator = |address| {
+        let found = process.image.space.module_at(address);
+        found.is_some_and(|(module, address)| {
+            let mut parts = module.python.iter().flat_map(|python| &python.evaluator);
+            parts.any(|part| part.contains(&address))
+        })
+    };
+    let minor = python.as_ref().map_or(0, |(python, _)| python.minor);
+    let woven = python::weave(&walk.frames, &stack.python, minor, is_evaluator);
+
+    let mut frames: Vec<RawFrame> = (woven.iter())
+        .filter_map(|woven| match *woven {
+            Woven::Native(index) => Some(native_frame(process, walk.frames[index].address)),
+            Woven::Python(index) => python_frame(codes, &stack.python.frames[index]),
+            Woven::Gap => Some(TRUNCATED),
+        })
+        .collect();
+    let mut cause = woven
+        .contains(&Woven::Gap)
+        .then_some("stacks_truncated_python_chain");
+    if let Some(start) = greenlet_start(&frames) {
+        frames.truncate(start);
+        frames.push(RawFrame::Remark("[greenlet]"));
+    } else if let Some(failure) = walk.failure {
+        frames.push(TRUNCATED);
+        cause = Some(match failure {
+            Failure::StackEnded => "stacks_truncated_stack_not_copied",
+            Failure::NoCaller => "stacks_truncated_no_caller_found",
+            Failure::TooDeep => "stacks_truncated_too_deep",
+        });
+    }
+    frames.reverse();
+
+    // The lock is the only thing inside `_PyRuntime` on which a futex waits.
+    let futex = registers.first_argument();
+    RawStack {
+        outcome: match (cause, walk.recovered) {
+            (Some(_), _) => Outcome::Truncated,
+            (None, true) => Outcome::Recovered,
+            (None, false) => Outcome::Complete,
+        },
+        cause,
+        wants_gil: python
+            .zip(futex)
+            .is_some_and(|((_, runtime), at)| runtime.contains(&at)),
+        ..RawStack::new(frames, stack.kernel.clone())
+    }
+}
+
+fn native_frame(process: &Process, address: u64) -> RawFrame {
+    match process.image.space.find(address) {
+        Some(Backing::Module { module, bias }) => RawFrame::Native {
+            module: Arc::clone(module),
+            address: address.wrapping_sub(*bias),
+        },
+        Some(Backing::Unreadable { path, base }) => RawFrame::Unreadable {
+            path: Arc::clone(path),
+            offset: address.wrapping_sub(*base),
+        },
+        Some(Backing::Generated) => RawFrame::Generated {
+            names: Arc::clone(&process.perf_map),
+            address,
+        },
+        None => RawFrame::Remark("[unknown]"),
+    }
+}
+
+fn python_frame(codes: &mut Codes, frame: &python::Frame) -> Option<RawFrame> {
+    let Some(code) = codes.get(frame.code) else {
+        return Some(RawFrame::Remark("[unknown]"));
+    };
+    let offset = i32::try_from(frame.offset).unwrap_or(-1);
+    (!code.is_trampoline()).then_some(RawFrame::Python { code, offset })
+}
+
+/// A greenlet's stack starts under whichever caller first switched to it, and that memory has
+/// since been reused. So nothing above its outermost Python frame's start is its caller.
+/// `frames` go from the leaf to the root.
+fn greenlet_start(frames: &[RawFrame]) -> Option<usize> {
+    let outermost = frames
+        .iter()
+        .rposition(|frame| matches!(frame, RawFrame::Python { .. }))?;
+    let is_greenlet =
+        |frame| matches!(frame, &RawFrame::Native { ref module, .. } if module.is_greenlet);
+    Some(outermost + frames[outermost..].iter().position(is_greenlet)?)
+}
+
+/// Fills in the memory and Python frames of a thread that is asleep.
+pub(crate) fn read_sleeping(process: &Process, codes: &mut Codes, tid: u32, stack: &mut Stack) {
+    const PAGE: u64 = 4096;
+    let live = LiveMemory(tid);
+    let span = stack.span().unwrap_or_default();
+    let mut page = [0; PAGE as usize];
+    for address in (span.start & !(PAGE - 1)..span.end).step_by(page.len()) {
+        if live.read(address, &mut page) == page.len() {
+            stack.copy.add(address, &page);
+        }
+    }
+    if let Some((python, runtime)) = process.python()
+        && let Some(layout) = &python.layout
+    {
+        stack.python = python::walk(&live, layout, runtime.start, stack.thread_pointer);
+        // The ids that the kernel makes are odd, so an address can serve as one.
+        for frame in stack.python.frames.iter().filter(|frame| frame.code != 0) {
+            if let Some(code) = python::Code::read(&live, layout, frame.code) {
+                codes.insert(frame.code, code);
+            }
+        }
+    }
+}

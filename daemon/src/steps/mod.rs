@@ -1,0 +1,74 @@
+//! Step markers: what `--step-on` means, and the probes that watch for it.
+
+mod labels;
+mod prober;
+mod pytorch;
+mod symbol;
+
+use std::fmt;
+use std::str::FromStr;
+
+pub(crate) use labels::{Labels, OpenLabel};
+pub(crate) use prober::{ProbeId, Probed, Prober, Role, Search};
+pub(crate) use symbol::{SymbolPattern, near_matches};
+use wildmatch::WildMatch;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Marker {
+    /// The return of a PyTorch optimizer's outermost `step()`.
+    Auto,
+    /// The opening of a `record_function` range.
+    Label(WildMatch),
+    /// The entry of a native function.
+    Symbol(SymbolPattern),
+}
+
+impl Marker {
+    /// Whether it ends a step, rather than starts one.
+    pub fn closes_step(&self) -> bool {
+        matches!(self, Self::Auto)
+    }
+}
+
+impl FromStr for Marker {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_once(':') {
+            None if text == "auto" => Ok(Self::Auto),
+            Some(("label", glob)) if !glob.is_empty() => Ok(Self::Label(WildMatch::new(glob))),
+            Some(("symbol", glob)) if !glob.is_empty() => {
+                Ok(Self::Symbol(SymbolPattern::new(glob)))
+            }
+            _ => Err(format!(
+                "{text:?} is not a marker that this version knows; use auto, label:GLOB or symbol:GLOB"
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Marker {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => out.write_str("auto"),
+            Self::Label(glob) => write!(out, "label:{glob}"),
+            Self::Symbol(pattern) => write!(out, "symbol:{pattern}"),
+        }
+    }
+}
+
+/// Up to five of `names`, those most like `pattern` first.
+pub(crate) fn most_alike(pattern: &str, names: impl Iterator<Item = String>) -> Vec<String> {
+    let pattern = pattern.replace(['*', '?'], "").to_lowercase();
+    let mut scored: Vec<_> = names
+        .map(|name| {
+            (
+                strsim::normalized_damerau_levenshtein(&pattern, &name.to_lowercase()),
+                name,
+            )
+        })
+        .collect();
+    scored.sort_by(|a, b| b.0.total_cmp(&a.0).then_with(|| a.1.cmp(&b.1)));
+    scored.dedup();
+    scored.into_iter().take(5).map(|(_, name)| name).collect()
+}

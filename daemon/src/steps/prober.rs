@@ -1,0 +1,230 @@
+//! Searches files for a session's marker and probes them. Both are slow, so it has a thread.
+
+use std::collections::HashMap;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use profd_ebpf::{Probe, ProbeKind, Probes};
+
+use super::{Marker, SymbolPattern, pytorch};
+use crate::binary::{Module, Table};
+
+/// Each probe takes the kernel about a tenth of a second to remove.
+const MOST_PROBES: usize = 32;
+/// The dynamic loader calls this once it has mapped libraries, before their code runs.
+const LOADER_HOOK: &str = "_dl_debug_state";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Function,
+    LabelEnter,
+    LabelExit,
+    Hold,
+}
+
+/// What a probe's events carry, so that they can be understood before its placing is reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ProbeId(pub u64);
+
+impl ProbeId {
+    const SESSION_BITS: u32 = 24;
+    const MODULE_BITS: u32 = 36;
+
+    fn new(session: u64, module: u64, role: Role) -> Self {
+        let session = session % (1 << Self::SESSION_BITS);
+        let module = module % (1 << Self::MODULE_BITS);
+        Self((module << Self::SESSION_BITS | session) << 2 | role as u64)
+    }
+
+    pub fn role(self) -> Role {
+        [
+            Role::Function,
+            Role::LabelEnter,
+            Role::LabelExit,
+            Role::Hold,
+        ][self.0 as usize & 3]
+    }
+
+    pub fn is_of(self, session: u64, module: u64) -> bool {
+        self == Self::new(session, module, self.role())
+    }
+}
+
+pub(crate) struct Search {
+    pub session: u64,
+    pub module: Arc<Module>,
+    /// None to look only for the dynamic loader.
+    pub marker: Option<Marker>,
+    pub holds_loads: bool,
+}
+
+/// The marker was found in a module, and probed unless there is a problem.
+pub(crate) struct Probed {
+    pub session: u64,
+    pub module: u64,
+    pub problem: Option<String>,
+}
+
+enum Request {
+    Search(Search),
+    Release(u64),
+    Call(Box<dyn FnOnce() + Send>),
+}
+
+/// Dropping it waits until all probes are gone.
+pub(crate) struct Prober {
+    requests: Option<mpsc::Sender<Request>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Prober {
+    pub fn start(
+        probes: Probes,
+        report: impl Fn(Probed) + Send + 'static,
+    ) -> std::io::Result<Self> {
+        let (requests, queue) = mpsc::channel();
+        let thread = thread::Builder::new().name("prober".into());
+        Ok(Self {
+            requests: Some(requests),
+            thread: Some(thread.spawn(move || serve(&probes, &queue, &report))?),
+        })
+    }
+
+    pub fn search(&self, search: Search) {
+        self.send(Request::Search(search));
+    }
+
+    /// Removes a session's probes.
+    pub fn release(&self, session: u64) {
+        self.send(Request::Release(session));
+    }
+
+    /// Calls `then` once all that has been asked for so far is done.
+    pub fn when_idle(&self, then: impl FnOnce() + Send + 'static) {
+        self.send(Request::Call(Box::new(then)));
+    }
+
+    fn send(&self, request: Request) {
+        let sent = self
+            .requests
+            .as_ref()
+            .map(|requests| requests.send(request));
+        assert!(matches!(sent, Some(Ok(()))), "the prober's thread has died");
+    }
+}
+
+impl Drop for Prober {
+    fn drop(&mut self) {
+        self.requests = None;
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// A session's probes. Keeping their modules open keeps the modules' ids, so that a file that is
+/// unmapped and mapped again is not probed twice.
+#[derive(Default)]
+struct Placed {
+    probes: Vec<(Probe, Arc<Module>, Role)>,
+}
+
+fn serve(probes: &Probes, queue: &mpsc::Receiver<Request>, report: &dyn Fn(Probed)) {
+    thread::scope(|scope| {
+        let mut sessions: HashMap<u64, Placed> = HashMap::new();
+        // The kernel waits for a grace period after each removal, and can wait for many at once.
+        let remove = |placed: Placed| {
+            for probe in placed.probes {
+                let _ = thread::Builder::new().spawn_scoped(scope, move || drop(probe));
+            }
+        };
+        for request in queue {
+            match request {
+                Request::Search(search) => {
+                    let placed = sessions.entry(search.session).or_default();
+                    placed.search(probes, &search).into_iter().for_each(report);
+                }
+                Request::Release(session) => sessions.remove(&session).into_iter().for_each(remove),
+                Request::Call(call) => call(),
+            }
+        }
+        sessions.into_values().for_each(remove);
+    });
+}
+
+impl Placed {
+    fn search(&mut self, probes: &Probes, search: &Search) -> Option<Probed> {
+        let module = &search.module;
+        let is_held =
+            |(_, held, role): &(_, Arc<Module>, Role)| held.id == module.id && *role == Role::Hold;
+        if search.holds_loads && probes.can_hold() && !self.probes.iter().any(is_held) {
+            for address in SymbolPattern::new(LOADER_HOOK).find_in(module, &[Table::Dynamic]) {
+                if let Err(problem) = self.attach(probes, search, address, Role::Hold) {
+                    tracing::warn!(
+                        "calls made just after a library loads may be missed: {problem}"
+                    );
+                }
+            }
+        }
+        let sites = match search.marker.as_ref()? {
+            Marker::Auto | Marker::Label(_) => pytorch::sites(module),
+            Marker::Symbol(pattern) => self.function_sites(pattern, module),
+        };
+        if sites.as_ref().is_ok_and(Vec::is_empty) {
+            return None;
+        }
+        let attached = sites.and_then(|sites| {
+            let mut sites = sites.into_iter();
+            sites.try_for_each(|(address, role)| self.attach(probes, search, address, role))
+        });
+        Some(Probed {
+            session: search.session,
+            module: module.id,
+            problem: attached.err(),
+        })
+    }
+
+    fn function_sites(
+        &self,
+        pattern: &SymbolPattern,
+        module: &Module,
+    ) -> Result<Vec<(u64, Role)>, String> {
+        let addresses = pattern.find_in(module, &[Table::Full, Table::Dynamic]);
+        let placed = self
+            .probes
+            .iter()
+            .filter(|(.., role)| *role == Role::Function);
+        let total = addresses.len() + placed.count();
+        if total > MOST_PROBES {
+            return Err(format!(
+                "symbol:{pattern} matches {total} functions, counting those in {}, and a marker \
+                 may match at most {MOST_PROBES}; name the one that is called once a step",
+                module.path
+            ));
+        }
+        Ok(addresses
+            .into_iter()
+            .map(|address| (address, Role::Function))
+            .collect())
+    }
+
+    fn attach(
+        &mut self,
+        probes: &Probes,
+        search: &Search,
+        address: u64,
+        role: Role,
+    ) -> Result<(), String> {
+        let module = &search.module;
+        let (file, offset) = (module.descriptor().zip(module.file_offset(address)))
+            .ok_or_else(|| format!("the marker is in {}, where no probe can go", module.path))?;
+        let kind = match role {
+            Role::Function | Role::LabelExit => ProbeKind::Plain,
+            Role::LabelEnter => ProbeKind::Label,
+            Role::Hold => ProbeKind::Hold,
+        };
+        let id = ProbeId::new(search.session, module.id, role);
+        let probe = probes.attach(file, offset, kind, id.0);
+        let probe = probe.map_err(|error| format!("in {}: {error}", module.path))?;
+        self.probes.push((probe, Arc::clone(module), role));
+        Ok(())
+    }
+}

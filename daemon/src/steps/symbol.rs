@@ -1,0 +1,140 @@
+//! Finds the native functions that a `symbol:` pattern names.
+
+use std::fmt;
+use std::sync::Arc;
+
+use wildmatch::WildMatch;
+
+use crate::binary::{Module, Table, demangle, demangle_with_arguments};
+
+/// Words of a demangled name that its mangled form spells in code.
+const ABBREVIATED: &str = "std allocator basic_string string basic_istream istream basic_ostream \
+    ostream basic_iostream iostream char_traits operator new delete anonymous namespace lambda \
+    closure const volatile void bool char short int long float double signed unsigned wchar_t";
+
+#[derive(Clone, Debug)]
+pub(crate) struct SymbolPattern {
+    glob: WildMatch,
+    /// A word that every matching symbol holds as it is, so only those need demangling.
+    keyword: String,
+}
+
+fn words(text: &str) -> impl DoubleEndedIterator<Item = &str> {
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    words.filter(|word| !word.is_empty())
+}
+
+impl SymbolPattern {
+    pub fn new(glob: &str) -> Self {
+        let is_spelt_out = |word: &&str| !ABBREVIATED.split(' ').any(|short| short.contains(word));
+        let keyword = words(glob)
+            .filter(is_spelt_out)
+            .max_by_key(|word| word.len());
+        Self {
+            glob: WildMatch::new(glob),
+            keyword: keyword.unwrap_or_default().to_owned(),
+        }
+    }
+
+    /// The entry points of the functions that match, each once.
+    pub(super) fn find_in(&self, module: &Module, tables: &[Table]) -> Vec<u64> {
+        let mut addresses: Vec<u64> = (tables.iter())
+            .flat_map(|table| module.search(*table, &self.keyword))
+            .filter(|(symbol, name)| symbol.is_code && self.matches(name))
+            .map(|(symbol, _)| symbol.address)
+            .collect();
+        addresses.sort_unstable();
+        addresses.dedup();
+        addresses
+    }
+
+    fn matches(&self, symbol: &str) -> bool {
+        // These are reached from inside the function, so they would count its calls twice.
+        let is_fragment = symbol.contains(".cold") || symbol.contains(".part.");
+        let symbol = symbol.split('@').next().unwrap_or(symbol);
+        !is_fragment
+            && (self.glob.matches(symbol)
+                || self.glob.matches(&demangle(symbol))
+                || demangle_with_arguments(symbol).is_some_and(|name| self.glob.matches(&name)))
+    }
+}
+
+impl fmt::Display for SymbolPattern {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.glob.fmt(out)
+    }
+}
+
+/// The functions whose names are most like the pattern's last word.
+pub(crate) fn near_matches(pattern: &SymbolPattern, modules: &[Arc<Module>]) -> Vec<String> {
+    const LONGEST_SUGGESTION: usize = 200;
+    let text = pattern.to_string();
+    let name = text.split('(').next().unwrap_or_default();
+    let Some(wanted) = words(name).next_back().map(str::to_ascii_lowercase) else {
+        return Vec::new();
+    };
+    let most_edits = (wanted.len() / 3).max(1);
+    let is_near = |word: &str| {
+        let word = word.to_ascii_lowercase();
+        word.contains(&wanted)
+            || word.len().abs_diff(wanted.len()) <= most_edits
+                && strsim::osa_distance(&word, &wanted) <= most_edits
+    };
+    let has_near_word = |symbol: &[u8]| {
+        let symbol = str::from_utf8(symbol).unwrap_or_default();
+        symbol.len() <= LONGEST_SUGGESTION && identifiers(symbol).into_iter().any(is_near)
+    };
+    let tables = modules.iter().flat_map(|module| {
+        [Table::Full, Table::Dynamic].map(|table| module.filter(table, has_near_word))
+    });
+    let functions = tables.flatten().filter(|(symbol, _)| symbol.is_code);
+    let names = functions.map(|(_, name)| demangle(&name));
+    super::most_alike(name, names.filter(|name| name.len() <= LONGEST_SUGGESTION))
+}
+
+/// The names inside a symbol. A mangled one gives each after its length.
+fn identifiers(symbol: &str) -> Vec<&str> {
+    if !symbol.starts_with("_Z") && !symbol.starts_with("_R") {
+        return words(symbol).collect();
+    }
+    let mut found = Vec::new();
+    let mut rest = symbol;
+    while let Some(start) = rest.find(|c: char| c.is_ascii_digit()) {
+        let after = rest[start..].trim_start_matches(|c: char| c.is_ascii_digit());
+        let length = rest[start..rest.len() - after.len()].parse().unwrap_or(0);
+        let (identifier, tail) = after.split_at_checked(length).unwrap_or(("", after));
+        found.push(identifier);
+        rest = tail;
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_matches_either_spelling_but_only_a_whole_name() {
+        const STEP: &str = "_ZN5model7Trainer4stepEi";
+        for (glob, symbol, expected) in [
+            ("model::Trainer::step", STEP, true),
+            ("model::Trainer::step(int)", STEP, true),
+            ("*::step", STEP, true),
+            (STEP, STEP, true),
+            ("step", STEP, false),
+            (
+                "model::Trainer::step",
+                "_ZN5model7Trainer4stepEi.cold",
+                false,
+            ),
+            ("step", "step_all", false),
+            ("step", "step.constprop.0", true),
+            ("std::terminate", "_ZSt9terminatev", true),
+            ("operator new", "_Znwm", true),
+        ] {
+            let pattern = SymbolPattern::new(glob);
+            let found = symbol.contains(&pattern.keyword) && pattern.matches(symbol);
+            assert_eq!(found, expected, "{glob} on {symbol}");
+        }
+    }
+}
