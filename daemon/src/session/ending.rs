@@ -188,7 +188,7 @@ impl Session {
             _ if self.plan.schedule.counts_steps() && !has_stepped => {
                 let cause = self.why_no_boundary();
                 (
-                    Outcome::Empty,
+                    Outcome::NoBoundary,
                     Some(Box::new(|| {
                         format!("no step boundary was seen: {}", cause())
                     })),

@@ -72,7 +72,9 @@ impl Session {
             return;
         }
         match event {
-            LinkEvent::Connected => drop(self.gpu.connected_ns.insert(serial, now_ns)),
+            LinkEvent::Connected => {
+                self.gpu.connected_ns.insert(serial, now_ns);
+            }
             LinkEvent::Started { time_ns } => {
                 // A process that starts CUDA inside a window has had no work to miss.
                 let window_ns = self.running.as_ref().and_then(|r| r.cut.window_start());
@@ -82,7 +84,7 @@ impl Session {
                 }
             }
             LinkEvent::Records { calls, operations } => {
-                drop(self.keep_gpu(serial, calls, operations))
+                self.keep_gpu(serial, calls, operations);
             }
             LinkEvent::Count { counter, increase } => self.count(counter, *increase),
             LinkEvent::Problem { kind, text } => self.note(kind, || text.clone()),

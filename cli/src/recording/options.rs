@@ -1,0 +1,175 @@
+//! The options that `record` and `run` share.
+
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+use profd::api::proto::{Amount, RecordRequest, Schedule, amount::Unit};
+
+use crate::export::Format;
+use crate::report::usage_error;
+
+const SCHEDULE: &str = "Schedule (each N is a count of steps, such as 6, or a time, such as 2s)";
+const HIGHEST_RANK: u32 = 1 << 20;
+
+#[derive(Args)]
+pub struct Options {
+    /// Where the results go; %h, %p and %q{VAR} stand for the host, the pid and a variable
+    /// [default: profd-<command>-<time>]
+    #[arg(short, long, value_name = "DIR")]
+    pub(super) output: Option<String>,
+    /// Replace the results that DIR holds
+    #[arg(long)]
+    pub(super) force: bool,
+    /// The exports to write beside the capture
+    #[arg(
+        long,
+        value_name = "F",
+        value_enum,
+        value_delimiter = ',',
+        default_value = "perfetto"
+    )]
+    pub(super) format: Vec<Format>,
+    /// The longest time to record, such as 500ms or 2m
+    #[arg(short, long, value_name = "T", value_parser = positive_time)]
+    duration: Option<u64>,
+    /// Samples per CPU-second [default: 499; 19 for --all]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = value_parser!(u32).range(1..))]
+    frequency: Option<u32>,
+    /// Leave out descendants, present and future
+    #[arg(long)]
+    no_children: bool,
+    /// Record only these ranks, such as 0,4-7
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = rank_range)]
+    ranks: Vec<(u32, u32)>,
+    /// The name to use for this host in file names
+    #[arg(long, value_name = "NAME")]
+    worker_name: Option<String>,
+
+    /// Ignore this much before the first cycle
+    #[arg(long, value_name = "N", value_parser = amount, help_heading = SCHEDULE)]
+    skip_first: Option<Amount>,
+    /// Watch only the marker for this long, at the start of each cycle
+    #[arg(long, value_name = "N", value_parser = amount, help_heading = SCHEDULE)]
+    wait: Option<Amount>,
+    /// Then collect for this long, but keep nothing
+    #[arg(long, value_name = "N", value_parser = amount, help_heading = SCHEDULE)]
+    warmup: Option<Amount>,
+    /// Then keep this much
+    #[arg(long, value_name = "N", value_parser = amount, help_heading = SCHEDULE)]
+    active: Option<Amount>,
+    /// How many cycles; 0 goes on until stopped
+    #[arg(long, value_name = "CYCLES", default_value_t = 1, help_heading = SCHEDULE)]
+    repeat: u32,
+    /// Leave out the first cycle's wait
+    #[arg(long, help_heading = SCHEDULE)]
+    skip_first_wait: bool,
+    /// What marks a step: auto, label:GLOB or symbol:GLOB
+    #[arg(long, value_name = "MARKER", default_value = "auto", help_heading = SCHEDULE)]
+    step_on: String,
+    /// How many markers make one step
+    #[arg(long, value_name = "MARKERS", default_value_t = 1, value_parser = value_parser!(u32).range(1..), help_heading = SCHEDULE)]
+    step_every: u32,
+    /// Give up when no boundary comes for this long
+    #[arg(long, value_name = "T", default_value = "2m", value_parser = positive_time, help_heading = SCHEDULE)]
+    step_timeout: u64,
+}
+
+impl Options {
+    /// Adds these options to a request that names its target.
+    pub fn request(&self, target: RecordRequest) -> anyhow::Result<RecordRequest> {
+        let request = RecordRequest {
+            no_children: self.no_children,
+            ranks: self
+                .ranks
+                .iter()
+                .flat_map(|&(first, last)| first..=last)
+                .collect(),
+            frequency_hz: self.frequency.unwrap_or(0),
+            duration_ns: self.duration.unwrap_or(0),
+            schedule: Some(Schedule {
+                skip_first: self.skip_first,
+                wait: self.wait,
+                warmup: self.warmup,
+                active: self.active,
+                repeat: self.repeat,
+                skip_first_wait: self.skip_first_wait,
+            }),
+            step_on: self.step_on.clone(),
+            step_every: self.step_every,
+            step_timeout_ns: self.step_timeout,
+            worker_name: self.worker_name.clone().unwrap_or_default(),
+            ..target
+        };
+        profd::api::check(&request).map_err(|problem| usage_error(&problem))?;
+        if let Some(pattern) = &self.output {
+            super::results::expand(pattern, 0).map_err(|problem| usage_error(&problem))?;
+        }
+        Ok(request)
+    }
+}
+
+/// In nanoseconds. A bare number is seconds.
+fn time(text: &str) -> Result<u64, String> {
+    let length = match text.trim().parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text.trim()).ok(),
+    };
+    length
+        .and_then(|length| length.as_nanos().try_into().ok())
+        .ok_or_else(|| "give a time such as 500ms, 0.2s or 2m".into())
+}
+
+fn positive_time(text: &str) -> Result<u64, String> {
+    Some(time(text)?)
+        .filter(|&ns| ns > 0)
+        .ok_or_else(|| "the time must be more than zero".into())
+}
+
+fn amount(text: &str) -> Result<Amount, String> {
+    let unit = match text.trim().parse() {
+        Ok(steps) => Some(Unit::Steps(steps)),
+        // Without a unit, 1.5 could be steps or seconds.
+        Err(_) if text.trim().parse::<f64>().is_ok() => None,
+        Err(_) => time(text).ok().map(Unit::Ns),
+    };
+    unit.map(|unit| Amount { unit: Some(unit) })
+        .ok_or_else(|| "give a whole number of steps, such as 6, or a time, such as 2s".into())
+}
+
+fn rank_range(text: &str) -> Result<(u32, u32), String> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let range = first.trim().parse().ok().zip(last.trim().parse().ok());
+    range
+        .filter(|&(first, last)| first <= last && last < HIGHEST_RANK)
+        .ok_or_else(|| format!("give ranks under {HIGHEST_RANK} and ranges of them, such as 0,4-7"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_read_as_people_type_them() {
+        for (text, ms) in [
+            ("500ms", 500),
+            ("0.2s", 200),
+            ("2m", 120_000),
+            ("3", 3000),
+            ("1.5", 1500),
+            ("1m30s", 90_000),
+        ] {
+            assert_eq!(positive_time(text), Ok(ms * 1_000_000), "{text}");
+        }
+        for text in ["", "0", "-1", "nan", "inf", "1e30", "5 parsecs"] {
+            assert!(positive_time(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_bare_amount_is_steps() {
+        assert_eq!(amount("6").unwrap().unit, Some(Unit::Steps(6)));
+        assert_eq!(amount("6s").unwrap().unit, Some(Unit::Ns(6_000_000_000)));
+        assert!(amount("1.5").is_err());
+        assert!(amount("-2").is_err());
+    }
+}

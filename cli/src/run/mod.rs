@@ -1,0 +1,125 @@
+//! `profctl run`
+
+mod child;
+
+use std::ffi::{OsStr, OsString};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::Args;
+use profd::api::proto::{Launch, RecordRequest};
+use profd::gpu::SessionHold;
+
+use self::child::Child;
+use crate::recording::{self, Choice, Options, Subject, Verdict};
+use crate::say;
+
+const RECORDING_FAILED: u8 = 125;
+
+#[derive(Args)]
+pub struct RunArgs {
+    /// Exit with 125 if recording fails, and do not start COMMAND if it fails first
+    #[arg(long)]
+    strict: bool,
+    #[command(flatten)]
+    options: Options,
+    /// The command and its arguments
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: &RunArgs, engine: &Choice) -> anyhow::Result<ExitCode> {
+    let mut request = args.options.request(RecordRequest {
+        launch: Some(Launch::default()),
+        ..RecordRequest::default()
+    })?;
+    let (variables, hold) = match profd::gpu::environment(true) {
+        Ok(environment) => {
+            environment.messages.iter().for_each(say);
+            (environment.variables, environment.hold)
+        }
+        Err(error) => {
+            say(format_args!("GPU work cannot be recorded: {error:#}"));
+            if args.strict {
+                return Ok(RECORDING_FAILED.into());
+            }
+            (Vec::new(), None)
+        }
+    };
+    let mut child = Child::prepare(&args.command, variables)?;
+    request.launch = Some(Launch {
+        pid: child.pid(),
+        // Any word may be the real program, as in `taskset -c 0 ./train`.
+        programs: args
+            .command
+            .iter()
+            .filter_map(|word| program(word))
+            .collect(),
+    });
+
+    let verdict = record(args, engine, request, &mut child, hold).unwrap_or_else(|error| {
+        let next = if args.strict {
+            ""
+        } else {
+            ". The command runs unrecorded"
+        };
+        say(format_args!("{error:#}{next}"));
+        Verdict::Failed
+    });
+    let is_fatal = args.strict && matches!(verdict, Verdict::Failed | Verdict::NoBoundary);
+    if !is_fatal {
+        child.start();
+    }
+    let status = child.wait();
+    Ok(if is_fatal { RECORDING_FAILED } else { status }.into())
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn record(
+    args: &RunArgs,
+    engine: &Choice,
+    request: RecordRequest,
+    child: &mut Child,
+    hold: Option<SessionHold>,
+) -> anyhow::Result<Verdict> {
+    let name = Path::new(&args.command[0]).file_name().unwrap_or_default();
+    let subject = Subject {
+        name: name.to_string_lossy().into(),
+        pid: child.pid(),
+    };
+    let mut session = recording::start(engine, &args.options, &subject, request).await?;
+    // The terminal is COMMAND's too, so progress is not redrawn in place.
+    let ending = session
+        .follow(tokio_stream::pending(), || child.start(), false)
+        .await;
+    drop(hold);
+    if child.could_not_start() {
+        session.discard();
+        return Ok(Verdict::Empty);
+    }
+    Ok(session.conclude(ending, &args.options, |summary| {
+        let _ = std::io::stderr().write_all(summary.as_bytes());
+    }))
+}
+
+/// The executable file that a shell would find for this word.
+fn program(word: &OsStr) -> Option<String> {
+    let candidates: Vec<PathBuf> = match word.as_encoded_bytes().contains(&b'/') {
+        true => vec![word.into()],
+        false => std::env::split_paths(&std::env::var_os("PATH")?)
+            .map(|folder| folder.join(word))
+            .collect(),
+    };
+    let is_program = |path: &PathBuf| {
+        path.metadata()
+            .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    let path = candidates.into_iter().find(is_program)?;
+    path.canonicalize()
+        .ok()?
+        .into_os_string()
+        .into_string()
+        .ok()
+}
