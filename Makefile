@@ -1,0 +1,35 @@
+# `make demo` and `make test` install what they need, on Debian or Ubuntu with Rust.
+
+TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)/release
+export PROFD_TEST_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/profd-test
+
+# eBPF needs root. Cargo builds as the user, and only runs the tests through sudo.
+ifneq ($(shell id -u),0)
+export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER := sudo -E env PATH=$(subst $() ,?,$(PATH))
+endif
+
+.PHONY: build demo test setup lint
+
+build:
+	scripts/setup-system.sh build
+	cargo build --release --locked
+
+demo: build
+	scripts/setup-system.sh demo
+	python=$$(scripts/setup-torch.sh) && scripts/demo.sh "$$python" "$(TARGET)/profctl"
+
+test: setup build lint
+	cargo test --release --locked --workspace --no-fail-fast
+
+setup:
+	scripts/setup-system.sh test
+	scripts/setup-torch.sh >/dev/null
+	for script in tests/setup/*.sh; do "$$script" >/dev/null || exit; done
+
+lint: setup
+	cargo fmt --all --check
+	cargo clippy --release --locked --workspace --all-targets -- -D warnings
+	"$$(tests/setup/ruff.sh)" check .
+	shellcheck .ci/run $$(find scripts tests -name '*.sh')
+
+include $(wildcard tests/make/*.mk)

@@ -1,0 +1,187 @@
+//! A process that a test has started. It is killed, with its group, when the test is over.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::Pid;
+
+/// Only so that a hang fails its own test, with what was printed.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+struct Lines {
+    coming: Receiver<String>,
+    seen: String,
+}
+
+impl Lines {
+    fn of(pipe: impl Read + Send + 'static) -> Self {
+        let (sender, coming) = mpsc::channel();
+        std::thread::spawn(move || {
+            let mut lines = BufReader::new(pipe).split(b'\n').map_while(Result::ok);
+            lines.try_for_each(|line| sender.send(String::from_utf8_lossy(&line).into_owned()))
+        });
+        Self {
+            coming,
+            seen: String::new(),
+        }
+    }
+
+    fn next(&mut self) -> Option<String> {
+        let line = match self.coming.recv_timeout(PATIENCE) {
+            Err(RecvTimeoutError::Timeout) => {
+                panic!("a process hung after printing:\n{}", self.seen)
+            }
+            line => line.ok()?,
+        };
+        self.seen.extend([&line, "\n"]);
+        Some(line)
+    }
+
+    fn find(&mut self, text: &str) -> Option<String> {
+        std::iter::from_fn(|| self.next()).find(|line| line.contains(text))
+    }
+
+    fn all(&mut self) -> String {
+        while self.next().is_some() {}
+        self.seen.clone()
+    }
+}
+
+pub struct Job {
+    child: Child,
+    stdout: Lines,
+    stderr: Lines,
+    is_reaped: bool,
+}
+
+#[derive(Debug)]
+pub struct Finished {
+    /// None if a signal ended it.
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Job {
+    pub fn start(command: &mut Command) -> Self {
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let mut child = command
+            .process_group(0)
+            .spawn()
+            .unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        Self {
+            stdout: Lines::of(child.stdout.take().unwrap()),
+            stderr: Lines::of(child.stderr.take().unwrap()),
+            child,
+            is_reaped: false,
+        }
+    }
+
+    /// Starts a program, and waits until it prints `ready`.
+    pub fn ready(program: impl AsRef<std::ffi::OsStr>, arguments: &str) -> Self {
+        let mut job = Self::start(Command::new(program).args(arguments.split_whitespace()));
+        job.expect("ready");
+        job
+    }
+
+    pub fn run(command: &mut Command) -> Finished {
+        Self::start(command).finish()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// The next line of standard output that holds `text`.
+    pub fn expect(&mut self, text: &str) -> String {
+        let line = self.stdout.find(text);
+        line.unwrap_or_else(|| panic!("no {text:?} in:\n{}{}", self.stdout.seen, self.stderr.all()))
+    }
+
+    /// The same, of standard error.
+    pub fn expect_message(&mut self, text: &str) -> String {
+        let line = self.stderr.find(text);
+        line.unwrap_or_else(|| panic!("no {text:?} in:\n{}", self.stderr.seen))
+    }
+
+    /// Gives it the line on standard input that it waits for.
+    pub fn go(&mut self) {
+        writeln!(self.child.stdin.as_mut().unwrap()).unwrap();
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+    }
+
+    /// Closes its standard input, and waits for its end.
+    pub fn finish(mut self) -> Finished {
+        self.child.stdin = None;
+        let (stdout, stderr) = (self.stdout.all(), self.stderr.all());
+        let code = self.child.wait().unwrap().code();
+        self.is_reaped = true;
+        Finished {
+            code,
+            stdout,
+            stderr,
+        }
+    }
+
+    pub fn end(self, signal: Signal) -> Finished {
+        self.signal(signal);
+        self.finish()
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        if !self.is_reaped {
+            let _ = killpg(Pid::from_raw(self.pid() as i32), Signal::SIGKILL);
+            let _ = self.child.wait();
+        }
+    }
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn exited(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "{}{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        self.exited(0)
+    }
+
+    #[track_caller]
+    pub fn said(self, text: &str) -> Self {
+        assert!(
+            self.stderr.contains(text),
+            "no {text:?} in:\n{}",
+            self.stderr
+        );
+        self
+    }
+
+    /// The numbers on each line of standard output that starts with `word`.
+    pub fn logged(&self, word: &str) -> Vec<Vec<u64>> {
+        let lines = self
+            .stdout
+            .lines()
+            .filter_map(|line| line.strip_prefix(word));
+        lines
+            .map(|line| {
+                line.split_whitespace()
+                    .filter_map(|n| n.parse().ok())
+                    .collect()
+            })
+            .collect()
+    }
+}
