@@ -102,13 +102,15 @@ pub struct Wait {
     pub place: Place,
 }
 
-/// A span that the job labelled itself, as with `record_function`.
+/// A span that the job labelled itself, as with `record_function` or NVTX. An NVTX mark lasts 0 ns.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Range {
     pub thread: u32,
     pub start_ns: u64,
     pub end_ns: u64,
     pub name: Arc<str>,
+    /// The NVTX domain. Empty for the default one, and for a range that is not NVTX's.
+    pub domain: Arc<str>,
     pub place: Place,
 }
 
@@ -167,10 +169,28 @@ pub enum GpuWork {
         source: MemoryKind,
         destination: MemoryKind,
         bytes: u64,
+        /// The source and destination devices of a peer-to-peer copy.
+        peers: Option<[u32; 2]>,
     },
     Memset {
         bytes: u64,
     },
+}
+
+impl GpuWork {
+    /// Whether this is one of NCCL's kernels, which mostly wait for other ranks.
+    pub fn is_communication(&self) -> bool {
+        matches!(self, Self::Kernel { name, .. }
+            if name.trim_start_matches("void ").starts_with("nccl"))
+    }
+}
+
+/// The node of a CUDA graph that an operation ran for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GraphNode {
+    /// Never 0.
+    pub graph: u32,
+    pub node: u64,
 }
 
 /// A kernel, copy or memset. These arrive late and in any order.
@@ -184,7 +204,53 @@ pub struct GpuOp {
     pub end_ns: u64,
     pub correlation: u64,
     pub work: GpuWork,
+    pub graph: Option<GraphNode>,
+    /// The stack that launched it, or its graph. The leaf is the CUDA call. Empty if none was taken.
+    pub launch_stack: Stack,
     /// That of its launch or, with no launch record, of its start.
+    pub place: Place,
+}
+
+/// What a synchronising call waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum SyncKind {
+    /// The thread waits for all the work of a context.
+    Context,
+    /// The thread waits for a stream.
+    Stream,
+    /// The thread waits for a CUDA event.
+    Event,
+    /// The stream waits for a CUDA event, and the thread goes on.
+    StreamWaitsForEvent,
+    Unknown,
+}
+
+/// A synchronisation. It shares its correlation with the `ApiCall` that made it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Synchronization {
+    pub thread: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub kind: SyncKind,
+    pub context: u32,
+    pub stream: Option<u32>,
+    pub cuda_event: Option<u32>,
+    pub correlation: u64,
+    pub place: Place,
+}
+
+/// Memory that CUDA handed out or took back. These arrive in any order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allocation {
+    pub process: u32,
+    pub time_ns: u64,
+    pub is_release: bool,
+    pub device: u32,
+    pub memory: MemoryKind,
+    pub address: u64,
+    pub bytes: u64,
+    /// The leaf is the CUDA call. Empty if none was taken.
+    pub stack: Stack,
     pub place: Place,
 }
 
@@ -195,5 +261,7 @@ pub enum Event {
     Range(Range),
     ApiCall(ApiCall),
     GpuOp(GpuOp),
+    Synchronization(Synchronization),
+    Allocation(Allocation),
     Record(crate::proto::record::Kind),
 }

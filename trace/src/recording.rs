@@ -179,6 +179,8 @@ fn place(event: &Event) -> Option<Place> {
         Event::Range(range) => Some(range.place),
         Event::ApiCall(call) => Some(call.place),
         Event::GpuOp(op) => Some(op.place),
+        Event::Synchronization(sync) => Some(sync.place),
+        Event::Allocation(allocation) => Some(allocation.place),
         Event::Record(_) => None,
     }
 }

@@ -30,6 +30,7 @@ pub(super) fn describe(work: Work, names: &Names) -> GpuWork {
             source: memory_kind(source),
             destination: memory_kind(destination),
             bytes,
+            peers: None,
         },
         Work::Memset { bytes } => GpuWork::Memset { bytes },
     }

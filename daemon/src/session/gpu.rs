@@ -112,6 +112,8 @@ impl Session {
                     end_ns: operation.end_ns,
                     correlation: operation.correlation,
                     work: operation.work.clone(),
+                    graph: None,
+                    launch_stack: Default::default(),
                     place,
                 })
             }));

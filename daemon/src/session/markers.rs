@@ -151,6 +151,7 @@ impl Session {
                         start_ns: first.start,
                         end_ns: last.end,
                         name: Arc::clone(&label.name),
+                        domain: Arc::default(),
                         place: *place,
                     };
                     if !self.output.events(vec![Event::Range(range)]) {

@@ -261,6 +261,7 @@ pub fn assert_is_true(operation: &Operation, true_one: &TrueOperation) {
                 source,
                 destination,
                 bytes,
+                peers: None,
             }
         }
         TrueWork::Memset { bytes } => GpuWork::Memset { bytes },

@@ -1,7 +1,7 @@
 //! The numbers that stand for the model's enums in a file. They are kept for good.
 
 use super::table::Cell;
-use crate::model::{Api, CopyDirection, FrameKind, MemoryKind, Outcome, WaitState};
+use crate::model::{Api, CopyDirection, FrameKind, MemoryKind, Outcome, SyncKind, WaitState};
 
 pub trait Coded {
     fn cell(self) -> Cell;
@@ -36,4 +36,7 @@ coded!(CopyDirection {
 } else Unknown);
 coded!(MemoryKind {
     Unknown = 0, Pageable = 1, Pinned = 2, Device = 3, Array = 4, Managed = 5
+} else Unknown);
+coded!(SyncKind {
+    Unknown = 0, Event = 1, StreamWaitsForEvent = 2, Stream = 3, Context = 4
 } else Unknown);

@@ -58,6 +58,13 @@ impl Encoder {
                 let row = rows::gpu_op(op, names);
                 self.push_row(rows::GPU_OP, row);
             }
+            Event::Synchronization(sync) => {
+                self.push_row(rows::SYNCHRONIZATION, rows::synchronization(sync));
+            }
+            Event::Allocation(allocation) => {
+                let row = rows::allocation(allocation, names);
+                self.push_row(rows::ALLOCATION, row);
+            }
             Event::Record(kind) => self.push_record(kind),
         }
         if self.event_bytes + self.names.unwritten_bytes() >= FULL_BYTES {

@@ -6,7 +6,10 @@ use super::dictionary::Dictionary;
 use super::interner::Interner;
 use super::table::Cell::{self, Delta, Plain};
 use super::table::Row;
-use crate::model::{ApiCall, Event, GpuOp, GpuWork, Place, Range, Sample, StepId, Wait};
+use crate::model::{
+    Allocation, ApiCall, Event, GpuOp, GpuWork, GraphNode, Place, Range, Sample, StepId,
+    Synchronization, Wait,
+};
 
 /// The values of `Chunk.order`.
 pub const RECORD: u32 = 0;
@@ -15,11 +18,15 @@ pub const WAIT: u32 = 2;
 pub const RANGE: u32 = 3;
 pub const API_CALL: u32 = 4;
 pub const GPU_OP: u32 = 5;
-pub const TABLES: usize = 5;
+pub const SYNCHRONIZATION: u32 = 6;
+pub const ALLOCATION: u32 = 7;
+pub const TABLES: usize = 7;
 
 const KERNEL: u64 = 0;
 const COPY: u64 = 1;
 const MEMSET: u64 = 2;
+/// Every kind of GPU work takes this many columns, with zeros in those that it does not use.
+const WORK_COLUMNS: usize = 10;
 
 fn optional(value: Option<u32>) -> Cell {
     Plain(value.map_or(0, |value| u64::from(value) + 1))
@@ -64,8 +71,14 @@ pub fn wait(wait: &Wait, names: &mut Interner) -> impl Iterator<Item = Cell> + u
 
 pub fn range(range: &Range, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
     let length_ns = range.end_ns.saturating_sub(range.start_ns);
-    common(range.thread, range.start_ns, length_ns, range.place)
-        .chain([Plain(names.string(&range.name))])
+    common(range.thread, range.start_ns, length_ns, range.place).chain([
+        Plain(names.string(&range.name)),
+        Plain(if range.domain.is_empty() {
+            0
+        } else {
+            names.string(&range.domain) + 1
+        }),
+    ])
 }
 
 pub fn api_call(call: &ApiCall, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
@@ -78,7 +91,7 @@ pub fn api_call(call: &ApiCall, names: &mut Interner) -> impl Iterator<Item = Ce
 }
 
 pub fn gpu_op(op: &GpuOp, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
-    let mut work = [Plain(0); 10];
+    let mut work = [Plain(0); WORK_COLUMNS];
     match &op.work {
         GpuWork::Kernel {
             name,
@@ -99,12 +112,15 @@ pub fn gpu_op(op: &GpuOp, names: &mut Interner) -> impl Iterator<Item = Cell> + 
             source,
             destination,
             bytes,
-        } => work[..5].copy_from_slice(&[
+            peers,
+        } => work[..7].copy_from_slice(&[
             Plain(COPY),
             Plain(*bytes),
             direction.cell(),
             source.cell(),
             destination.cell(),
+            optional(peers.map(|[from, _]| from)),
+            optional(peers.map(|[_, to]| to)),
         ]),
         GpuWork::Memset { bytes } => work[..2].copy_from_slice(&[Plain(MEMSET), Plain(*bytes)]),
     }
@@ -113,6 +129,33 @@ pub fn gpu_op(op: &GpuOp, names: &mut Interner) -> impl Iterator<Item = Cell> + 
         .chain([op.device, op.context, op.stream].map(|id| Plain(id.into())))
         .chain([Delta(op.correlation)])
         .chain(work)
+        .chain([
+            Plain(names.stack(&op.launch_stack)),
+            Plain(op.graph.map_or(0, |at| at.graph.into())),
+            Delta(op.graph.map_or(0, |at| at.node)),
+        ])
+}
+
+pub fn synchronization(sync: &Synchronization) -> impl Iterator<Item = Cell> + use<> {
+    let length_ns = sync.end_ns.saturating_sub(sync.start_ns);
+    common(sync.thread, sync.start_ns, length_ns, sync.place).chain([
+        sync.kind.cell(),
+        Plain(sync.context.into()),
+        optional(sync.stream),
+        optional(sync.cuda_event),
+        Delta(sync.correlation),
+    ])
+}
+
+pub fn allocation(change: &Allocation, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+    common(change.process, change.time_ns, 0, change.place).chain([
+        Plain(change.is_release.into()),
+        Plain(change.device.into()),
+        change.memory.cell(),
+        Delta(change.address),
+        Plain(change.bytes),
+        Plain(names.stack(&change.stack)),
+    ])
 }
 
 /// `None` for a kind of event that only a newer profd knows.
@@ -151,6 +194,8 @@ pub fn decode(
             start_ns,
             end_ns,
             name: names.string(row.u64()),
+            domain: (row.u64().checked_sub(1))
+                .map_or_else(Default::default, |index| names.string(index)),
             place,
         })),
         API_CALL => Some(Event::ApiCall(ApiCall {
@@ -165,7 +210,10 @@ pub fn decode(
         GPU_OP => {
             let (device, context, stream) = (row.u32(), row.u32(), row.u32());
             let correlation = row.u64();
-            decode_work(row, names).map(|work| {
+            let work = std::array::from_fn(|_| row.u64());
+            let launch_stack = names.stack(row.u64())?;
+            let (graph, node) = (row.u32(), row.u64());
+            decode_work(work, names).map(|work| {
                 Event::GpuOp(GpuOp {
                     process: owner,
                     device,
@@ -175,30 +223,55 @@ pub fn decode(
                     end_ns,
                     correlation,
                     work,
+                    graph: (graph != 0).then_some(GraphNode { graph, node }),
+                    launch_stack,
                     place,
                 })
             })
         }
+        SYNCHRONIZATION => Some(Event::Synchronization(Synchronization {
+            thread: owner,
+            start_ns,
+            end_ns,
+            kind: Coded::from_code(row.u64()),
+            context: row.u32(),
+            stream: row.optional_u32(),
+            cuda_event: row.optional_u32(),
+            correlation: row.u64(),
+            place,
+        })),
+        ALLOCATION => Some(Event::Allocation(Allocation {
+            process: owner,
+            time_ns: start_ns,
+            is_release: row.u64() != 0,
+            device: row.u32(),
+            memory: Coded::from_code(row.u64()),
+            address: row.u64(),
+            bytes: row.u64(),
+            stack: names.stack(row.u64())?,
+            place,
+        })),
         _ => None,
     })
 }
 
-fn decode_work(mut row: Row<'_>, names: &Dictionary) -> Option<GpuWork> {
-    match row.u64() {
-        KERNEL => Some(GpuWork::Kernel {
-            name: names.string(row.u64()),
-            grid: [row.u32(), row.u32(), row.u32()],
-            block: [row.u32(), row.u32(), row.u32()],
-            registers_per_thread: row.u32(),
-            shared_memory_bytes: row.u32(),
+fn decode_work(cells: [u64; WORK_COLUMNS], names: &Dictionary) -> Option<GpuWork> {
+    match cells {
+        [KERNEL, name, gx, gy, gz, bx, by, bz, registers, shared] => Some(GpuWork::Kernel {
+            name: names.string(name),
+            grid: [gx, gy, gz].map(|size| size as u32),
+            block: [bx, by, bz].map(|size| size as u32),
+            registers_per_thread: registers as u32,
+            shared_memory_bytes: shared as u32,
         }),
-        COPY => Some(GpuWork::Copy {
-            bytes: row.u64(),
-            direction: Coded::from_code(row.u64()),
-            source: Coded::from_code(row.u64()),
-            destination: Coded::from_code(row.u64()),
+        [COPY, bytes, direction, source, destination, from, to, ..] => Some(GpuWork::Copy {
+            bytes,
+            direction: Coded::from_code(direction),
+            source: Coded::from_code(source),
+            destination: Coded::from_code(destination),
+            peers: (from != 0 && to != 0).then(|| [from, to].map(|device| (device - 1) as u32)),
         }),
-        MEMSET => Some(GpuWork::Memset { bytes: row.u64() }),
+        [MEMSET, bytes, ..] => Some(GpuWork::Memset { bytes }),
         _ => None,
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::{Failure, Metric};
-use crate::model::Event;
+use crate::model::{Event, Frame};
 use crate::names;
 use crate::proto::Process;
 use crate::recording::{Capture, Recording};
@@ -65,9 +65,14 @@ fn add_capture(
                 (wait.thread, wait.stack, wait.end_ns - wait.start_ns)
             }
             (Metric::Gpu, Event::GpuOp(op)) => {
-                let launch = launches.get(&(op.process, op.correlation));
-                let launch = field(launch.map_or("", |name| name));
-                let frames = format!(";{launch};{}", field(&names::gpu_work(&op.work)));
+                let work = field(&names::gpu_work(&op.work));
+                let frames = if op.launch_stack.is_empty() {
+                    let launch = launches.get(&(op.process, op.correlation));
+                    format!(";{};{work}", field(launch.map_or("", |name| name)))
+                } else {
+                    let launch = folded.get(&op.launch_stack, || fold(&op.launch_stack));
+                    format!("{launch};{work}")
+                };
                 totals.add(
                     capture.processes.get(&op.process),
                     &frames,
@@ -77,13 +82,15 @@ fn add_capture(
             }
             _ => continue,
         };
-        let frames = folded.get(&stack, || {
-            let names = stack.iter().map(|frame| field(&names::frame(frame)));
-            names.flat_map(|name| [";".to_owned(), name]).collect()
-        });
+        let frames = folded.get(&stack, || fold(&stack));
         totals.add(capture.process_of(thread), frames, value);
     }
     Ok(())
+}
+
+fn fold(stack: &[Frame]) -> String {
+    let names = stack.iter().map(|frame| field(&names::frame(frame)));
+    names.flat_map(|name| [";".to_owned(), name]).collect()
 }
 
 /// The names of API calls, by process and correlation.

@@ -42,7 +42,7 @@ impl Analysis for Quality {
             Event::Range(_) => self.ranges += 1,
             Event::ApiCall(_) => self.api_calls += 1,
             Event::GpuOp(_) => self.gpu_records += 1,
-            Event::Record(_) => {}
+            Event::Synchronization(_) | Event::Allocation(_) | Event::Record(_) => {}
         }
     }
 

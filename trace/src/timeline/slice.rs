@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{Api, ApiCall, GpuOp, GpuWork, Range};
+use crate::model::{Api, ApiCall, GpuOp, GpuWork, Range, SyncKind, Synchronization};
 use crate::names;
 use crate::proto::Step;
 
@@ -41,6 +41,13 @@ impl Slice {
         self
     }
 
+    fn with_some(self, name: &'static str, number: Option<impl Into<u64>>) -> Self {
+        match number {
+            Some(number) => self.with(name, number),
+            None => self,
+        }
+    }
+
     pub(super) fn sampled(name: Arc<str>) -> Self {
         Self::new(name, "sampled_stack")
     }
@@ -54,7 +61,26 @@ impl Slice {
     }
 
     pub(super) fn range(range: &Range) -> Self {
-        Self::new(range.name.clone(), "user_annotation")
+        let name = match &*range.domain {
+            "" => range.name.clone(),
+            domain => format!("{domain}:{}", range.name).into(),
+        };
+        Self::new(name, "user_annotation")
+    }
+
+    pub(super) fn synchronization(sync: &Synchronization) -> Self {
+        let name = match sync.kind {
+            SyncKind::Context => "Context Sync",
+            SyncKind::Stream => "Stream Sync",
+            SyncKind::Event => "Event Sync",
+            SyncKind::StreamWaitsForEvent => "Stream Wait Event",
+            SyncKind::Unknown => "Unknown Sync",
+        };
+        let slice = Self::new(name.into(), "cuda_sync").with("context", sync.context);
+        let slice = slice.with_some("stream", sync.stream);
+        slice
+            .with_some("event", sync.cuda_event)
+            .with("correlation", sync.correlation)
     }
 
     pub(super) fn api_call(call: &ApiCall, flow: Option<u64>) -> Self {
@@ -85,7 +111,10 @@ impl Slice {
                 slice.arguments.push(("block", Argument::Dimensions(block)));
                 slice
             }
-            GpuWork::Copy { bytes, .. } => Self::new(name, "gpu_memcpy").with("bytes", bytes),
+            GpuWork::Copy { bytes, peers, .. } => Self::new(name, "gpu_memcpy")
+                .with("bytes", bytes)
+                .with_some("fromDevice", peers.map(|[from, _]| from))
+                .with_some("toDevice", peers.map(|[_, to]| to)),
             GpuWork::Memset { bytes } => Self::new(name, "gpu_memset").with("bytes", bytes),
         };
         slice.flow = flow.map(Flow::To);
@@ -94,5 +123,7 @@ impl Slice {
             .with("context", op.context)
             .with("stream", op.stream)
             .with("correlation", op.correlation)
+            .with_some("graph id", op.graph.map(|at| at.graph))
+            .with_some("graph node id", op.graph.map(|at| at.node))
     }
 }

@@ -89,6 +89,8 @@ fn times(event: &Event) -> (u64, u64) {
         Event::Range(range) => (range.start_ns, range.end_ns),
         Event::ApiCall(call) => (call.start_ns, call.end_ns),
         Event::GpuOp(op) => (op.start_ns, op.end_ns),
+        Event::Synchronization(sync) => (sync.start_ns, sync.end_ns),
+        Event::Allocation(allocation) => (allocation.time_ns, allocation.time_ns),
         Event::Record(Kind::Step(step)) => (step.start_ns, step.end_ns.max(step.start_ns)),
         Event::Record(_) => (0, 0),
     }
@@ -165,7 +167,11 @@ impl<S: Sink> Walk<'_, '_, S> {
                 };
                 (track(thread), Slice::step(step))
             }
-            Event::Record(_) => return Ok(()),
+            Event::Synchronization(sync) => {
+                let thread = self.identities.thread(capture, sync.thread);
+                (Track::Thread(thread), Slice::synchronization(sync))
+            }
+            Event::Allocation(_) | Event::Record(_) => return Ok(()),
         };
         let times = (self.shifted(start_ns), self.shifted(end_ns));
         self.lanes.place(self.sink, track, times, slice)

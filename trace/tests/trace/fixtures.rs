@@ -96,6 +96,7 @@ pub fn range(start_ns: u64, end_ns: u64, name: &str, place: Place) -> Event {
         start_ns,
         end_ns,
         name: name.into(),
+        domain: "".into(),
         place,
     })
 }
@@ -122,6 +123,8 @@ pub fn gpu(start_ns: u64, length_ns: u64, work: GpuWork, correlation: u64, place
         end_ns: start_ns + length_ns,
         correlation,
         work,
+        graph: None,
+        launch_stack: Stack::default(),
         place,
     })
 }
@@ -142,6 +145,7 @@ pub fn upload(bytes: u64) -> GpuWork {
         source: MemoryKind::Pinned,
         destination: MemoryKind::Device,
         bytes,
+        peers: None,
     }
 }
 

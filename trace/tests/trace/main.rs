@@ -3,6 +3,7 @@
 mod capture;
 mod fixtures;
 mod folded;
+mod gpu;
 mod reports;
 mod timelines;
 mod training_job;

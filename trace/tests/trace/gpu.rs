@@ -1,0 +1,68 @@
+//! What the GPU side adds to a capture.
+
+use profd_trace::capture::Reader;
+use profd_trace::model::*;
+
+use crate::fixtures::*;
+
+#[test]
+fn gpu_details_come_back_as_they_were_written() {
+    let (place, stack) = (in_step(3), Stack::from([native("cudaMemcpyPeer")]));
+    let events = [
+        Event::GpuOp(GpuOp {
+            process: 1,
+            device: 2,
+            context: 3,
+            stream: 4,
+            start_ns: 5,
+            end_ns: 6,
+            correlation: 7,
+            work: GpuWork::Copy {
+                direction: CopyDirection::PeerToPeer,
+                source: MemoryKind::Device,
+                destination: MemoryKind::Array,
+                bytes: 8,
+                peers: Some([0, 2]),
+            },
+            graph: Some(GraphNode {
+                graph: 9,
+                node: 9 << 32,
+            }),
+            launch_stack: stack.clone(),
+            place,
+        }),
+        Event::Range(Range {
+            thread: 1,
+            start_ns: 2,
+            end_ns: 3,
+            name: "AllReduce".into(),
+            domain: "NCCL".into(),
+            place,
+        }),
+        Event::Synchronization(Synchronization {
+            thread: 1,
+            start_ns: 2,
+            end_ns: 3,
+            kind: SyncKind::Stream,
+            context: 4,
+            stream: Some(0),
+            cuda_event: None,
+            correlation: 5,
+            place,
+        }),
+        Event::Allocation(Allocation {
+            process: 1,
+            time_ns: 2,
+            is_release: true,
+            device: 3,
+            memory: MemoryKind::Managed,
+            address: 4,
+            bytes: 5,
+            stack,
+            place,
+        }),
+    ];
+    let bytes = encode(&events);
+    let read: Vec<_> = Reader::new(&bytes[..]).unwrap().flatten().collect();
+    assert_eq!(read, events);
+}
