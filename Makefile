@@ -5,7 +5,7 @@ export PROFD_TEST_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/profd-test
 
 # eBPF needs root. Cargo builds as the user, and only runs the tests through sudo.
 ifneq ($(shell id -u),0)
-export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER := sudo -E env PATH=$(subst $() ,?,$(PATH))
+export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER := $(CURDIR)/scripts/as-root.sh
 endif
 
 .PHONY: build demo test setup lint

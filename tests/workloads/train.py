@@ -49,7 +49,8 @@ class Convolutions(nn.Module):
 
 
 def print_profiled_steps(profiler: torch.profiler.profile) -> None:
-    names = [event.name for event in profiler.events() if event.name.startswith("ProfilerStep#")]
+    events = profiler.events()
+    names = [event.trace_name for event in events if event.name.startswith("ProfilerStep")]
     print("torch.profiler", *(name.split("#")[1] for name in names), flush=True)
 
 

@@ -35,15 +35,14 @@ impl State {
         let sampling = self.sessions.iter().filter(|session| session.needs.stacks);
         let period_ns = sampling.map(|session| session.plan.period_ns()).min();
         let waits = self.sessions.iter().any(|session| session.needs.waits);
-        let applied = self
-            .collector
-            .sample_every(period_ns)
-            .and(self.collector.follow_waits(waits));
-        if let Err(error) = applied {
-            self.fail_all(now_ns, &error.to_string());
-        }
         for pid in self.processes.keys().copied().collect::<Vec<_>>() {
             self.sync(pid, now_ns);
+        }
+        // The scheduler comes last, as attaching to it can wait for other tracers.
+        self.links.update_tracing(&self.sessions);
+        let applied = self.collector.sample_every(period_ns);
+        if let Err(error) = applied.and_then(|()| self.collector.follow_waits(waits)) {
+            self.fail_all(now_ns, &error.to_string());
         }
         self.snapshot_sleepers(now_ns);
     }

@@ -7,7 +7,7 @@ use profd_trace::model::{Event, Sample, Stack, Wait};
 
 use super::Session;
 use super::member::Member;
-use crate::process::{Info, Process, Serial, Span};
+use crate::process::{Process, Serial, Span};
 use crate::stack::RawStack;
 
 const MOST_WAKERS: usize = 1024;
@@ -126,15 +126,10 @@ impl Session {
             None if self.wakers.len() >= MOST_WAKERS && !self.wakers.contains_key(&waker.pid) => {
                 return None;
             }
-            None => self.wakers.entry(waker.pid).or_insert_with(|| {
-                let info = Info {
-                    pid: waker.pid,
-                    inner_pid: waker.pid,
-                    name: waker.name.clone(),
-                    ..Info::default()
-                };
-                Member::new(&mut self.ids, &info, &[], 0)
-            }),
+            None => self
+                .wakers
+                .entry(waker.pid)
+                .or_insert_with(|| Member::waker(&mut self.ids, waker)),
         };
         Some(
             member
@@ -180,21 +175,15 @@ impl Session {
 
     /// Call this when the timers have been started for this session.
     pub fn stacks_started(&mut self, time_ns: u64) {
-        self.note_late_start("cpu_started_late", "sampling", time_ns);
+        self.sampled_since_ns = time_ns;
     }
 
-    pub(super) fn note_late_start(&mut self, kind: &'static str, what: &str, time_ns: u64) {
-        let window_ns = self
-            .running
-            .as_ref()
-            .and_then(|running| running.cut.window_start());
-        let late_ns = window_ns.map_or(0, |window_ns| time_ns.saturating_sub(window_ns));
-        if late_ns > 0 && self.plan.schedule.counts_steps() {
-            self.note(kind, || {
-                format!(
-                    "{what} began {:.1} ms after the first active step did, so that step is not whole; give more --warmup",
-                    late_ns as f64 / 1e6
-                )
+    pub(super) fn stacks_window_ended(&mut self, start_ns: u64) {
+        if !self.needs.stacks || self.sampled_since_ns > start_ns {
+            self.note("cpu_started_late", || {
+                "sampling could not start before the active phase did, so the beginning of that \
+                 is missing; give more --warmup"
+                    .into()
             });
         }
     }

@@ -79,8 +79,16 @@ impl Session {
                 // A process that starts CUDA inside a window has had no work to miss.
                 let window_ns = self.running.as_ref().and_then(|r| r.cut.window_start());
                 let connected_ns = self.gpu.connected_ns.get(&serial).copied();
-                if !self.plan.is_launch() || connected_ns < window_ns {
-                    self.note_late_start("gpu_started_late", "GPU tracing", *time_ns);
+                let late_ns = window_ns.map_or(0, |window_ns| time_ns.saturating_sub(window_ns));
+                let had_started = !self.plan.is_launch() || connected_ns < window_ns;
+                if late_ns > 0 && had_started && self.plan.schedule.counts_steps() {
+                    self.note("gpu_started_late", || {
+                        format!(
+                            "GPU tracing began {:.1} ms after the first active step did, so that \
+                             step is not whole; give more --warmup",
+                            late_ns as f64 / 1e6
+                        )
+                    });
                 }
             }
             LinkEvent::Records { calls, operations } => {

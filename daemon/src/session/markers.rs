@@ -26,6 +26,8 @@ pub(super) struct State {
     /// The ids of the modules in which it was found.
     pub found_in: HashSet<u64>,
     labels_seen: BTreeSet<Arc<str>>,
+    /// The modules that were there at the start have all been searched.
+    pub is_ready: bool,
     is_declared: bool,
 }
 
@@ -91,8 +93,8 @@ impl Session {
         }
     }
 
-    /// The modules that were there at the start have all been searched.
     pub fn ready(&mut self) {
+        self.markers.is_ready = true;
         self.output.respond(Response::Ready(Ready {}));
         if self.plan.schedule.counts_steps()
             && !self.plan.is_launch()

@@ -1,6 +1,6 @@
 //! A process in a session. It and its threads enter the capture when something of theirs does.
 
-use profd_ebpf::Identity;
+use profd_ebpf::{Identity, Waker};
 use profd_trace::proto::{self, record::Kind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -73,11 +73,24 @@ impl Member {
                 python_version: String::new(),
                 cgroup: info.cgroup.clone(),
                 container: procfs::container(&info.cgroup),
+                only_woke: false,
             },
             is_declared: false,
             threads: FxHashMap::default(),
             by_inner_tid: FxHashMap::default(),
         }
+    }
+
+    /// A process outside the session, of which only a waking thread is known.
+    pub fn waker(ids: &mut Ids, waker: &Waker) -> Self {
+        let info = Info {
+            pid: waker.pid,
+            name: waker.name.clone(),
+            ..Info::default()
+        };
+        let mut member = Self::new(ids, &info, &[], 0);
+        member.record.only_woke = true;
+        member
     }
 
     pub fn id(&self) -> u32 {

@@ -66,6 +66,8 @@ pub(crate) struct Session {
     gpu: gpu::State,
     samples: u64,
     longest_wait: Option<cpu::LongestWait>,
+    /// When the timers were last started for it.
+    sampled_since_ns: u64,
     /// Rows of `quality` that are not in the capture yet.
     counts: BTreeMap<&'static str, u64>,
     ending: Option<Ending>,
@@ -114,6 +116,7 @@ impl Session {
             gpu: gpu::State::default(),
             samples: 0,
             longest_wait: None,
+            sampled_since_ns: 0,
             counts: BTreeMap::new(),
             ending: None,
             last_progress: (0, None),
@@ -177,6 +180,7 @@ impl Session {
         for record in records.into_iter().flatten() {
             if let Kind::Window(window) = &record {
                 self.gpu.window_ended(window.end_ns);
+                self.stacks_window_ended(window.start_ns);
             }
             self.output.record(record);
         }
@@ -195,7 +199,11 @@ impl Session {
     }
 
     fn report_progress(&mut self, now_ns: u64) {
-        let Some(running) = self.running.as_ref().filter(|_| self.ending.is_none()) else {
+        let Some(running) = self
+            .running
+            .as_ref()
+            .filter(|_| self.markers.is_ready && self.ending.is_none())
+        else {
             return;
         };
         let (position, step) = running.cut.progress();

@@ -58,8 +58,9 @@ fn target(capture: &Capture) -> String {
     };
     let command = terminal::shorten(&names::printable(command.trim_end()), 56);
     let mut text = format!("{command} (pid {} on {})", process.pid, capture.header.host);
-    let pids: BTreeSet<_> = capture.processes.values().map(|one| one.pid).collect();
-    match pids.len() - 1 {
+    let recorded = capture.processes.values().filter(|one| !one.only_woke);
+    let pids: BTreeSet<_> = recorded.map(|one| one.pid).collect();
+    match pids.len().saturating_sub(1) {
         0 => {}
         1 => text += " and 1 more process",
         more => text += &format!(" and {more} more processes"),

@@ -1,0 +1,100 @@
+//! `symbol:` markers: none is missed, wherever the function is and however soon it is called.
+
+use profd_tests::{Finished, Job, Scratch};
+
+use crate::{KEPT, ON_TRAIN_STEP, SCHEDULE};
+
+/// Each kept step must begin between the job's own line for it and the next.
+fn assert_numbered_as_logged(scratch: &Scratch, log: &Finished) {
+    let (steps, log) = (scratch.results().steps(), log.logged("step "));
+    assert_eq!(scratch.results().step_numbers(), KEPT);
+    for step in steps {
+        let number = step.number as usize;
+        assert!(
+            (log[number][1]..log[number + 1][1]).contains(&step.start_ns),
+            "step {number}"
+        );
+    }
+}
+
+fn library_and_loader(scratch: &Scratch) -> (std::path::PathBuf, String) {
+    let library = scratch.compile_as("libsteps.so", "steps.c", "-shared -fPIC -DLIBRARY");
+    (
+        scratch.compile("steps.c", "-DLOADER -ldl"),
+        format!("14 5 {}", library.display()),
+    )
+}
+
+#[test]
+fn under_run_the_first_call_counts_however_the_program_is_built_or_started() {
+    let options = format!("{ON_TRAIN_STEP} {SCHEDULE}");
+    for flags in ["", "-static", "-no-pie", "-s -rdynamic"] {
+        let scratch = Scratch::default();
+        let program = scratch.compile("steps.c", flags);
+        assert_numbered_as_logged(&scratch, &scratch.run(&options, &program, "14 5"));
+        assert_numbered_as_logged(&scratch, &scratch.run(&options, "env", "./steps 14 5"));
+    }
+    let scratch = Scratch::default();
+    scratch.compile("steps.c", "");
+    scratch.shell("echo './steps 14 5; true' > launch");
+    assert_numbered_as_logged(&scratch, &scratch.run(&options, "sh", "launch"));
+}
+
+#[test]
+fn under_run_a_library_is_probed_before_its_first_call() {
+    let scratch = Scratch::default();
+    let (loader, arguments) = library_and_loader(&scratch);
+    let log = scratch.run(&format!("{ON_TRAIN_STEP} {SCHEDULE}"), loader, &arguments);
+    assert_numbered_as_logged(&scratch, &log);
+}
+
+#[test]
+fn a_library_loaded_after_the_recording_starts_is_probed() {
+    let scratch = Scratch::default();
+    let (loader, arguments) = library_and_loader(&scratch);
+    let mut job = Job::ready(loader, &arguments);
+    let mut recorder = Job::start(&mut scratch.profctl(&format!(
+        "record --pid {} {ON_TRAIN_STEP} {SCHEDULE}",
+        job.pid()
+    )));
+    recorder.expect_message("Waiting up to");
+    job.go();
+    recorder.finish().succeeded();
+    assert_numbered_as_logged(&scratch, &job.finish());
+}
+
+#[test]
+fn a_cpp_function_is_named_either_way() {
+    let scratch = Scratch::default();
+    let program = scratch.compile("chain.cc", "");
+    for name in [
+        "model::Layer<int>::inner",
+        "model::*::inn*",
+        "_ZN5model5LayerIiE5innerEd",
+    ] {
+        scratch
+            .run(&format!("--step-on symbol:{name} --active 2"), &program, "")
+            .succeeded();
+        assert_eq!(scratch.results().step_numbers(), [0, 1], "{name}");
+    }
+}
+
+#[test]
+fn processes_that_each_fire_the_marker_count_for_themselves() {
+    let scratch = Scratch::default();
+    scratch.compile("steps.c", "");
+    scratch.shell(
+        "echo 'RANK=0 ./steps 14 5 & RANK=1 ./steps 14 30 & RANK=2 ./steps 14 9; wait' > launch",
+    );
+    scratch
+        .run(
+            &format!("{ON_TRAIN_STEP} {SCHEDULE} --ranks 0-1"),
+            "sh",
+            "launch",
+        )
+        .succeeded();
+    let rows = scratch.results().rows("steps");
+    let of_rank = |rank| rows.iter().filter(|row| row["rank"] == rank).count();
+    assert_eq!([0, 1, 2].map(of_rank), [6, 6, 0]);
+    assert_eq!(scratch.results().folded("cpu").of("in_other_steps"), 0);
+}
