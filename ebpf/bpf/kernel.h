@@ -89,3 +89,27 @@ struct task_struct {
 
 struct bpf_iter_meta { struct seq_file *seq; } RELOCATED;
 struct bpf_iter__task { struct bpf_iter_meta *meta; struct task_struct *task; } RELOCATED;
+
+INLINE void *scratch(void *map)
+{
+	u32 first = 0;
+	return map_lookup(map, &first);
+}
+
+// Each of these gives 0 if the memory cannot be read.
+INLINE u64 user_word(u64 address)
+{
+	u64 value = 0;
+	read_user(&value, sizeof value, address);
+	return value;
+}
+
+INLINE s32 user_int(u64 address)
+{
+	s32 value = 0;
+	read_user(&value, sizeof value, address);
+	return value;
+}
+
+// The kernel offers the helpers that read memory only to GPL-compatible programs.
+char licence[] SEC("license") = "GPL";

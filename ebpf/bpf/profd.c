@@ -3,9 +3,6 @@
 
 #include "stack.h"
 
-// The kernel offers the helpers that read memory only to GPL-compatible programs.
-char licence[] SEC("license") = "GPL";
-
 // Sampling.
 
 struct tick_context {
@@ -175,53 +172,5 @@ int thread_exit(u64 *ctx)
 		record.flags = FLAG_LAST_THREAD;
 	}
 	send_event(&record, sizeof record);
-	return 0;
-}
-
-// Markers. A tick can interrupt these programs, so they use no scratch space.
-
-SEC("uprobe")
-int probe(u64 *registers)
-{
-	struct task_struct *task = current_task();
-	struct probe_record record = {};
-	u64 string = registers[REGISTER_SECOND_ARGUMENT];
-	if (!begin(&record.header, task, KIND_PROBE, 0))
-		return 0;
-	identify(&record.identity, task);
-	record.cookie = attach_cookie(registers);
-	// Both layouts of `std::string` start with the text's address.
-	if (record.cookie & COOKIE_READS_LABEL)
-		read_user_string(record.label, sizeof record.label, user_word(string));
-	send_event(&record, sizeof record);
-	return 0;
-}
-
-#define LONGEST_HOLD_NS 1000000000ULL
-#define HOLD_ROUNDS 8
-#define MOST_REPEATS (1 << 23)
-
-// Holds that began up to this time may end.
-MAP(released, ARRAY, u32, u64, 1);
-
-static long hold_is_over(u32 index, u64 *start_ns)
-{
-	volatile u64 *released_ns = scratch(&released);
-	return !released_ns || *released_ns >= *start_ns ||
-	       monotonic_ns() - *start_ns > LONGEST_HOLD_NS;
-}
-
-// Keeps a thread in the dynamic loader until probes are in the libraries it has just mapped.
-// Unlike a stop signal, this is invisible to the job and ends by itself if the loader dies.
-SEC("uprobe")
-int hold(u64 *registers)
-{
-	struct header record;
-	if (!begin(&record, current_task(), KIND_HOLD, WATCH_LOADS))
-		return 0;
-	send_event(&record, sizeof record);
-	u64 start_ns = record.time_ns;
-	for (int round = 0; round < HOLD_ROUNDS; round++)
-		repeat(MOST_REPEATS, hold_is_over, &start_ns, 0);
 	return 0;
 }

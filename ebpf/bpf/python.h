@@ -33,27 +33,6 @@ MAP(codes_sent, LRU_HASH, u64, u8, 32768);
 MAP(samples, PERCPU_ARRAY, u32, struct sample, 1);
 MAP(walks, PERCPU_ARRAY, u32, struct walk, 1);
 
-INLINE void *scratch(void *map)
-{
-	u32 first = 0;
-	return map_lookup(map, &first);
-}
-
-// Each of these gives 0 if the memory cannot be read.
-INLINE u64 user_word(u64 address)
-{
-	u64 value = 0;
-	read_user(&value, sizeof value, address);
-	return value;
-}
-
-INLINE s32 user_int(u64 address)
-{
-	s32 value = 0;
-	read_user(&value, sizeof value, address);
-	return value;
-}
-
 INLINE u64 mix(u64 digest, u64 value)
 {
 	digest = (digest ^ value) * 0x9e3779b97f4a7c15ULL;

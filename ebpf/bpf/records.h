@@ -37,6 +37,7 @@ enum flag {
 enum watch { WATCH_CHILDREN = 1, WATCH_STACKS = 2, WATCH_WAITS = 4, WATCH_LOADS = 8 };
 enum loss { LOST_SAMPLES, LOST_SWITCHES, LOST_EVENTS, LOSS_KINDS };
 #define COOKIE_READS_LABEL (1ULL << 63)
+#define LONGEST_HOLD_NS 1000000000ULL
 
 // Ids are those of the loader's PID namespace.
 struct header {

@@ -9,6 +9,8 @@ volatile const u32 pid_namespace = 0;
 
 MAP(targets, HASH, u32, u32, 32768);
 MAP(losses, ARRAY, u32, u64, LOSS_KINDS);
+// Holds that began up to this time may end.
+MAP(released, ARRAY, u32, u64, 1);
 // Stacks and switches are many and can wait. The rest must not be crowded out, or be late.
 RING(stacks);
 RING(events);

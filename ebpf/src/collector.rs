@@ -2,7 +2,6 @@
 
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use aya::maps::{Array, HashMap, Map, MapData, RingBuf};
 use aya::programs::tp_btf::BtfTracePointLink;
@@ -56,6 +55,7 @@ pub struct Losses {
 /// Dropping it unloads everything.
 pub struct Collector {
     cpus: Cpus,
+    programs: Ebpf,
     probes: Probes,
     waiting_links: Vec<BtfTracePointLink>,
     rings: [RingBuf<MapData>; 2],
@@ -68,7 +68,7 @@ pub struct Collector {
     pending: Vec<Event>,
 }
 
-pub(crate) fn program<'a, P>(programs: &'a mut Ebpf, name: &str) -> &'a mut P
+fn program<'a, P>(programs: &'a mut Ebpf, name: &str) -> &'a mut P
 where
     &'a mut P: TryFrom<&'a mut Program>,
 {
@@ -121,6 +121,8 @@ impl Collector {
         tick.load().map_err(&failed)?;
         let tick = tick.fd().map_err(&failed)?.try_clone();
 
+        let probes = Probes::load(&programs, &btf, version)?;
+
         Ok(Self {
             cpus: Cpus::open(tick.map_err(during("keep a program's descriptor"))?)?,
             waiting_links: Vec::new(),
@@ -133,10 +135,8 @@ impl Collector {
             pythons: take_map(&mut programs, "pythons")?,
             losses: take_map(&mut programs, "losses")?,
             released: take_map(&mut programs, "released")?,
-            probes: Probes {
-                programs: Arc::new(Mutex::new(programs)),
-                can_hold: version >= (6, 1, 0) && cpu_count > 1,
-            },
+            probes,
+            programs,
             decoder: Decoder::default(),
             pending: Vec::new(),
         })
@@ -144,11 +144,6 @@ impl Collector {
 
     pub fn probes(&self) -> Probes {
         self.probes.clone()
-    }
-
-    fn programs(&self) -> MutexGuard<'_, Ebpf> {
-        let programs = self.probes.programs.lock();
-        programs.unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Starts to watch a process. Its exit ends the watch.
@@ -203,8 +198,7 @@ impl Collector {
             self.waiting_links.clear();
         } else if self.waiting_links.is_empty() {
             let links = WAITING.into_iter().map(|(name, _)| {
-                let mut programs = self.programs();
-                let program: &mut BtfTracePoint = program(&mut programs, name);
+                let program: &mut BtfTracePoint = program(&mut self.programs, name);
                 let link = program.attach()?;
                 program.take_link(link)
             });
@@ -218,12 +212,9 @@ impl Collector {
     /// accepts it. Its stack has only registers, so `complete` should read the rest at once.
     pub fn list_sleepers(&mut self, complete: impl FnMut(&mut Event) -> bool) -> Result<(), Error> {
         const ACTION: &str = "list sleeping threads";
-        let link = {
-            let mut programs = self.programs();
-            let program: &mut Iter = program(&mut programs, "list_sleepers");
-            let link = program.attach().map_err(during(ACTION))?;
-            program.take_link(link).map_err(during(ACTION))?
-        };
+        let program: &mut Iter = program(&mut self.programs, "list_sleepers");
+        let link = program.attach().map_err(during(ACTION))?;
+        let link = program.take_link(link).map_err(during(ACTION))?;
         let mut file = link.into_file().map_err(during(ACTION))?;
         let mut bytes = Vec::new();
         // The iterator pauses with EAGAIN after a million tasks that gave no output.

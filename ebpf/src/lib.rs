@@ -9,11 +9,15 @@ mod probes;
 mod records;
 mod rings;
 mod support;
+mod uprobe;
 
 pub use collector::{Collector, Losses, Watch};
 pub use error::Error;
 pub use event::{Credentials, Event, Identity, Mapping, Stack, SwitchOut, Waker, What};
 pub use probes::{Probe, ProbeKind, Probes};
+
+/// A held thread goes on by itself after this long.
+pub const LONGEST_HOLD_NS: u64 = records::LONGEST_HOLD_NS;
 
 /// The clock of every event.
 pub fn monotonic_ns() -> u64 {

@@ -1,8 +1,8 @@
-//! The two perf events that profd opens on a CPU: a timer, and a log of mappings and execs.
+//! The perf events that profd opens: timers, logs of mappings and execs, and uprobes.
 //!
 //! aya offers neither the log's records nor a choice of clock, so this calls the kernel itself.
 
-use std::ffi::{OsStr, c_void};
+use std::ffi::{CStr, OsStr, c_void};
 use std::io;
 use std::num::NonZero;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -30,14 +30,18 @@ struct Attributes {
     read_format: u64,
     flags: u64,
     wakeup_watermark: u32,
-    unused: [u32; 10],
+    breakpoint_type: u32,
+    path: u64,
+    offset: u64,
+    unused: [u32; 5],
     clock: i32,
 }
 
-fn open_software_event(attributes: Attributes, cpu: u32) -> io::Result<OwnedFd> {
+const SOFTWARE: u32 = 1;
+
+fn open_event(attributes: Attributes, cpu: u32) -> io::Result<OwnedFd> {
     const CLOSE_ON_EXEC: u64 = 8;
     let attributes = Attributes {
-        kind: 1,
         size: size_of::<Attributes>() as u32,
         ..attributes
     };
@@ -67,15 +71,28 @@ pub(crate) fn open_timer(cpu: u32, period_ns: u64, program: BorrowedFd) -> io::R
     const CPU_CLOCK: u64 = 0;
     const EXCLUDE_IDLE: u64 = 1 << 7;
     let attributes = Attributes {
+        kind: SOFTWARE,
         config: CPU_CLOCK,
         sample_period: period_ns,
         flags: EXCLUDE_IDLE,
         ..Attributes::default()
     };
-    let timer = open_software_event(attributes, cpu)?;
+    let timer = open_event(attributes, cpu)?;
     // SAFETY: this request takes a descriptor by value, and both are open.
     unsafe { set_program(timer.as_raw_fd(), program.as_raw_fd()) }?;
     Ok(timer)
+}
+
+/// A program attached to this event runs on every CPU, although the event names one.
+pub(crate) fn open_uprobe(path: &CStr, offset: u64) -> io::Result<OwnedFd> {
+    let kind = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")?;
+    let attributes = Attributes {
+        kind: kind.trim().parse().map_err(io::Error::other)?,
+        path: path.as_ptr() as u64,
+        offset,
+        ..Attributes::default()
+    };
+    open_event(attributes, 0)
 }
 
 pub(crate) fn open_log(cpu: u32) -> io::Result<OwnedFd> {
@@ -85,6 +102,7 @@ pub(crate) fn open_log(cpu: u32) -> io::Result<OwnedFd> {
     const FLAGS: u64 = 1 << 8 | 1 << 9 | 1 << 14 | 1 << 18 | 1 << 23 | 1 << 24 | 1 << 25;
     const TIME_ENABLED: u64 = 1;
     let attributes = Attributes {
+        kind: SOFTWARE,
         config: DUMMY,
         sample_type: SAMPLE_TIME,
         read_format: TIME_ENABLED,
@@ -93,7 +111,7 @@ pub(crate) fn open_log(cpu: u32) -> io::Result<OwnedFd> {
         clock: libc::CLOCK_MONOTONIC,
         ..Attributes::default()
     };
-    open_software_event(attributes, cpu)
+    open_event(attributes, cpu)
 }
 
 /// The ring of an event from [`open_log`].

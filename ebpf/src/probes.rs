@@ -1,15 +1,17 @@
 //! Uprobes. Attaching is slow and detaching slower, so this handle can go to another thread.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
-use aya::Ebpf;
-use aya::programs::UProbe;
-use aya::programs::uprobe::{UProbeAttachPoint, UProbeLink, UProbeScope};
+use aya::{Btf, Ebpf};
 
 use crate::Error;
 use crate::error::during;
 use crate::records::COOKIE_READS_LABEL;
+use crate::support::Version;
+use crate::uprobe::{Object, Program};
+
+const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ProbeKind {
@@ -22,19 +24,34 @@ pub enum ProbeKind {
 
 /// Detaches when dropped.
 pub struct Probe {
-    _link: UProbeLink,
+    _link: OwnedFd,
 }
 
 #[derive(Clone)]
 pub struct Probes {
-    pub(crate) programs: Arc<Mutex<Ebpf>>,
-    pub(crate) can_hold: bool,
+    probe: Arc<Program>,
+    hold: Option<Arc<Program>>,
 }
 
 impl Probes {
+    pub(crate) fn load(maps: &Ebpf, btf: &Btf, version: Version) -> Result<Self, Error> {
+        let failed = during("load the uprobe programs");
+        let object = Object::link(OBJECT, maps, btf).map_err(&failed)?;
+        let load = |name| object.load(name, version >= (6, 6, 0)).map(Arc::new);
+        let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
+        let can_hold = version >= (6, 1, 0) && cpus > 1;
+        Ok(Self {
+            probe: load("probe").map_err(&failed)?,
+            hold: can_hold
+                .then(|| load("hold"))
+                .transpose()
+                .map_err(&failed)?,
+        })
+    }
+
     /// A hold spins, so it needs a kernel that can preempt it and another CPU to release it.
     pub fn can_hold(&self) -> bool {
-        self.can_hold
+        self.hold.is_some()
     }
 
     /// Probes the instruction at `offset` in `file`. Events bear `id`, which has 63 bits.
@@ -48,26 +65,14 @@ impl Probes {
         kind: ProbeKind,
         id: u64,
     ) -> Result<Probe, Error> {
-        let (name, flags) = match kind {
-            ProbeKind::Plain => ("probe", 0),
-            ProbeKind::Label => ("probe", COOKIE_READS_LABEL),
-            ProbeKind::Hold => ("hold", 0),
+        let (program, flags) = match kind {
+            ProbeKind::Plain => (&self.probe, 0),
+            ProbeKind::Label => (&self.probe, COOKIE_READS_LABEL),
+            ProbeKind::Hold => (self.hold.as_ref().expect("the caller asks `can_hold`"), 0),
         };
-        let failed = during("attach a uprobe");
-        let mut programs = self.programs.lock().unwrap_or_else(PoisonError::into_inner);
-        let program: &mut UProbe = crate::collector::program(&mut programs, name);
-        if program.fd().is_err() {
-            program.load().map_err(&failed)?;
-        }
-        let point = UProbeAttachPoint {
-            location: offset.into(),
-            cookie: Some(flags | id),
-        };
-        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-        let link = program
-            .attach(point, path, UProbeScope::AllProcesses)
-            .map_err(&failed)?;
-        let link = program.take_link(link).map_err(&failed)?;
-        Ok(Probe { _link: link })
+        let link = program.attach(file, offset, flags | id);
+        Ok(Probe {
+            _link: link.map_err(during("attach a uprobe"))?,
+        })
     }
 }

@@ -67,6 +67,7 @@ shared! {
     const LOST_SWITCHES: u32 = 1;
     const LOST_EVENTS: u32 = 2;
     const COOKIE_READS_LABEL: u64 = 1 << 63;
+    const LONGEST_HOLD_NS: u64 = 1_000_000_000;
 
     struct Header = header { time_ns: u64, kind: u32, flags: u32, pid: u32, tid: u32, }
     struct Identity = identity { inner_pid: u32, inner_tid: u32, name: [u8; 16], }

@@ -153,7 +153,22 @@ impl State {
                 }
             }
             Message::Ready(id) => self.session(id).into_iter().for_each(Session::ready),
-            Message::Searched(through_ns) => self.collector.release_holds(through_ns),
+            Message::Searched(held_ns) => {
+                self.collector.release_holds(held_ns);
+                if now_ns > held_ns + profd_ebpf::LONGEST_HOLD_NS {
+                    for session in self
+                        .sessions
+                        .iter_mut()
+                        .filter(|session| session.needs.loads)
+                    {
+                        session.note("probed_late", || {
+                            "a library took over a second to probe, so if it has the marker, \
+                             its first calls may have been missed"
+                                .into()
+                        });
+                    }
+                }
+            }
             Message::Gpu(serial, event) => {
                 self.links
                     .deliver(serial, event, &mut self.sessions, now_ns)

@@ -9,7 +9,7 @@ use profd_ebpf::{Probe, ProbeKind, Probes};
 use super::{Marker, SymbolPattern, pytorch};
 use crate::binary::{Module, Table};
 
-/// Each probe takes the kernel about a tenth of a second to remove.
+/// A pattern that matches more is surely too wide, and before Linux 6.6 each is slow to remove.
 const MOST_PROBES: usize = 32;
 /// The dynamic loader calls this once it has mapped libraries, before their code runs.
 const LOADER_HOOK: &str = "_dl_debug_state";
