@@ -2,6 +2,7 @@
 
 mod env;
 mod export;
+mod ps;
 mod record;
 mod recording;
 mod report;
@@ -36,6 +37,8 @@ enum Command {
     Run(run::RunArgs),
     /// Print the variables that prepare a job for later GPU recording
     Env,
+    /// List the processes that are worth recording
+    Ps(ps::PsArgs),
     /// Print a table from captures
     Report(report::ReportArgs),
     /// Convert captures for a viewer
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         Command::Record(args) => record::run(&args, &engine),
         Command::Run(args) => run::run(&args, &engine),
         Command::Env => env::run().map(done),
+        Command::Ps(args) => ps::run(&args).map(done),
         Command::Report(args) => report::run(args).map(done),
         Command::Export(args) => export::run(args).map(done),
     };

@@ -49,7 +49,7 @@ enum View {
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-enum Format {
+pub enum Format {
     Table,
     Csv,
     Json,
@@ -74,8 +74,12 @@ pub fn run(args: ReportArgs) -> anyhow::Result<()> {
         (None, Format::Table, View::Functions | View::Kernels) => table.limit(DEFAULT_ROWS),
         _ => {}
     }
+    print(&table, args.format)
+}
+
+pub fn print(table: &report::Table, format: Format) -> anyhow::Result<()> {
     let mut out = io::stdout().lock();
-    let written = match args.format {
+    let written = match format {
         Format::Table => out.write_all(table.to_text().as_bytes()),
         Format::Csv => table.write_csv(&mut out),
         Format::Json => table.write_json(&mut out),

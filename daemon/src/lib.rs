@@ -12,8 +12,11 @@ mod schedule;
 mod session;
 mod stack;
 mod steps;
+mod survey;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use survey::survey;
 
 /// Every mutex here guards a cache, which is as good after a panic as before.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

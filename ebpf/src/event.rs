@@ -46,6 +46,10 @@ pub enum What {
         name: String,
     },
     Exec(Credentials),
+    /// The main thread has changed its name, and so the process's.
+    Rename {
+        name: String,
+    },
     Exit {
         last_thread: bool,
     },

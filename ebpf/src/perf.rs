@@ -226,6 +226,7 @@ fn decode(header: RecordHeader, body: &[u8]) -> Option<Event> {
     let what = match header.kind {
         LOST => What::MapsLost,
         COMM if header.misc & BY_EXEC != 0 => What::ExecBegins { name: text(body) },
+        COMM if pid == tid => What::Rename { name: text(body) },
         MMAP2 => {
             let (map, path) = split::<MapRecord>(body)?;
             What::Map(Box::new(Mapping {

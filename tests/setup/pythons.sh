@@ -14,7 +14,7 @@ list=$cache/pythons.txt
         fi
     done
     if command -v micromamba >/dev/null; then
-        for version in 3.8 3.9 3.10 3.11 3.12 3.13 3.13t 3.14 3.14t 3.15 3.15t; do
+        for version in 3.8 3.9 3.10 3.11 3.12 3.13 3.13t 3.14 3.14t 3.15; do
             case $version in
                 *t) package=python-freethreading=${version%t} ;;
                 *) package=python=$version ;;

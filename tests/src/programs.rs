@@ -44,6 +44,12 @@ pub fn torch_python() -> PathBuf {
     cache("torch/bin/python")
 }
 
+/// Every build of CPython that `tests/setup/pythons.sh` found or installed.
+pub fn pythons() -> Vec<String> {
+    let list = std::fs::read_to_string(cache("pythons.txt")).unwrap();
+    list.lines().map(str::to_owned).collect()
+}
+
 /// `profctl` with these words, which are split at spaces.
 pub fn profctl(words: &str) -> Command {
     let mut command = Command::new(program("profctl"));

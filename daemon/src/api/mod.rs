@@ -40,10 +40,7 @@ pub struct Service {
 
 impl Service {
     pub fn start() -> std::io::Result<Self> {
-        // The engine holds a descriptor for each file that its targets map.
-        let limit = nix::sys::resource::Resource::RLIMIT_NOFILE;
-        let (_, highest) = nix::sys::resource::getrlimit(limit)?;
-        nix::sys::resource::setrlimit(limit, highest, highest)?;
+        crate::binary::allow_many_files()?;
         Ok(Self {
             engine: Arc::new(Engine::start()?),
         })

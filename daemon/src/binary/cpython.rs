@@ -16,9 +16,10 @@ const FIRST_EXPORTS: [(u32, &str); 3] = [
     (9, "PyFrame_GetCode"),
     (8, "Py_InitializeFromConfig"),
 ];
-/// A program that embeds CPython need not export it. Larger tables are searched only if a
-/// section's name gives it away, because every mapped file comes through here.
+/// The engine searches every mapped file, so a large table is read only if the name of a section
+/// gives CPython away. A program that embeds it need not export it, so both tables count.
 const SMALL_TABLE: u64 = 4 << 20;
+const LARGE_TABLE: u64 = 64 << 20;
 
 pub(crate) struct CPython {
     /// The 12 of 3.12. 7 also stands for what came before.
@@ -33,11 +34,11 @@ pub(crate) struct CPython {
 
 impl CPython {
     pub(super) fn find(elf: &Elf) -> Option<Self> {
-        let search_all =
-            elf.names_size(Table::Full) < SMALL_TABLE || elf.section(".PyRuntime").is_some();
-        let tables = [Table::Dynamic]
-            .into_iter()
-            .chain(search_all.then_some(Table::Full));
+        let limit = elf
+            .section(".PyRuntime")
+            .map_or(SMALL_TABLE, |_| LARGE_TABLE);
+        let tables = [Table::Dynamic, Table::Full].into_iter();
+        let tables = tables.filter(|table| elf.table_size(*table) < limit);
         let evaluator: Vec<_> = tables
             .clone()
             .flat_map(|table| elf.search(table, EVALUATOR))

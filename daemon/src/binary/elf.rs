@@ -11,7 +11,7 @@ use super::file::Source;
 pub(super) type Section = SectionHeader64<LE>;
 const PAGE: u64 = 4096;
 const LARGEST_SECTION_NAMES: u64 = 1 << 20;
-const LARGEST_UNINDEXED_EH_FRAME: u64 = 64 << 20;
+const LARGEST_UNINDEXED_EH_FRAME: u64 = 32 << 20;
 
 pub(super) struct Elf {
     pub source: Source,

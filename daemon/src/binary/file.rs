@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::statfs::{self, FsType};
 
 use crate::lock;
@@ -25,6 +26,12 @@ static STALLED: Mutex<BTreeMap<u64, Instant>> = Mutex::new(BTreeMap::new());
 /// How long this thread waits for a file system before it calls it stalled.
 pub(crate) fn set_patience(patience: Duration) {
     PATIENCE.set(patience);
+}
+
+/// Each file that a target maps takes a descriptor.
+pub(crate) fn allow_many_files() -> io::Result<()> {
+    let (_, highest) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, highest, highest)?)
 }
 
 /// Runs `call` on a thread of its own, which a dead NFS or FUSE server may keep for ever.

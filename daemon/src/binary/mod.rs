@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 pub(crate) use cache::{Modules, Unopened};
 pub(crate) use cpython::CPython;
 pub(crate) use demangle::{demangle, demangle_with_arguments};
-pub(crate) use file::{Root, set_patience};
+pub(crate) use file::{Root, allow_many_files, set_patience};
 use profd_trace::model::Frame;
 use profd_unwind::Memory;
 use profd_unwind::native::{self, Rule, UnwindTable};
@@ -84,7 +84,7 @@ impl Module {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             path: path.into(),
             python: CPython::find(&elf),
-            is_greenlet: elf.names_size(Table::Dynamic) < SMALL_TABLE
+            is_greenlet: elf.table_size(Table::Dynamic) < SMALL_TABLE
                 && !elf.search(Table::Dynamic, "PyInit__greenlet").is_empty(),
             go: GoTable::find(&elf),
             elf,

@@ -57,9 +57,12 @@ impl Elf {
         ))
     }
 
-    pub(super) fn names_size(&self, table: Table) -> u64 {
-        self.table(table)
-            .map_or(0, |(_, names)| names.sh_size.get(LE))
+    /// How many bytes a search of the table reads.
+    pub(super) fn table_size(&self, table: Table) -> u64 {
+        let size = |section: &Section| section.sh_size.get(LE);
+        self.table(table).map_or(0, |(symbols, names)| {
+            size(symbols).saturating_add(size(names))
+        })
     }
 
     /// `visit` gets a block and its offset, and returns how much of the block it has used.
@@ -193,6 +196,7 @@ impl Elf {
                 });
             }
         });
+        sorted.first()?;
         sorted.sort_unstable_by_key(|function| function.address);
         sorted.shrink_to_fit();
         Some(Functions {

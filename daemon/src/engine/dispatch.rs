@@ -106,6 +106,12 @@ impl State {
             What::Map(mapping) if time_ns > process.known_ns => {
                 self.map(pid, tid, &mapping, time_ns)
             }
+            What::Rename { name } if time_ns > process.known_ns => {
+                process.info.name = name;
+                self.sessions
+                    .iter_mut()
+                    .for_each(|session| session.image_changed(process));
+            }
             What::Exec(credentials) => self.exec(pid, credentials, time_ns),
             // Not of an earlier process with the same pid.
             What::Exit { last_thread: true } if time_ns > process.found_ns => {

@@ -107,12 +107,15 @@ impl Member {
     }
 
     /// Takes note of what has been learned of the process since it joined.
-    pub fn update(&mut self, process: &Process) {
+    pub fn update(&mut self, process: &Process, output: &Output) {
         let version = process.python().map(|(python, _)| python.version());
         let version = version.unwrap_or_default();
-        if version != self.record.python_version {
+        if version != self.record.python_version || process.info.name != self.record.name {
             self.record.python_version = version;
-            self.is_declared = false;
+            self.record.name.clone_from(&process.info.name);
+            if self.is_declared {
+                output.record(Kind::Process(self.record.clone()));
+            }
         }
     }
 
@@ -148,10 +151,7 @@ impl Member {
             .threads
             .get(&tid)
             .is_none_or(|thread| thread.name != name);
-        if is_news && tid == self.record.pid && !name.is_empty() && self.record.name != name {
-            self.record.name = name.to_owned();
-            self.is_declared = false;
-        }
+
         self.declare(output);
         let thread = self.threads.entry(tid).or_insert_with(|| Thread {
             id: ids.next(),

@@ -40,7 +40,7 @@ impl Session {
         member.is_root = is_root;
         member.is_recorded = is_wanted && (self.running.is_some() || !self.plan.is_launch());
         self.has_had_member |= member.is_recorded;
-        member.update(process);
+        member.update(process, &self.output);
         if is_root && member.is_recorded {
             member.declare(&self.output);
         }
@@ -112,7 +112,7 @@ impl Session {
         else {
             return;
         };
-        member.update(process);
+        member.update(process, &self.output);
         if let Some((python, _)) = process
             .python()
             .filter(|(python, _)| python.layout.is_none())

@@ -4,6 +4,7 @@ mod copies;
 mod functions;
 mod kernels;
 mod output;
+mod processes;
 mod quality;
 mod steps;
 mod summary;
@@ -13,6 +14,7 @@ mod timings;
 mod units;
 mod user_code;
 
+pub use processes::{Candidate, candidates};
 pub use table::Table;
 
 use crate::model::Event;

@@ -6,13 +6,17 @@
 
 use super::{Code, Cursor, Failure, Walker};
 use crate::Memory;
-use crate::x86_64::{CALLEE_SAVED, Call, FP, IP, SP, call_before, leaves_by_jump, through_stub};
+use crate::x86_64::{
+    CALLEE_SAVED, Call, FP, IP, SP, call_before, leaves_by_jump, locals_before, through_stub,
+};
 
 const WORD: u64 = size_of::<u64>() as u64;
 
 impl<C: Code> Walker<'_, C> {
     pub(super) fn scan(&mut self, cursor: &Cursor) -> Result<(), Failure> {
-        let sp = cursor.registers.sp();
+        // Stale words lie among the frame's locals, so start above those that are known.
+        let locals = locals_before(self.code, cursor.registers.ip());
+        let sp = cursor.registers.sp().saturating_add(locals & !(WORD - 1));
         let stack = self.stack;
         let depth = self.frames.len();
         let slots = stack

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
 
 use crate::Memory;
 
@@ -61,4 +61,35 @@ pub(crate) fn leaves_by_jump(code: &impl Memory, function: Range<u64>) -> bool {
         || code
             .bytes(function.start, length as usize)
             .is_none_or(|bytes| decoder(&bytes, function.start).into_iter().any(leaves))
+}
+
+/// How many bytes of locals the code before `ip` seems to have reserved and not yet given back.
+pub(crate) fn locals_before(code: &impl Memory, ip: u64) -> u64 {
+    const PAGE: u64 = 4096;
+    let bytes = [PAGE, ip % PAGE]
+        .into_iter()
+        .find_map(|length| code.bytes(ip.checked_sub(length)?, length as usize))
+        .unwrap_or_default();
+    let reserved_from = |start: usize| {
+        let mut instructions = decoder(&bytes[start..], 0).into_iter();
+        let moves_sp = |instruction: &Instruction| instruction.op0_register() == Register::RSP;
+        let first = instructions
+            .next()
+            .filter(|first| first.mnemonic() == Mnemonic::Sub && moves_sp(first))?;
+        // Decoding from a false start does not end exactly at `ip`.
+        let keeps_frame = |next: Instruction| {
+            !next.is_invalid() && !moves_sp(&next) && next.flow_control() != FlowControl::Return
+        };
+        Some(
+            first
+                .try_immediate(1)
+                .ok()
+                .filter(|_| instructions.all(keeps_frame)),
+        )
+    };
+    (0..bytes.len())
+        .rev()
+        .find_map(reserved_from)
+        .flatten()
+        .unwrap_or(0)
 }

@@ -3,7 +3,7 @@
 mod calls;
 mod epilogue;
 
-pub(crate) use calls::{Call, call_before, leaves_by_jump, through_stub};
+pub(crate) use calls::{Call, call_before, leaves_by_jump, locals_before, through_stub};
 pub(crate) use epilogue::trace_epilogue;
 
 /// Leaf functions may use this many bytes under the stack pointer.

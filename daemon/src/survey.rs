@@ -1,0 +1,60 @@
+//! Finds the processes that are worth recording. It needs no privilege for the caller's own.
+
+use nix::unistd::{Uid, User};
+use profd_trace::report::Candidate;
+
+use crate::binary::Modules;
+use crate::process::{Process, procfs};
+
+/// Each framework, by the start of the name of a library that it cannot run without.
+const FRAMEWORKS: [(&str, &str); 6] = [
+    ("PyTorch", "libtorch"),
+    ("TensorFlow", "libtensorflow"),
+    ("JAX", "libjax_common"),
+    ("JAX", "xla_extension"),
+    ("MXNet", "libmxnet"),
+    ("TVM", "libtvm"),
+];
+
+pub fn survey() -> std::io::Result<Vec<Candidate>> {
+    crate::binary::allow_many_files()?;
+    let mut modules = Modules::default();
+    // Kept until the end, so that a file that many map is read once.
+    let processes: Vec<_> = procfs::pids()
+        .filter_map(|pid| Process::read(pid, &mut modules, 0))
+        .collect();
+    Ok(processes.iter().filter_map(describe).collect())
+}
+
+fn describe(process: &Process) -> Option<Candidate> {
+    let maps = |start: &str| {
+        let mut names = process
+            .image
+            .space
+            .modules()
+            .filter_map(|module| module.path.rsplit('/').next());
+        names.any(|name| name.starts_with(start))
+    };
+    let mut frameworks: Vec<_> = FRAMEWORKS
+        .iter()
+        .filter(|(_, library)| maps(library))
+        .map(|(name, _)| *name)
+        .collect();
+    frameworks.dedup();
+    let python = process.python().map(|(python, _)| python.version());
+    if python.is_none() && frameworks.is_empty() && !process.image.has_cuda {
+        return None;
+    }
+    let uid = procfs::Status::of(process.info.pid)?.credentials.uids[0];
+    let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
+    Some(Candidate {
+        pid: process.info.pid,
+        user: user.map_or_else(|| uid.to_string(), |user| user.name),
+        rank: process.info.rank,
+        python,
+        framework: (!frameworks.is_empty()).then(|| frameworks.join(", ")),
+        has_cuda: process.image.has_cuda,
+        is_injected: process.image.is_injected,
+        command: process.info.command.join(" "),
+    })
+}

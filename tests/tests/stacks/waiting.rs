@@ -1,0 +1,131 @@
+//! Time off the CPU.
+
+use std::collections::HashMap;
+
+use profd_tests::{Cgroup, Job, Results, Scratch};
+use profd_trace::model::{Event, Wait, WaitState};
+use profd_trace::proto::record::Kind;
+
+/// Returns how long the workload says that it took.
+fn run(scratch: &Scratch, case: &str) -> u64 {
+    scratch
+        .run("", scratch.compile("waits.c", ""), case)
+        .succeeded()
+        .logged("took ")[0][0]
+}
+
+#[track_caller]
+fn assert_within_a_tenth(found: u64, expected: u64) {
+    assert!(
+        found.abs_diff(expected) * 10 <= expected,
+        "{found} is not about {expected}"
+    );
+}
+
+fn waits_in(results: &Results, function: &str) -> Vec<Wait> {
+    let waits = results.events().filter_map(|event| match event {
+        Event::Wait(wait) if wait.stack.iter().any(|frame| &*frame.function == function) => {
+            Some(wait)
+        }
+        _ => None,
+    });
+    waits.collect()
+}
+
+#[test]
+fn a_sleep_of_600_ms_shows_as_600_ms_and_has_no_waker() {
+    for case in ["nap", "nap_after_burst"] {
+        let scratch = Scratch::default();
+        let took_ns = run(&scratch, case);
+        let results = scratch.results();
+        assert_within_a_tenth(results.folded("wall").of("main;nap"), took_ns);
+        let asleep = waits_in(&results, "nap")
+            .into_iter()
+            .filter(|wait| wait.state == WaitState::Blocked);
+        let asleep: Vec<_> = asleep.collect();
+        assert_within_a_tenth(
+            asleep.iter().map(|wait| wait.end_ns - wait.start_ns).sum(),
+            600_000_000,
+        );
+        assert!(asleep.iter().all(|wait| wait.waker.is_none()));
+    }
+}
+
+#[test]
+fn the_thread_that_ends_a_wait_is_kept() {
+    let scratch = Scratch::default();
+    run(&scratch, "pipe");
+    let results = scratch.results();
+    let threads = results.records().filter_map(|record| match record {
+        Kind::Thread(thread) => Some((thread.id, thread.name)),
+        _ => None,
+    });
+    let names: HashMap<_, _> = threads.collect();
+    let wakers = waits_in(&results, "receive")
+        .into_iter()
+        .filter_map(|wait| wait.waker);
+    assert_eq!(
+        wakers.map(|id| names[&id].as_str()).collect::<Vec<_>>(),
+        ["sender"]
+    );
+}
+
+#[test]
+fn waiting_for_a_cpu_is_told_from_being_blocked() {
+    let scratch = Scratch::default();
+    let took_ns = run(&scratch, "one_cpu");
+    let wall = scratch.results().folded("wall");
+    assert_within_a_tenth(wall.of("main;compute"), took_ns);
+    assert_within_a_tenth(
+        wall.of("main;compute...[waiting for a CPU]"),
+        took_ns - 400_000_000,
+    );
+}
+
+#[test]
+fn a_job_that_was_already_hung_shows_where_each_thread_is_stuck() {
+    let scratch = Scratch::default();
+    let job = Job::ready(scratch.compile("waits.c", ""), "hung");
+    scratch.record(&job, "--duration 1.5").exited(3);
+    let wall = scratch.results().folded("wall");
+    assert_within_a_tenth(wall.of("_start...main...read"), 1_500_000_000);
+    assert_within_a_tenth(wall.of("deadlocked...pthread_mutex_lock"), 1_500_000_000);
+}
+
+#[test]
+fn waiting_for_the_gil_is_named() {
+    for python in ["/usr/bin/python3".into(), profd_tests::torch_python()] {
+        let scratch = Scratch::default();
+        scratch
+            .run("", python, &crate::python::script("contend"))
+            .succeeded();
+        let wall = scratch.results().folded("wall").without_lines();
+        // Three threads of 0.3 s take turns, so each waits for about twice that.
+        assert!(
+            wall.of("busy...[waiting for the GIL]") > 1_000_000_000,
+            "{wall}"
+        );
+        assert!(
+            wall.of("Thread.join...[waiting for the GIL]") * 4 < wall.of("Thread.join"),
+            "{wall}"
+        );
+    }
+}
+
+#[test]
+fn cgroup_throttling_is_named() {
+    let (scratch, cgroup) = (Scratch::default(), Cgroup::new("throttled"));
+    cgroup.limit_to_a_fifth_of_a_cpu();
+    scratch.compile("waits.c", "");
+    scratch.shell(&format!(
+        "echo '{} exec ./waits compute' > launch",
+        cgroup.enter()
+    ));
+    let took_ns = scratch.run("", "sh", "launch").succeeded().logged("took ")[0][0];
+    let wall = scratch.results().folded("wall");
+    assert_within_a_tenth(wall.of("main;compute"), took_ns);
+    assert!(
+        wall.of("main;compute...[throttled by cgroup]") * 2 > took_ns - 400_000_000,
+        "{wall}"
+    );
+}
