@@ -76,9 +76,10 @@ fn main() -> ExitCode {
 fn say(message: impl std::fmt::Display) {
     let mut line = String::from("profctl: ");
     for character in message.to_string().chars() {
-        match character.is_control() {
-            true => line.extend(character.escape_default()),
-            false => line.push(character),
+        match character {
+            '\n' => line.push_str("\n  "),
+            control if control.is_control() => line.extend(control.escape_default()),
+            plain => line.push(plain),
         }
     }
     // A terminal that has hung up must not keep the results from being written.

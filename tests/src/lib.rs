@@ -12,3 +12,11 @@ pub use daemon::Daemon;
 pub use job::{Finished, Job};
 pub use programs::{Scratch, cache, profctl, program, pythons, repository, torch_python, workload};
 pub use results::{Folded, Results};
+
+/// A seeded generator, so that a failure can be repeated.
+pub fn next_random(state: &mut u64) -> u64 {
+    *state = state
+        .wrapping_mul(6364136223846793005)
+        .wrapping_add(1442695040888963407);
+    *state >> 33
+}

@@ -3,15 +3,7 @@
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 
-use profd_tests::{Daemon, Job, Results, Scratch};
-
-/// A seeded generator, so that a failure can be repeated.
-fn next(state: &mut u64) -> u64 {
-    *state = state
-        .wrapping_mul(6364136223846793005)
-        .wrapping_add(1442695040888963407);
-    *state >> 33
-}
+use profd_tests::{Daemon, Job, Results, Scratch, next_random as next};
 
 /// The offset and size of each section that the loader does not need, and of the section headers.
 fn damageable_parts(scratch: &Scratch) -> Vec<(u64, u64)> {

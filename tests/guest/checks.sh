@@ -1,0 +1,108 @@
+#!/bin/busybox sh
+# shellcheck shell=dash disable=SC2317 # the checks are called by name
+# The guest's init: checks that need another kernel, or that change the machine.
+/bin/busybox --install -s /bin
+export PATH=/bin PYTHONHOME=/usr
+mount -t proc none /proc
+mount -t sysfs none /sys
+mount -t devtmpfs none /dev
+cd /tmp || exit
+echo "Linux $(uname -r)"
+
+# total METRIC PATTERN: the value of the stacks in ./out that match.
+total() {
+    profctl export out --format folded --metric "$1" -o folded
+    grep -E "$2" folded | awk '{ sum += $NF } END { printf "%.0f\n", sum }'
+}
+
+# mostly PATTERN AMONG: 95% of the samples that match AMONG, and at least 20, match PATTERN.
+mostly() {
+    right=$(total cpu "$1")
+    [ "$right" -ge 20 ] && [ $((right * 100)) -ge $(($(total cpu "$2") * 95)) ]
+}
+
+until_active() {
+    until grep -q active log; do sleep 0.2; done
+}
+
+native_stacks() {
+    profctl run --strict -o out -F 99 -- chains alternate_stack
+    mostly '_start;.*main;outer;middle;alternate_stack;.*handler;inner' inner
+}
+
+python_stacks() {
+    profctl run --strict -o out -F 99 -- python3 -S -c 'sorted([1], key=lambda _: sum(range(20_000_000)))'
+    mostly '_start;.*<module> \(<string>:1\);.*<lambda>' '<lambda>'
+}
+
+waiting() {
+    profctl run --strict -o out -F 99 -- waits nap
+    [ "$(total wall 'main;nap;')" -ge 590000000 ]
+}
+
+a_marker_in_a_late_library() {
+    profctl run --strict -o out -F 99 --step-on symbol:train_step --wait 5 --active 6 -- loader 14 100 /libsteps.so
+    [ "$(total cpu in_other_steps)" = 0 ]
+    mostly 'main;train_step;in_steps_5_to_10' train_step
+}
+
+a_cpu_that_goes_offline_and_returns() {
+    profctl record --all -o out -F 99 2>log &
+    until_active
+    echo 0 >/sys/devices/system/cpu/cpu1/online
+    echo 1 >/sys/devices/system/cpu/cpu1/online
+    sleep 3
+    taskset 2 chains inner
+    kill $!
+    wait $!
+    mostly 'main;outer;middle;inner' ';inner'
+}
+
+# One target's program is on a file system that then stops answering. Another's is not.
+a_stalled_file_system() {
+    insmod /fuse.ko
+    mkdir /mnt
+    stalling_fs /bin/steps /mnt &
+    server=$!
+    until [ -e /mnt/program ]; do sleep 0.2; done
+    /mnt/program 1000000 10 >stalled.log &
+    stalled=$!
+    until grep -q 'step 3' stalled.log; do sleep 0.2; done
+    profd --socket socket &
+    daemon=$!
+    until [ -S socket ]; do sleep 0.2; done
+    steps 1000000 10 >/dev/null &
+    healthy=$!
+    profctl record --socket socket --pid $healthy -o out -F 99 2>log &
+    bystander=$!
+    until_active
+
+    kill -STOP $server
+    timeout 60 profctl record --socket socket --pid $stalled -o stalled -F 99 --duration 3 2>stalled.log
+    kill $bystander
+    wait $bystander
+    kill -CONT $server
+    kill $stalled $healthy $daemon $server
+    grep 'its file system does not answer' stalled.log
+    profctl report stalled --view functions | grep 'program+0x'
+    mostly 'main;train_step' '^steps'
+    profctl report out --view quality | grep -E 'samples_lost +0'
+}
+
+passed=0 failed=0
+for check in native_stacks python_stacks waiting a_marker_in_a_late_library \
+    a_cpu_that_goes_offline_and_returns a_stalled_file_system; do
+    rm -rf out log
+    (set -e; $check) </dev/null >output 2>&1
+    # shellcheck disable=SC2181 # inside `if`, the shell would ignore `set -e`
+    if [ $? = 0 ]; then
+        echo "ok $check"
+        passed=$((passed + 1))
+    else
+        echo "FAILED $check"
+        tail -n 30 output log stalled.log folded 2>/dev/null
+        failed=$((failed + 1))
+    fi
+done
+echo "$passed passed, $failed failed"
+reboot -f

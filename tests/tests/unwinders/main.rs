@@ -1,0 +1,5 @@
+//! The unwinders as pure functions, on memory recorded from programs that others wrote.
+//! Nothing here needs privilege or eBPF.
+
+mod native;
+mod python;
