@@ -2,6 +2,7 @@
 
 mod env;
 mod export;
+mod open;
 mod ps;
 mod record;
 mod recording;
@@ -43,6 +44,8 @@ enum Command {
     Report(report::ReportArgs),
     /// Convert captures for a viewer
     Export(export::ExportArgs),
+    /// Show captures in the browser, and hand their timeline to Perfetto
+    Open(open::OpenArgs),
 }
 
 fn main() -> ExitCode {
@@ -62,6 +65,7 @@ fn main() -> ExitCode {
         Command::Ps(args) => ps::run(&args).map(done),
         Command::Report(args) => report::run(args).map(done),
         Command::Export(args) => export::run(args).map(done),
+        Command::Open(args) => open::run(args).map(done),
     };
     result.unwrap_or_else(|error| match error.downcast::<clap::Error>() {
         Ok(usage) => usage.exit(),

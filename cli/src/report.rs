@@ -12,7 +12,7 @@ const DEFAULT_ROWS: usize = 25;
 
 #[derive(Args, Debug)]
 pub struct ReportArgs {
-    /// Captures, or directories that hold them
+    /// Captures, PyTorch traces, or directories that hold them
     #[arg(value_name = "CAPTURE", required = true)]
     captures: Vec<PathBuf>,
     /// What to report on

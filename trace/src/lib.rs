@@ -1,12 +1,17 @@
-//! profd's capture format, exports and reports.
+//! profd's capture format, imports, exports and reports.
 
 pub mod capture;
 mod error;
+mod event;
 pub mod export;
+mod import;
+mod indexed;
 pub mod model;
 mod names;
+mod nesting;
 mod recording;
 pub mod report;
+mod spool;
 mod stack_cache;
 mod timeline;
 

@@ -32,6 +32,21 @@ pub struct Frame {
     pub inlined: bool,
 }
 
+impl Frame {
+    /// A frame of which only the name is known.
+    pub fn named(kind: FrameKind, function: Arc<str>) -> Self {
+        Self {
+            kind,
+            function,
+            file: Arc::default(),
+            line: 0,
+            module: Arc::default(),
+            offset: 0,
+            inlined: false,
+        }
+    }
+}
+
 /// Frames from the root to the leaf. Equal stacks usually share one allocation.
 pub type Stack = Arc<[Frame]>;
 
@@ -111,6 +126,31 @@ pub struct Range {
     pub name: Arc<str>,
     /// The NVTX domain. Empty for the default one, and for a range that is not NVTX's.
     pub domain: Arc<str>,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CallKind {
+    /// A framework's operator, or a node of its backward pass.
+    Operator,
+    /// Named as PyTorch names it, mostly `file(line): function`.
+    Python,
+}
+
+/// A call whose start and end were both measured.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    pub thread: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub kind: CallKind,
+    pub name: Arc<str>,
+    /// The sizes of an operator's arguments, such as `[[8,3],[]]`, or empty.
+    pub shapes: Arc<str>,
+    /// Autograd's number, which a backward node shares with the operator that made it.
+    pub sequence: Option<u64>,
+    /// The Python frames that led to an operator. Empty if none were taken.
+    pub callers: Stack,
     pub place: Place,
 }
 
@@ -263,5 +303,6 @@ pub enum Event {
     GpuOp(GpuOp),
     Synchronization(Synchronization),
     Allocation(Allocation),
+    Call(Call),
     Record(crate::proto::record::Kind),
 }

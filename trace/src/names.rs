@@ -58,30 +58,52 @@ pub fn gpu_work(work: &GpuWork) -> Arc<str> {
             destination,
             ..
         } => {
-            let direction = match direction {
-                CopyDirection::HostToDevice => "HtoD",
-                CopyDirection::DeviceToHost => "DtoH",
-                CopyDirection::DeviceToDevice => "DtoD",
-                CopyDirection::HostToHost => "HtoH",
-                CopyDirection::PeerToPeer => "PtoP",
-                CopyDirection::Unknown => "Unknown",
-            };
-            let (source, destination) = (memory(source), memory(destination));
+            let direction = spelling(&DIRECTIONS, direction);
+            let (source, destination) = (
+                spelling(&MEMORIES, source),
+                spelling(&MEMORIES, destination),
+            );
             format!("Memcpy {direction} ({source} -> {destination})").into()
         }
         GpuWork::Memset { .. } => "Memset (Device)".into(),
     }
 }
 
-fn memory(kind: MemoryKind) -> &'static str {
-    match kind {
-        MemoryKind::Pageable => "Pageable",
-        MemoryKind::Pinned => "Pinned",
-        MemoryKind::Device => "Device",
-        MemoryKind::Array => "Array",
-        MemoryKind::Managed => "Managed",
-        MemoryKind::Unknown => "Unknown",
+const DIRECTIONS: [(CopyDirection, &str); 5] = [
+    (CopyDirection::HostToDevice, "HtoD"),
+    (CopyDirection::DeviceToHost, "DtoH"),
+    (CopyDirection::DeviceToDevice, "DtoD"),
+    (CopyDirection::HostToHost, "HtoH"),
+    (CopyDirection::PeerToPeer, "PtoP"),
+];
+
+const MEMORIES: [(MemoryKind, &str); 5] = [
+    (MemoryKind::Pageable, "Pageable"),
+    (MemoryKind::Pinned, "Pinned"),
+    (MemoryKind::Device, "Device"),
+    (MemoryKind::Array, "Array"),
+    (MemoryKind::Managed, "Managed"),
+];
+
+fn spelling<T: PartialEq>(table: &[(T, &'static str)], value: T) -> &'static str {
+    let entry = table.iter().find(|(known, _)| *known == value);
+    entry.map_or("Unknown", |(_, word)| word)
+}
+
+/// The direction, source and destination in a name such as `Memcpy HtoD (Pinned -> Device)`.
+pub fn parse_copy(name: &str) -> (CopyDirection, MemoryKind, MemoryKind) {
+    fn find<T: Copy>(table: &[(T, &str)], text: &str) -> Option<T> {
+        let entry = table.iter().find(|(_, word)| text.contains(word));
+        entry.map(|&(value, _)| value)
     }
+    // CUDA's arrays are on the device.
+    let name = name.replace("Ato", "Dto").replace("toA", "toD");
+    let (before, after) = name.split_once("->").unwrap_or((&name, ""));
+    (
+        find(&DIRECTIONS, before).unwrap_or(CopyDirection::Unknown),
+        find(&MEMORIES, before).unwrap_or(MemoryKind::Unknown),
+        find(&MEMORIES, after).unwrap_or(MemoryKind::Unknown),
+    )
 }
 
 /// Spells out the characters that would move a terminal's cursor, break a line or reorder text.

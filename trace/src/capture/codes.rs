@@ -1,7 +1,9 @@
 //! The numbers that stand for the model's enums in a file. They are kept for good.
 
 use super::table::Cell;
-use crate::model::{Api, CopyDirection, FrameKind, MemoryKind, Outcome, SyncKind, WaitState};
+use crate::model::{
+    Api, CallKind, CopyDirection, FrameKind, MemoryKind, Outcome, SyncKind, WaitState,
+};
 
 pub trait Coded {
     fn cell(self) -> Cell;
@@ -30,6 +32,7 @@ coded!(FrameKind { Native = 0, Interpreter = 1, Python = 2, Kernel = 3, Syntheti
 coded!(Outcome { Complete = 0, Recovered = 1, Truncated = 2 } else Truncated);
 coded!(WaitState { Blocked = 0, Runnable = 1, Gil = 2, Throttled = 3 } else Blocked);
 coded!(Api { Runtime = 0, Driver = 1 } else Runtime);
+coded!(CallKind { Operator = 0, Python = 1 } else Operator);
 coded!(CopyDirection {
     Unknown = 0, HostToDevice = 1, DeviceToHost = 2, DeviceToDevice = 3, HostToHost = 4,
     PeerToPeer = 5

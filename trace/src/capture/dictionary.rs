@@ -19,15 +19,7 @@ const MAX_CACHED_FRAMES: usize = 1 << 18;
 const LOST: &str = "[damaged]";
 
 pub fn remark(text: &str) -> Frame {
-    Frame {
-        kind: FrameKind::Synthetic,
-        function: text.into(),
-        file: "".into(),
-        line: 0,
-        module: "".into(),
-        offset: 0,
-        inlined: false,
-    }
+    Frame::named(FrameKind::Synthetic, text.into())
 }
 
 /// The entries are in maps because a lost chunk leaves a hole in the indices.

@@ -65,6 +65,10 @@ impl Encoder {
                 let row = rows::allocation(allocation, names);
                 self.push_row(rows::ALLOCATION, row);
             }
+            Event::Call(call) => {
+                let row = rows::call(call, names);
+                self.push_row(rows::CALL, row);
+            }
             Event::Record(kind) => self.push_record(kind),
         }
         if self.event_bytes + self.names.unwritten_bytes() >= FULL_BYTES {

@@ -26,7 +26,9 @@ pub const FILE_NAME: &str = "capture.profd";
 pub enum Error {
     #[error(transparent)]
     Io(#[from] std::io::Error),
-    #[error("it is {0}, not a profd capture; give a {FILE_NAME} or the directory that holds it")]
+    #[error(
+        "it is {0}, not a profd capture or a PyTorch trace; give a {FILE_NAME}, a JSON trace, or a directory that holds them"
+    )]
     WrongKind(&'static str),
     #[error(
         "it has format version {0}, newer than version {known} that this profd reads; \

@@ -7,7 +7,7 @@ use super::interner::Interner;
 use super::table::Cell::{self, Delta, Plain};
 use super::table::Row;
 use crate::model::{
-    Allocation, ApiCall, Event, GpuOp, GpuWork, GraphNode, Place, Range, Sample, StepId,
+    Allocation, ApiCall, Call, Event, GpuOp, GpuWork, GraphNode, Place, Range, Sample, StepId,
     Synchronization, Wait,
 };
 
@@ -20,7 +20,8 @@ pub const API_CALL: u32 = 4;
 pub const GPU_OP: u32 = 5;
 pub const SYNCHRONIZATION: u32 = 6;
 pub const ALLOCATION: u32 = 7;
-pub const TABLES: usize = 7;
+pub const CALL: u32 = 8;
+pub const TABLES: usize = 8;
 
 const KERNEL: u64 = 0;
 const COPY: u64 = 1;
@@ -158,6 +159,17 @@ pub fn allocation(change: &Allocation, names: &mut Interner) -> impl Iterator<It
     ])
 }
 
+pub fn call(call: &Call, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+    let length_ns = call.end_ns.saturating_sub(call.start_ns);
+    common(call.thread, call.start_ns, length_ns, call.place).chain([
+        call.kind.cell(),
+        Plain(names.string(&call.name)),
+        Plain(names.string(&call.shapes)),
+        Plain(call.sequence.map_or(0, |number| number.saturating_add(1))),
+        Plain(names.stack(&call.callers)),
+    ])
+}
+
 /// `None` for a kind of event that only a newer profd knows.
 pub fn decode(
     table: u32,
@@ -238,6 +250,17 @@ pub fn decode(
             stream: row.optional_u32(),
             cuda_event: row.optional_u32(),
             correlation: row.u64(),
+            place,
+        })),
+        CALL => Some(Event::Call(Call {
+            thread: owner,
+            start_ns,
+            end_ns,
+            kind: Coded::from_code(row.u64()),
+            name: names.string(row.u64()),
+            shapes: names.string(row.u64()),
+            sequence: row.u64().checked_sub(1),
+            callers: names.stack(row.u64())?,
             place,
         })),
         ALLOCATION => Some(Event::Allocation(Allocation {

@@ -2,25 +2,38 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Failure, Metric};
-use crate::model::{Event, Frame};
-use crate::names;
-use crate::proto::Process;
-use crate::recording::{Capture, Recording};
+use super::{Failure, Metric, stacks};
+use crate::indexed::Indexed;
+use crate::model::Frame;
 use crate::stack_cache::StackCache;
+use crate::{Recording, names};
 
-#[derive(Default)]
-struct Totals(BTreeMap<String, u64>);
+/// How a stack's parts are spelled, each with no `;`.
+pub trait Spelling {
+    fn process(&mut self, name: &str) -> String;
+    fn frames(&mut self, stack: &[Frame]) -> Vec<String>;
+    fn gpu_work(&mut self, name: &str) -> String;
+}
 
-impl Totals {
-    fn add(&mut self, process: Option<&Process>, frames: &str, value: u64) {
-        let process = field(process.map_or("", |process| &process.name));
-        let total = self.0.entry(format!("{process}{frames}")).or_default();
-        *total = total.saturating_add(value);
+struct Whole;
+
+impl Spelling for Whole {
+    fn process(&mut self, name: &str) -> String {
+        field(name)
+    }
+
+    fn frames(&mut self, stack: &[Frame]) -> Vec<String> {
+        stack
+            .iter()
+            .map(|frame| field(&names::frame(frame)))
+            .collect()
+    }
+
+    fn gpu_work(&mut self, name: &str) -> String {
+        field(name)
     }
 }
 
@@ -30,86 +43,49 @@ pub fn write(
     metric: Metric,
     out: &mut impl Write,
 ) -> Result<(), Failure> {
-    let mut totals = Totals::default();
-    for capture in &recording.captures {
-        add_capture(&mut totals, capture, cycle, metric)?;
-    }
-    for (stack, value) in totals.0 {
+    for (stack, value) in totals(recording, cycle, metric, &mut Whole)? {
         writeln!(out, "{stack} {value}")?;
     }
     Ok(())
 }
 
-fn add_capture(
-    totals: &mut Totals,
-    capture: &Capture,
+pub fn totals(
+    recording: &Recording,
     cycle: Option<u32>,
     metric: Metric,
-) -> Result<(), Failure> {
-    let launches = match metric {
-        Metric::Gpu => launches(capture)?,
-        Metric::Cpu | Metric::Wall => Launches::default(),
-    };
-    let mut folded = StackCache::<String>::default();
-    for event in capture.events()? {
-        let (place, event) = event?;
-        if cycle.is_some_and(|cycle| cycle != place.cycle) {
-            continue;
-        }
-        let (thread, stack, value) = match (metric, event) {
-            (Metric::Cpu, Event::Sample(sample)) => (sample.thread, sample.stack, 1),
-            (Metric::Wall, Event::Sample(sample)) => {
-                (sample.thread, sample.stack, sample.weight_ns)
-            }
-            (Metric::Wall, Event::Wait(wait)) => {
-                (wait.thread, wait.stack, wait.end_ns - wait.start_ns)
-            }
-            (Metric::Gpu, Event::GpuOp(op)) => {
-                let work = field(&names::gpu_work(&op.work));
-                let frames = if op.launch_stack.is_empty() {
-                    let launch = launches.get(&(op.process, op.correlation));
-                    format!(";{};{work}", field(launch.map_or("", |name| name)))
-                } else {
-                    let launch = folded.get(&op.launch_stack, || fold(&op.launch_stack));
-                    format!("{launch};{work}")
-                };
-                totals.add(
-                    capture.processes.get(&op.process),
-                    &frames,
-                    op.end_ns - op.start_ns,
-                );
-                continue;
-            }
-            _ => continue,
-        };
-        let frames = folded.get(&stack, || fold(&stack));
-        totals.add(capture.process_of(thread), frames, value);
+    spelling: &mut impl Spelling,
+) -> Result<BTreeMap<String, u64>, Failure> {
+    // Summed by number first, as spelling out a line for every event would take most of the time.
+    let (mut middles, mut cache) = (Indexed::<String>::default(), StackCache::default());
+    let mut sums = FxHashMap::<_, u64>::default();
+    stacks::visit(recording, cycle, metric, |weighed| {
+        let middle = *cache.get(weighed.stack, || {
+            let frames = spelling.frames(weighed.stack).into_iter();
+            middles.index(&String::from_iter(
+                frames.flat_map(|name| [";".into(), name]),
+            ))
+        });
+        let sum = sums
+            .entry((weighed.capture, weighed.process, middle, weighed.work))
+            .or_default();
+        *sum = sum.saturating_add(metric.value(1, weighed.ns));
+        Ok(())
+    })?;
+    let middles = middles.into_list();
+    let mut totals = BTreeMap::<_, u64>::new();
+    for ((capture, process, middle, work), sum) in sums {
+        let process = process.and_then(|id| recording.captures[capture].processes.get(&id));
+        let mut line = spelling.process(process.map_or("", |process| &process.name));
+        line += &middles[middle as usize];
+        line.extend(work.map(|name| format!(";{}", spelling.gpu_work(&name))));
+        let total = totals.entry(line).or_default();
+        *total = total.saturating_add(sum);
     }
-    Ok(())
-}
-
-fn fold(stack: &[Frame]) -> String {
-    let names = stack.iter().map(|frame| field(&names::frame(frame)));
-    names.flat_map(|name| [";".to_owned(), name]).collect()
-}
-
-/// The names of API calls, by process and correlation.
-type Launches = FxHashMap<(u32, u64), Arc<str>>;
-
-fn launches(capture: &Capture) -> Result<Launches, Failure> {
-    let mut launches = Launches::default();
-    for event in capture.events()? {
-        if let (_, Event::ApiCall(call)) = event?
-            && let Some(thread) = capture.threads.get(&call.thread)
-        {
-            launches.insert((thread.process, call.correlation), call.name);
-        }
-    }
-    Ok(launches)
+    Ok(totals)
 }
 
 /// The format has no quoting, so a name must not hold a separator.
-fn field(name: &str) -> String {
+pub fn field(name: &str) -> String {
     match name {
         "" => "[unknown]".into(),
         _ => names::printable(name).replace(';', ":"),

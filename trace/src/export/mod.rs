@@ -2,11 +2,22 @@
 
 mod chrome;
 mod folded;
+mod html;
+mod otlp;
+mod output;
+mod parts;
 mod perfetto;
+mod pprof;
+mod stacks;
+mod tally;
+mod tensorboard;
+mod xspace;
 
-use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+pub use html::{Viewer, page};
+pub use tensorboard::worker_name;
 
 use crate::{Error, Recording};
 
@@ -15,6 +26,11 @@ pub enum Format {
     Perfetto,
     Chrome,
     Folded(Metric),
+    Pprof(Metric),
+    Otlp(Metric),
+    Xspace,
+    /// Covers all cycles, and opens on the flame graph of this metric.
+    Html(Metric),
 }
 
 /// What the width of a stack measures.
@@ -35,22 +51,51 @@ pub fn write(
     cycle: Option<u32>,
     path: &Path,
 ) -> Result<(), Error> {
-    let written = replace(path, |file| {
-        let mut out = BufWriter::with_capacity(1 << 16, file);
-        match format {
-            Format::Perfetto => perfetto::write(recording, cycle, &mut out)?,
-            Format::Chrome => chrome::write(recording, cycle, &mut out)?,
-            Format::Folded(metric) => folded::write(recording, cycle, metric, &mut out)?,
-        }
-        Ok(out.flush()?)
-    });
-    written.map_err(|failure| match failure {
-        Failure::Input(error) => error,
-        Failure::Output(cause) => Error::Write {
-            path: path.to_owned(),
-            cause,
-        },
-    })
+    let written = output::replace(path, |file| encode(recording, format, cycle, file));
+    written.map_err(|failure| failure.at(path))
+}
+
+/// Like [`write`], but what would pass `max_bytes` becomes `NAME.part1.EXT` and so on, each
+/// complete by itself. Returns the files.
+pub fn write_in_parts(
+    recording: &Recording,
+    format: Format,
+    cycle: Option<u32>,
+    path: &Path,
+    max_bytes: u64,
+) -> Result<Vec<PathBuf>, Error> {
+    if output::is_stream(path) {
+        return write(recording, format, cycle, path).map(|()| vec![path.to_owned()]);
+    }
+    parts::write(recording, format, cycle, path, max_bytes).map_err(|failure| failure.at(path))
+}
+
+/// Adds the recording to a TensorBoard log directory, and returns the files.
+pub fn write_tensorboard(
+    recording: &Recording,
+    directory: &Path,
+    worker: Option<&str>,
+) -> Result<Vec<PathBuf>, Error> {
+    tensorboard::write(recording, directory, worker).map_err(|failure| failure.at(directory))
+}
+
+fn encode(
+    recording: &Recording,
+    format: Format,
+    cycle: Option<u32>,
+    out: &mut dyn Write,
+) -> Result<(), Failure> {
+    let out = &mut BufWriter::with_capacity(1 << 16, out);
+    match format {
+        Format::Perfetto => perfetto::write(recording, cycle, out)?,
+        Format::Chrome => chrome::write(recording, cycle, out)?,
+        Format::Folded(metric) => folded::write(recording, cycle, metric, out)?,
+        Format::Pprof(metric) => pprof::write(recording, cycle, metric, out)?,
+        Format::Otlp(metric) => otlp::write(recording, cycle, metric, out)?,
+        Format::Xspace => xspace::write(recording, cycle, out)?,
+        Format::Html(metric) => html::write(recording, metric, None, out)?,
+    }
+    Ok(out.flush()?)
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -60,23 +105,14 @@ pub(crate) enum Failure {
     Output(#[from] io::Error),
 }
 
-fn replace(path: &Path, fill: impl FnOnce(&File) -> Result<(), Failure>) -> Result<(), Failure> {
-    // A rename would put a file in the place of a pipe or a device, such as /dev/stdout.
-    if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
-        return fill(&File::options().write(true).open(path)?);
+impl Failure {
+    fn at(self, path: &Path) -> Error {
+        match self {
+            Self::Input(error) => error,
+            Self::Output(cause) => Error::Write {
+                path: path.to_owned(),
+                cause,
+            },
+        }
     }
-    // Likewise, it would replace a link instead of the file that the link names.
-    let path = if path.exists() {
-        &path.canonicalize()?
-    } else {
-        path
-    };
-    let create = |path: &Path| File::create_new(path);
-    let temporary = tempfile::Builder::new()
-        .prefix(".profd-export-")
-        .make_in(path.parent().unwrap_or(path), create)?;
-    fill(temporary.as_file())?;
-    temporary.as_file().sync_data()?;
-    temporary.persist(path).map_err(|failed| failed.error)?;
-    Ok(())
 }

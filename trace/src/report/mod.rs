@@ -2,6 +2,8 @@
 
 mod copies;
 mod functions;
+mod gpu_time;
+mod html;
 mod kernels;
 mod output;
 mod processes;
@@ -11,11 +13,12 @@ mod summary;
 mod table;
 mod terminal;
 mod timings;
-mod units;
+pub(crate) mod units;
 mod user_code;
 
 pub use processes::{Candidate, candidates};
 pub use table::Table;
+pub(crate) use {html::escape, terminal::shorten, user_code::is_users};
 
 use crate::model::Event;
 use crate::proto::Step;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::gpu_time::GpuTime;
 use super::table::{Column, Table, Value, shown};
 use super::{Analysis, Scope};
 use crate::model::{Event, Outcome};
@@ -18,6 +19,9 @@ pub struct Quality {
     ranges: u64,
     api_calls: u64,
     gpu_records: u64,
+    calls: u64,
+    synchronizations: u64,
+    pub gpu_time: GpuTime,
 }
 
 /// The sums of the captures' `Counter` records.
@@ -31,7 +35,8 @@ pub fn counters(scope: Scope<'_>) -> BTreeMap<&str, u64> {
 }
 
 impl Analysis for Quality {
-    fn observe(&mut self, _: &Capture, event: &Event) {
+    fn observe(&mut self, capture: &Capture, event: &Event) {
+        self.gpu_time.observe(capture, event);
         match event {
             Event::Sample(sample) => {
                 self.samples += 1;
@@ -42,11 +47,14 @@ impl Analysis for Quality {
             Event::Range(_) => self.ranges += 1,
             Event::ApiCall(_) => self.api_calls += 1,
             Event::GpuOp(_) => self.gpu_records += 1,
-            Event::Synchronization(_) | Event::Allocation(_) | Event::Record(_) => {}
+            Event::Call(_) => self.calls += 1,
+            Event::Synchronization(_) => self.synchronizations += 1,
+            Event::Allocation(_) | Event::Record(_) => {}
         }
     }
 
-    fn finish(self, scope: Scope<'_>) -> Table {
+    fn finish(mut self, scope: Scope<'_>) -> Table {
+        let gpu = self.gpu_time.totals();
         let mut counters = counters(scope);
         let counted = [
             ("samples", self.samples),
@@ -57,8 +65,13 @@ impl Analysis for Quality {
             ("waits", self.waits),
             ("ranges", self.ranges),
             ("api_calls", self.api_calls),
+            ("calls", self.calls),
+            ("synchronizations", self.synchronizations),
             ("gpu_records", self.gpu_records),
             ("gpu_records_lost", 0),
+            ("gpu_span_ns", gpu.span_ns),
+            ("gpu_busy_ns", gpu.busy_ns),
+            ("gpu_compute_ns", gpu.compute_ns),
             ("steps", scope.steps().count() as u64),
             ("chunks_damaged", 0),
         ]

@@ -14,6 +14,35 @@ const LIBRARY_FOLDERS: [&str; 4] = [
     "/lib64/python3",
 ];
 
+/// PyTorch's profiler cuts the library folder off a path, which leaves only these to go by.
+const LIBRARY_STARTS: [&str; 25] = [
+    "torch/",
+    "torchvision/",
+    "torchaudio/",
+    "transformers/",
+    "accelerate/",
+    "deepspeed/",
+    "lightning/",
+    "pytorch_lightning/",
+    "numpy/",
+    "PIL/",
+    "tqdm/",
+    "triton/",
+    "multiprocessing/",
+    "concurrent/",
+    "asyncio/",
+    "logging/",
+    "collections/",
+    "threading.py",
+    "queue.py",
+    "selectors.py",
+    "contextlib.py",
+    "functools.py",
+    "dataclasses.py",
+    "typing.py",
+    "runpy.py",
+];
+
 /// A label, and the file that tells equal labels apart.
 pub type Key = (Arc<str>, Arc<str>);
 
@@ -50,9 +79,12 @@ impl UserCode {
     }
 }
 
-fn is_users(frame: &Frame) -> bool {
+pub fn is_users(frame: &Frame) -> bool {
     frame.kind == FrameKind::Python
         && !frame.file.starts_with("<frozen ")
+        && !LIBRARY_STARTS
+            .iter()
+            .any(|start| frame.file.starts_with(start))
         && !LIBRARY_FOLDERS
             .iter()
             .any(|folder| frame.file.contains(folder))

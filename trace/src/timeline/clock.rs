@@ -21,6 +21,22 @@ impl<'a> Clock<'a> {
         }
     }
 
+    /// The first start and the last end of all events.
+    pub fn extent(&self) -> (u64, u64) {
+        let extents = self.captures.iter().filter_map(|capture| {
+            let ((first_ns, last_ns), shift_ns) = (capture.extent?, self.shift_ns(capture));
+            Some((
+                first_ns.saturating_add(shift_ns),
+                last_ns.saturating_add(shift_ns),
+            ))
+        });
+        (extents.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))).unwrap_or_default()
+    }
+
+    pub fn start_realtime_ns(&self) -> u64 {
+        self.zero_realtime_ns.saturating_add(self.extent().0)
+    }
+
     /// What to add to the capture's times.
     pub fn shift_ns(&self, capture: &Capture) -> u64 {
         boot(self.captures, capture).map_or(0, |boot| boot - self.zero_realtime_ns)

@@ -3,6 +3,7 @@
 mod clock;
 mod flame;
 mod lanes;
+mod load;
 mod slice;
 mod tracks;
 mod walk;
@@ -10,11 +11,12 @@ mod walk;
 use std::io;
 
 pub use clock::Clock;
+pub use load::memory_name;
 pub use slice::{Argument, Flow, Slice};
 pub use tracks::{Lane, Process, Thread, Track};
 pub use walk::walk;
 
-use crate::model::Sample;
+use crate::model::{Allocation, Sample};
 
 /// A timeline format. Within a lane, calls come in order of time and every slice is ended.
 pub trait Sink {
@@ -24,5 +26,24 @@ pub trait Sink {
     fn begin(&mut self, lane: &Lane, time_ns: u64, slice: Slice) -> io::Result<()>;
     /// Ends the lane's innermost open slice.
     fn end(&mut self, lane: &Lane, time_ns: u64) -> io::Result<()>;
-    fn sample(&mut self, thread: &Thread, time_ns: u64, sample: &Sample) -> io::Result<()>;
+
+    /// A format that has no word for a sample still gets the `sampled_stack` slices.
+    fn sample(&mut self, _: &Thread, _time_ns: u64, _: &Sample) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// `held` is the bytes of its kind that were allocated and not released since the start.
+    fn allocation(
+        &mut self,
+        _: &Thread,
+        _time_ns: u64,
+        _: &Allocation,
+        _held: i64,
+    ) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn counter(&mut self, _: &Process, _name: &str, _time_ns: u64, _value: f64) -> io::Result<()> {
+        Ok(())
+    }
 }

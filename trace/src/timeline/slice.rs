@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::model::{Api, ApiCall, GpuOp, GpuWork, Range, SyncKind, Synchronization};
+use crate::model::{
+    Api, ApiCall, Call, CallKind, GpuOp, GpuWork, Range, SyncKind, Synchronization,
+};
 use crate::names;
 use crate::proto::Step;
 
@@ -11,12 +13,19 @@ pub struct Slice {
     pub category: &'static str,
     pub arguments: Vec<(&'static str, Argument)>,
     pub flow: Option<Flow>,
+    /// The number of the step that it is, or is in.
+    pub step: Option<u64>,
+    /// `None` for a sampled slice, whose end is not known when it begins.
+    pub end_ns: Option<u64>,
 }
 
 pub enum Argument {
     Number(u64),
     Flag(bool),
     Dimensions([u32; 3]),
+    Text(Arc<str>),
+    /// Nested arrays of numbers, as JSON.
+    Shapes(Arc<str>),
 }
 
 /// One end of an arrow from a launch to its work. The id is unique on the timeline.
@@ -33,6 +42,8 @@ impl Slice {
             category,
             arguments: Vec::new(),
             flow: None,
+            step: None,
+            end_ns: None,
         }
     }
 
@@ -57,6 +68,7 @@ impl Slice {
         let mut slice = Self::new(name.into(), "user_annotation").with("cycle", step.cycle);
         let partial = Argument::Flag(step.partial);
         slice.arguments.push(("partial", partial));
+        slice.step = Some(step.number);
         slice
     }
 
@@ -68,6 +80,30 @@ impl Slice {
         Self::new(name, "user_annotation")
     }
 
+    pub(super) fn call(call: &Call) -> Self {
+        let category = match call.kind {
+            CallKind::Operator => "cpu_op",
+            CallKind::Python => "python_function",
+        };
+        let slice = Self::new(call.name.clone(), category);
+        let mut slice = slice.with_some("Sequence number", call.sequence);
+        if !call.shapes.is_empty() {
+            let shapes = Argument::Shapes(call.shapes.clone());
+            slice.arguments.push(("Input Dims", shapes));
+        }
+        if !call.callers.is_empty() {
+            let frames = call.callers.iter().rev().map(|frame| match &*frame.file {
+                "" => frame.function.to_string(),
+                file => format!("{file}({}): {}", frame.line, frame.function),
+            });
+            let text = Vec::from_iter(frames).join(";");
+            slice
+                .arguments
+                .push(("Call stack", Argument::Text(text.into())));
+        }
+        slice
+    }
+
     pub(super) fn synchronization(sync: &Synchronization) -> Self {
         let name = match sync.kind {
             SyncKind::Context => "Context Sync",
@@ -77,7 +113,8 @@ impl Slice {
             SyncKind::Unknown => "Unknown Sync",
         };
         let slice = Self::new(name.into(), "cuda_sync").with("context", sync.context);
-        let slice = slice.with_some("stream", sync.stream);
+        // HolisticTraceAnalysis takes whatever has a `stream` for time that the GPU was busy.
+        let slice = slice.with_some("sync stream", sync.stream);
         slice
             .with_some("event", sync.cuda_event)
             .with("correlation", sync.correlation)

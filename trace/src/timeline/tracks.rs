@@ -48,8 +48,9 @@ pub struct Lane {
 
 pub struct Identities<'a> {
     several_hosts: bool,
-    /// By host and pid. The programs that one pid runs in turn share an entry.
-    processes: FxHashMap<(&'a str, u32), Process>,
+    /// By host and pid. The programs that one pid runs in turn share an entry. Imported traces
+    /// seldom name their host, so their rank tells them apart.
+    processes: FxHashMap<(&'a str, u32, Option<u32>), Process>,
     /// By the timeline's pid, and the real tid.
     threads: FxHashMap<(u32, u32), Thread>,
     pids: FxHashSet<u32>,
@@ -85,11 +86,13 @@ impl<'a> Identities<'a> {
         let record = id.and_then(|id| capture.processes.get(&id));
         let host = capture.header.host.as_str();
         let real = record.map_or(0, |record| record.pid);
-        if let Some(process) = self.processes.get(&(host, real)) {
+        let rank = record.and_then(|record| record.rank);
+        let key = (host, real, rank.filter(|_| capture.is_imported));
+        if let Some(process) = self.processes.get(&key) {
             return process.clone();
         }
         let mut name = record.map_or("[unknown]", |record| &record.name).to_owned();
-        if let Some(rank) = record.and_then(|record| record.rank) {
+        if let Some(rank) = rank {
             name += &format!(" (rank {rank})");
         }
         if self.several_hosts {
@@ -100,7 +103,7 @@ impl<'a> Identities<'a> {
             name += &format!(" (pid {real})");
         }
         let name = name.into();
-        let entry = self.processes.entry((host, real));
+        let entry = self.processes.entry(key);
         entry.or_insert(Process { pid, name }).clone()
     }
 

@@ -6,6 +6,7 @@ use std::io;
 
 use super::flame::{self, Flame, Labels, Span};
 use super::lanes::Lanes;
+use super::load::Load;
 use super::tracks::Identities;
 use super::{Clock, Sink, Slice, Track};
 use crate::export::Failure;
@@ -35,6 +36,7 @@ pub fn walk(
             lanes: &mut lanes,
             flames: BTreeMap::new(),
             labels: StackCache::default(),
+            load: Load::new(capture),
             sink,
         };
         let mut steps: Vec<_> = capture
@@ -54,13 +56,13 @@ pub fn walk(
                 }
             }
             let is_last = events.peek().is_none();
-            let latest_ns = batch.iter().map(|event| times(event).0).max();
+            let latest_ns = batch.iter().map(|event| event.times().0).max();
             while let Some(step) = steps.next_if(|step| is_last || Some(step.start_ns) <= latest_ns)
             {
                 batch.push(Event::Record(Kind::Step(*step)));
             }
             batch.sort_by_key(|event| {
-                let (start_ns, end_ns) = times(event);
+                let (start_ns, end_ns) = event.times();
                 (
                     start_ns,
                     Reverse(end_ns),
@@ -72,28 +74,16 @@ pub fn walk(
                 break;
             }
         }
+        for (process, name, time_ns, value) in walk.load.points() {
+            let process = walk.identities.process(capture, Some(process));
+            walk.sink
+                .counter(&process, &name, walk.shifted(time_ns), value)?;
+        }
         for flame in walk.flames.into_values() {
             flame.finish(sink)?;
         }
     }
     Ok(lanes.finish(sink)?)
-}
-
-fn times(event: &Event) -> (u64, u64) {
-    match event {
-        Event::Sample(sample) => (
-            sample.time_ns,
-            sample.time_ns.saturating_add(sample.weight_ns),
-        ),
-        Event::Wait(wait) => (wait.start_ns, wait.end_ns),
-        Event::Range(range) => (range.start_ns, range.end_ns),
-        Event::ApiCall(call) => (call.start_ns, call.end_ns),
-        Event::GpuOp(op) => (op.start_ns, op.end_ns),
-        Event::Synchronization(sync) => (sync.start_ns, sync.end_ns),
-        Event::Allocation(allocation) => (allocation.time_ns, allocation.time_ns),
-        Event::Record(Kind::Step(step)) => (step.start_ns, step.end_ns.max(step.start_ns)),
-        Event::Record(_) => (0, 0),
-    }
 }
 
 /// The kept spans of time, in order and apart.
@@ -121,14 +111,16 @@ struct Walk<'a, 'b, S> {
     /// By the timeline's tid.
     flames: BTreeMap<u32, Flame>,
     labels: StackCache<Labels>,
+    load: Load,
     sink: &'b mut S,
 }
 
 impl<S: Sink> Walk<'_, '_, S> {
     fn add(&mut self, event: &Event) -> io::Result<()> {
         let capture = self.capture;
-        let (start_ns, end_ns) = times(event);
-        let (track, slice) = match event {
+        let (start_ns, end_ns) = event.times();
+        self.load.add(capture, event);
+        let (track, mut slice) = match event {
             Event::Sample(sample) => {
                 let thread = self.identities.thread(capture, sample.thread);
                 self.sink.sample(&thread, self.shifted(start_ns), sample)?;
@@ -171,9 +163,23 @@ impl<S: Sink> Walk<'_, '_, S> {
                 let thread = self.identities.thread(capture, sync.thread);
                 (Track::Thread(thread), Slice::synchronization(sync))
             }
-            Event::Allocation(_) | Event::Record(_) => return Ok(()),
+            Event::Call(call) => {
+                let thread = self.identities.thread(capture, call.thread);
+                (Track::Thread(thread), Slice::call(call))
+            }
+            Event::Allocation(change) => {
+                let thread = self.identities.main_thread(capture, change.process);
+                let held = self.load.held_bytes(change);
+                return self
+                    .sink
+                    .allocation(&thread, self.shifted(start_ns), change, held);
+            }
+            Event::Record(_) => return Ok(()),
         };
         let times = (self.shifted(start_ns), self.shifted(end_ns));
+        let step = event.place().and_then(|place| capture.step_at(place));
+        slice.step = slice.step.or(step.map(|step| step.number));
+        slice.end_ns = Some(times.1);
         self.lanes.place(self.sink, track, times, slice)
     }
 
@@ -184,7 +190,7 @@ impl<S: Sink> Walk<'_, '_, S> {
         stack: &Stack,
         place: Place,
     ) -> io::Result<()> {
-        let (start_ns, end_ns) = times(event);
+        let (start_ns, end_ns) = event.times();
         let is_wait = matches!(event, Event::Wait(_));
         // The last window of a capture that broke off has no record.
         let index = self.windows.partition_point(|window| window.1 < start_ns);

@@ -1,39 +1,15 @@
 //! Both timeline formats, as Perfetto's own trace processor reads them.
 
-use std::path::Path;
-use std::process::Command;
-
 use fastrand::Rng;
 use profd_trace::export::Format;
 use profd_trace::model::{Event, Place};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
+use crate::readers::query;
 use crate::training_job;
 
 const FORMATS: [Format; 2] = [Format::Perfetto, Format::Chrome];
-const PROBLEMS: &str = "select name from stats where severity in ('error', 'data_loss') and value > 0 \
-                        union all select name from slice where dur < 0";
-
-/// Each query's rows, once the trace has loaded with no error and no unfinished slice.
-fn query<const N: usize>(trace: &Path, queries: [&str; N]) -> [Value; N] {
-    let tool = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/tools/perfetto-query");
-    let output = Command::new(tool)
-        .arg(trace)
-        .arg(PROBLEMS)
-        .args(queries)
-        .output()
-        .unwrap();
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    let mut results = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
-    let mut next = || results.next().unwrap().unwrap();
-    assert_eq!(next(), json!([]));
-    queries.map(|_| next())
-}
 
 #[test]
 fn a_training_job_keeps_its_steps_work_flows_and_stacks() {
@@ -85,6 +61,21 @@ fn perf_samples_have_whole_callstacks() {
             {"name": "PyNumber_Add", "tid": 400, "depth": 3, "n": 30},
             {"name": "libtorch_cpu.so+0x1a2b", "tid": 400, "depth": 5, "n": 90},
             {"name": "sgemm", "tid": 401, "depth": 3, "n": 120},
+        ])
+    );
+}
+
+#[test]
+fn counters_add_up_to_the_cpu_and_gpu_time() {
+    let results = Results::of(&[training_job::events()]);
+    let sql = "select name, cast(round(sum(value * ns) / 1e6) as int) ms from (select name, value, \
+               lead(ts) over (partition by track_id order by ts) - ts ns from counter \
+               join counter_track t on t.id = track_id where name glob '?PU*') group by 1 order by 1";
+    assert_eq!(
+        query(&results.export(Format::Perfetto, None), [sql])[0],
+        json!([
+            {"name": "CPUs busy (sampled)", "ms": 480},
+            {"name": "GPU 0 operations running", "ms": 366},
         ])
     );
 }

@@ -1,19 +1,21 @@
 //! Perfetto's protobuf trace: track events for slices, and perf samples for stacks.
 
 mod interning;
+mod packets;
 
 use std::io::{self, Write};
 
-use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::interning::Interning;
+use self::packets::Packets;
 use self::wire::perf_sample::CpuMode;
 use self::wire::track_event::Type;
 use self::wire::{Packet, TrackDescriptor, TrackEvent};
 use super::Failure;
 use crate::Recording;
-use crate::model::{FrameKind, Sample};
+use crate::indexed::Indexed;
+use crate::model::{Allocation, FrameKind, Sample};
 use crate::timeline::{self, Argument, Flow, Lane, Process, Sink, Slice, Thread, Track};
 
 mod wire {
@@ -25,6 +27,7 @@ const INTERNED_DATA_CLEARED: u32 = 1;
 const PROCESS_UUIDS: u64 = 1 << 40;
 const THREAD_UUIDS: u64 = 2 << 40;
 const GPU_GROUP_UUIDS: u64 = 3 << 40;
+const COUNTER_UUIDS: u64 = 4 << 40;
 
 pub fn write(
     recording: &Recording,
@@ -32,19 +35,21 @@ pub fn write(
     out: &mut impl Write,
 ) -> Result<(), Failure> {
     let mut sink = Perfetto {
-        out,
-        buffer: Vec::new(),
+        packets: Packets::new(out),
+        counters: Indexed::default(),
         interning: Interning::default(),
         declared: FxHashSet::default(),
         cpu_ns: FxHashMap::default(),
     };
     sink.restart_interning()?;
-    timeline::walk(recording, cycle, &mut sink)
+    timeline::walk(recording, cycle, &mut sink)?;
+    Ok(sink.packets.flush()?)
 }
 
 struct Perfetto<'a, W> {
-    out: &'a mut W,
-    buffer: Vec<u8>,
+    packets: Packets<'a, W>,
+    /// By pid and name.
+    counters: Indexed<(u32, String)>,
     interning: Interning,
     /// The uuids of the tracks that have a descriptor.
     declared: FxHashSet<u64>,
@@ -56,11 +61,7 @@ impl<W: Write> Perfetto<'_, W> {
     fn write(&mut self, mut packet: Packet) -> io::Result<()> {
         packet.trusted_packet_sequence_id = Some(1);
         packet.interned_data = self.interning.take_unwritten();
-        // Traces of one packet each, end to end, read as one trace.
-        let packet = vec![packet];
-        self.buffer.clear();
-        wire::Trace { packet }.encode(&mut self.buffer)?;
-        self.out.write_all(&self.buffer)?;
+        self.packets.push(&packet)?;
         if self.interning.is_full() {
             self.restart_interning()?;
         }
@@ -188,6 +189,9 @@ impl<W: Write> Perfetto<'_, W> {
             Argument::Number(number) => annotation.uint_value = Some(number),
             Argument::Flag(flag) => annotation.bool_value = Some(flag),
             Argument::Dimensions(sizes) => annotation.string_value = Some(format!("{sizes:?}")),
+            Argument::Text(ref text) | Argument::Shapes(ref text) => {
+                annotation.string_value = Some(text.to_string())
+            }
         }
         annotation
     }
@@ -217,6 +221,7 @@ impl<W: Write> Sink for Perfetto<'_, W> {
                 .collect(),
             // Not terminated, because one launch of a graph leads to many kernels.
             flow_ids: Vec::from_iter(slice.flow.map(|(Flow::From(id) | Flow::To(id))| id)),
+            double_counter_value: None,
         };
         self.track_event(time_ns, event)
     }
@@ -228,6 +233,51 @@ impl<W: Write> Sink for Perfetto<'_, W> {
             ..TrackEvent::default()
         };
         self.track_event(time_ns, event)
+    }
+
+    fn counter(
+        &mut self,
+        process: &Process,
+        name: &str,
+        time_ns: u64,
+        value: f64,
+    ) -> io::Result<()> {
+        let uuid = COUNTER_UUIDS + u64::from(self.counters.index(&(process.pid, name.to_owned())));
+        if !self.declared.contains(&uuid) {
+            let parent = match name.starts_with("GPU") {
+                true => self.gpu_group(process)?,
+                false => self.process_track(process)?,
+            };
+            let track = TrackDescriptor {
+                parent_uuid: Some(parent),
+                name: Some(name.to_owned()),
+                counter: Some(wire::CounterDescriptor {}),
+                ..TrackDescriptor::default()
+            };
+            self.declare(uuid, track)?;
+        }
+        let event = TrackEvent {
+            r#type: Some(Type::Counter.into()),
+            track_uuid: Some(uuid),
+            double_counter_value: Some(value),
+            ..TrackEvent::default()
+        };
+        self.track_event(time_ns, event)
+    }
+
+    fn allocation(
+        &mut self,
+        thread: &Thread,
+        time_ns: u64,
+        change: &Allocation,
+        held: i64,
+    ) -> io::Result<()> {
+        self.counter(
+            &thread.process,
+            &timeline::memory_name(change),
+            time_ns,
+            held as f64,
+        )
     }
 
     fn sample(&mut self, thread: &Thread, time_ns: u64, sample: &Sample) -> io::Result<()> {

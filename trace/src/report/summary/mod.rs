@@ -3,10 +3,11 @@
 mod context;
 mod text;
 
-pub use text::lines;
+pub use text::{label, lines};
 
 use super::copies::Copies;
 use super::functions::Functions;
+use super::gpu_time::Totals;
 use super::kernels::Kernels;
 use super::quality::{self, Quality};
 use super::table::{Column, Table, Value, data_only};
@@ -111,10 +112,12 @@ impl Analysis for Summary {
         self.quality.observe(capture, event);
     }
 
-    fn finish(self, scope: Scope<'_>) -> Table {
+    fn finish(mut self, scope: Scope<'_>) -> Table {
+        let gpu_time = self.quality.gpu_time.totals();
         let findings = [
             context::opening(scope),
             self.cpu(),
+            Vec::from_iter(gpu_busy(gpu_time)),
             self.gpu(),
             self.trust(scope),
             context::closing(scope),
@@ -122,6 +125,17 @@ impl Analysis for Summary {
         let rows = findings.into_iter().flatten().map(Finding::into_row);
         Table::new(NAME, COLUMNS, rows, "")
     }
+}
+
+fn gpu_busy(time: Totals) -> Option<Finding> {
+    let text = format!(
+        "{} of the {} from its first operation to its last: {} busy, {} computing",
+        units::duration(time.busy_ns),
+        units::duration(time.span_ns),
+        units::percent(time.busy_ns, time.span_ns),
+        units::percent(time.compute_ns, time.span_ns),
+    );
+    (time.span_ns > 0).then(|| Finding::new("gpu_busy", text).timed(time.busy_ns, "exact"))
 }
 
 fn labelled(timings: &Timings<Key>) -> impl Iterator<Item = (&str, u64)> {

@@ -6,7 +6,7 @@ use crate::report::terminal::{self, WIDTH};
 const LABEL_WIDTH: usize = 16;
 const AMOUNTS_WIDTH: usize = 19;
 
-fn label(kind: &str) -> &'static str {
+pub fn label(kind: &str) -> &'static str {
     match kind {
         "target" => "Target",
         "marker" => "Marker",
@@ -17,6 +17,7 @@ fn label(kind: &str) -> &'static str {
         "user_function" => "  your functions",
         "native_function" => "  native code",
         "user_wait" => "Waiting at",
+        "gpu_busy" => "GPU busy",
         "gpu_kernels" => "GPU kernels",
         "kernel" => "  longest",
         "gpu_copies" => "GPU copies",

@@ -1,16 +1,20 @@
 //! Trace Event JSON, in the vocabulary of PyTorch's Kineto.
 
-use std::fmt::{self, Display};
+mod text;
+
+use std::fmt;
 use std::io::{self, Write};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::text::{Arguments, Micros, Quoted};
 use super::Failure;
 use crate::Recording;
-use crate::model::Sample;
-use crate::timeline::{self, Argument, Clock, Flow, Lane, Sink, Slice, Thread, Track};
+use crate::model::{Allocation, MemoryKind};
+use crate::timeline::{self, Clock, Flow, Lane, Sink, Slice, Thread, Track};
 
 const DAY_NS: u64 = 86_400_000_000_000;
+const MAX_DEVICES: u32 = 256;
 /// Above every real id, and those that the timeline makes up.
 const FIRST_SPARE_ID: u64 = 1 << 24;
 
@@ -29,6 +33,7 @@ pub fn write(
     let base_ns = start_realtime_ns - start_realtime_ns % DAY_NS;
     writeln!(out, "{{\"schemaVersion\": 1, \"displayTimeUnit\": \"ms\",")?;
     write_rank(recording, out)?;
+    write_devices(recording, out)?;
     write!(
         out,
         "\"baseTimeNanoseconds\": {base_ns},\n\"traceEvents\": ["
@@ -65,6 +70,22 @@ fn write_rank(recording: &Recording, out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "\"distributedInfo\": {{\"rank\": {rank}{size}}},")?;
     }
     Ok(())
+}
+
+/// TensorBoard's plugin finds a device by its position, so none may be left out.
+fn write_devices(recording: &Recording, out: &mut impl Write) -> io::Result<()> {
+    let devices = recording.captures.iter().flat_map(|one| &one.devices);
+    let names: FxHashMap<_, _> = devices.map(|(&(_, index), name)| (index, name)).collect();
+    let count = names.keys().max().map_or(0, |last| last.saturating_add(1));
+    let devices = (0..count.min(MAX_DEVICES)).map(|index| {
+        let name = Quoted(names.get(&index).map_or("", |name| name));
+        format!(r#"{{"id": {index}, "name": {name}}}"#)
+    });
+    writeln!(
+        out,
+        r#""deviceProperties": [{}],"#,
+        Vec::from_iter(devices).join(", ")
+    )
 }
 
 struct Chrome<'a, W> {
@@ -215,42 +236,32 @@ impl<W: Write> Sink for Chrome<'_, W> {
         slices.try_for_each(|(end_ns, slice)| self.slice(ids, ended.start_ns, end_ns, &slice))
     }
 
-    /// Kineto has no word for a sample. They show as the `sampled_stack` slices.
-    fn sample(&mut self, _: &Thread, _: u64, _: &Sample) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// Nanoseconds as microseconds, without passing through a float.
-struct Micros(i128);
-
-impl Display for Micros {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (sign, size) = (if self.0 < 0 { "-" } else { "" }, self.0.abs());
-        write!(f, "{sign}{}.{:03}", size / 1000, size % 1000)
-    }
-}
-
-struct Quoted<'a>(&'a str);
-
-impl Display for Quoted<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        serde_json::Value::from(self.0).fmt(f)
-    }
-}
-
-struct Arguments<'a>(&'a Slice);
-
-impl Display for Arguments<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, (name, value)) in self.0.arguments.iter().enumerate() {
-            write!(f, "{}\"{name}\":", if index == 0 { "" } else { "," })?;
-            match value {
-                Argument::Number(number) => write!(f, "{number}")?,
-                Argument::Flag(flag) => write!(f, "{flag}")?,
-                Argument::Dimensions([x, y, z]) => write!(f, "[{x},{y},{z}]")?,
-            }
-        }
-        Ok(())
+    fn allocation(
+        &mut self,
+        thread: &Thread,
+        time_ns: u64,
+        change: &Allocation,
+        held: i64,
+    ) -> io::Result<()> {
+        let ids = Ids {
+            pid: thread.process.pid.into(),
+            tid: thread.tid.into(),
+        };
+        let ts = Micros(i128::from(time_ns) + self.offset_ns);
+        let (kind, device) = match change.memory {
+            MemoryKind::Pageable | MemoryKind::Pinned => (0, -1),
+            _ => (1, i64::from(change.device)),
+        };
+        let bytes = i128::from(change.bytes) * if change.is_release { -1 } else { 1 };
+        let args = format_args!(
+            r#""Device Type":{kind},"Device Id":{device},"Addr":{},"Bytes":{bytes},"Total Allocated":{held}"#,
+            change.address
+        );
+        self.event(
+            ids,
+            format_args!(
+                r#""ph":"i","s":"t","cat":"cpu_instant_event","name":"[memory]","ts":{ts},"args":{{{args}}}"#
+            ),
+        )
     }
 }

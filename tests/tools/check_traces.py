@@ -1,0 +1,77 @@
+"""check_traces.py PROFCTL FOLDER
+
+Imports the real PyTorch traces that FOLDER/manifest.json lists, and compares what profd and
+Perfetto make of them with the manifest's figures.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+QUERY = Path(__file__).with_name("perfetto-query")
+PROBLEMS = """select name from stats where severity in ('error', 'data_loss') and value > 0
+              union all select name from slice where dur < 0"""
+COUNTS = """select category, count(*) n from slice group by 1"""
+CATEGORIES = {
+    "kernels": "kernel",
+    "memcpys": "gpu_memcpy",
+    "memsets": "gpu_memset",
+    "runtime_calls": "cuda_runtime",
+    "driver_calls": "cuda_driver",
+    "sync_records": "cuda_sync",
+}
+
+
+def output(*command):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def comparisons(profctl, trace, facts, scratch):
+    """Yields a name, what was found, and what should have been."""
+
+    def rows(view):
+        report = output(profctl, "report", trace, "--view", view, "--format", "json")
+        return json.loads(report)["rows"]
+
+    quality = {row["name"]: row["value"] for row in rows("quality")}
+    busy_and_span = [quality["gpu_busy_ns"], quality["gpu_span_ns"]]
+    expected = [round(1000 * us) for us in facts["computed_from_the_file"]["busy_and_span_us_all"]]
+    # The manifest's sums went through doubles, which lose a little with every event.
+    pairs = zip(busy_and_span, expected)
+    yield "busy and span", [want if abs(ns - want) < 100 else ns for ns, want in pairs], expected
+    yield "steps", quality["steps"], facts["steps"]
+    kernels = rows("kernels")
+    yield "kernels", sum(row["count"] for row in kernels), facts["kernels"]
+    nccl = sum(row["count"] for row in kernels if row["name"].startswith("nccl"))
+    yield "NCCL kernels", nccl, facts["nccl_kernels"]
+    by_step = (facts["upstream_expected"] or {}).get("kernel_us_steps_5_to_10")
+    if by_step:
+        yield "kernel time by step", [row["kernel_ns"] / 1000 for row in rows("steps")], by_step
+
+    for kind in ("perfetto", "chrome"):
+        exported = f"{scratch}/{kind}"
+        output(profctl, "export", trace, "--format", kind, "-o", exported)
+        problems, counts = map(json.loads, output(QUERY, exported, PROBLEMS, COUNTS).splitlines())
+        counts = {row["category"]: row["n"] for row in counts}
+        yield f"problems in {kind}", problems, []
+        for fact, category in CATEGORIES.items():
+            yield f"{fact} in {kind}", counts.get(category, 0), facts[fact]
+
+
+def main(profctl, folder):
+    failed = False
+    for facts in json.loads(Path(folder, "manifest.json").read_text()):
+        with tempfile.TemporaryDirectory() as scratch:
+            compared = list(comparisons(profctl, Path(folder, facts["file"]), facts, scratch))
+        wrong = [comparison for comparison in compared if comparison[1] != comparison[2]]
+        print(f"{facts['file']}: {len(compared) - len(wrong)} of {len(compared)} agree")
+        for name, found, expected in wrong:
+            print(f"  {name}: {found}, not {expected}")
+            failed = True
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

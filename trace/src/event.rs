@@ -1,0 +1,40 @@
+//! What events of every kind have in common.
+
+use crate::model::{Event, Place};
+use crate::proto::record::Kind;
+
+impl Event {
+    /// `None` for a record.
+    pub(crate) fn place(&self) -> Option<Place> {
+        match self {
+            Self::Sample(sample) => Some(sample.place),
+            Self::Wait(wait) => Some(wait.place),
+            Self::Range(range) => Some(range.place),
+            Self::ApiCall(call) => Some(call.place),
+            Self::GpuOp(op) => Some(op.place),
+            Self::Synchronization(sync) => Some(sync.place),
+            Self::Allocation(allocation) => Some(allocation.place),
+            Self::Call(call) => Some(call.place),
+            Self::Record(_) => None,
+        }
+    }
+
+    /// Its start and end. Of the records, only a step has them.
+    pub(crate) fn times(&self) -> (u64, u64) {
+        match self {
+            Self::Sample(sample) => (
+                sample.time_ns,
+                sample.time_ns.saturating_add(sample.weight_ns),
+            ),
+            Self::Wait(wait) => (wait.start_ns, wait.end_ns),
+            Self::Range(range) => (range.start_ns, range.end_ns),
+            Self::ApiCall(call) => (call.start_ns, call.end_ns),
+            Self::GpuOp(op) => (op.start_ns, op.end_ns),
+            Self::Synchronization(sync) => (sync.start_ns, sync.end_ns),
+            Self::Allocation(allocation) => (allocation.time_ns, allocation.time_ns),
+            Self::Call(call) => (call.start_ns, call.end_ns),
+            Self::Record(Kind::Step(step)) => (step.start_ns, step.end_ns.max(step.start_ns)),
+            Self::Record(_) => (0, 0),
+        }
+    }
+}

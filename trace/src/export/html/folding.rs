@@ -1,0 +1,57 @@
+//! The frames that only pass a call on, and that the flame graph leaves out at first.
+
+use crate::model::{Frame, FrameKind};
+
+/// Parts of the names of PyTorch's dispatcher and bindings.
+const DISPATCHER: [&str; 14] = [
+    "c10::impl::",
+    "c10::Dispatcher::",
+    "c10::KernelFunction",
+    "c10::BoxedKernel",
+    "c10::callUnboxedKernelFunction",
+    "::redispatch",
+    "at::(anonymous namespace)::wrapper_",
+    "at::(anonymous namespace)::(anonymous namespace)::wrapper_",
+    "torch::autograd::VariableType::",
+    "torch::ADInplaceOrView::",
+    "torch::autograd::THPVariable_",
+    "torch::autograd::TypeError_to_NotImplemented_",
+    "pybind11::",
+    "std::_Function_handler",
+];
+
+/// PyTorch's Python wrappers, without their class.
+const WRAPPERS: [&str; 5] = [
+    "_call_impl",
+    "_wrapped_call_impl",
+    "decorate_context",
+    "_use_grad",
+    "wrapper",
+];
+
+/// The leaf always stays unless it is the interpreter's, so that time keeps its place.
+pub fn essential(stack: &[Frame]) -> impl Iterator<Item = &Frame> {
+    let first_python = stack
+        .iter()
+        .position(|frame| frame.kind == FrameKind::Python);
+    let first_interpreter = stack
+        .iter()
+        .position(|frame| frame.kind == FrameKind::Interpreter);
+    let is_kept = move |&(at, frame): &(usize, &Frame)| match frame.kind {
+        FrameKind::Interpreter => first_python.is_none(),
+        _ if at + 1 == stack.len() => true,
+        // How the process or thread got to the interpreter.
+        FrameKind::Native if first_python.is_some() && Some(at) < first_interpreter => false,
+        FrameKind::Native => !DISPATCHER.iter().any(|part| frame.function.contains(part)),
+        FrameKind::Python => {
+            let name = frame.function.rsplit('.').next().unwrap_or_default();
+            !(frame.file.contains("torch/") && WRAPPERS.contains(&name))
+        }
+        FrameKind::Kernel | FrameKind::Synthetic => true,
+    };
+    stack
+        .iter()
+        .enumerate()
+        .filter(is_kept)
+        .map(|(_, frame)| frame)
+}

@@ -1,0 +1,178 @@
+//! OpenTelemetry profiles: a `ProfilesData`, which is also the body of an OTLP export request.
+
+use std::io::Write;
+
+use prost::Message;
+
+use super::tally::{Sum, Tables, period_ns, signed, tally};
+use super::{Failure, Metric};
+use crate::Recording;
+use crate::indexed::Indexed;
+use crate::timeline::Clock;
+
+mod wire {
+    include!(concat!(env!("OUT_DIR"), "/otlp.rs"));
+}
+
+struct Otlp {
+    metric: Metric,
+    /// What all profiles have in common.
+    profile: wire::Profile,
+    attributes: Indexed<wire::Attribute>,
+    stacks: Indexed<Vec<u32>>,
+}
+
+pub fn write(
+    recording: &Recording,
+    cycle: Option<u32>,
+    metric: Metric,
+    out: &mut impl Write,
+) -> Result<(), Failure> {
+    let clock = Clock::new(recording);
+    let (first_ns, last_ns) = clock.extent();
+    let mut otlp = Otlp {
+        metric,
+        profile: wire::Profile {
+            time_unix_nano: clock.start_realtime_ns(),
+            duration_nano: last_ns - first_ns,
+            period: if metric == Metric::Cpu {
+                period_ns(recording)
+            } else {
+                1
+            },
+            ..wire::Profile::default()
+        },
+        attributes: Indexed::starting_with(wire::Attribute::default()),
+        stacks: Indexed::starting_with(Vec::new()),
+    };
+    let tables = tally(recording, cycle, metric, |tables, sums| {
+        let processes = sums.chunk_by(|a, b| (a.host, a.process) == (b.host, b.process));
+        let data = wire::ProfilesData {
+            resource_profiles: processes.map(|sums| otlp.process(tables, sums)).collect(),
+            dictionary: None,
+        };
+        out.write_all(&data.encode_to_vec())
+    })?;
+    // Messages end to end read as one.
+    let data = wire::ProfilesData {
+        resource_profiles: Vec::new(),
+        dictionary: Some(otlp.dictionary(tables)),
+    };
+    Ok(out.write_all(&data.encode_to_vec())?)
+}
+
+fn text(text: &str) -> wire::AnyValue {
+    wire::AnyValue {
+        string_value: Some(text.to_owned()),
+        int_value: None,
+    }
+}
+
+fn number(number: impl Into<u64>) -> wire::AnyValue {
+    wire::AnyValue {
+        string_value: None,
+        int_value: Some(signed(number.into())),
+    }
+}
+
+impl Otlp {
+    fn process(&mut self, tables: &mut Tables, sums: &[Sum<'_>]) -> wire::ResourceProfiles {
+        let (host, process) = (sums[0].host, sums[0].process);
+        let attributes = [
+            ("host.name", Some(text(host))),
+            ("service.name", process.map(|process| text(&process.name))),
+            (
+                "process.executable.name",
+                process.map(|process| text(&process.name)),
+            ),
+            ("process.pid", process.map(|process| number(process.pid))),
+            ("rank", process.and_then(|process| process.rank).map(number)),
+        ];
+        let attributes = (attributes.into_iter().filter(|(_, value)| value.is_some()))
+            .map(|(key, value)| wire::KeyValue {
+                key: key.into(),
+                value,
+            })
+            .collect();
+        let types = match self.metric {
+            Metric::Cpu => [("samples", "count"), ("cpu", "nanoseconds")],
+            Metric::Wall => [("wall", "nanoseconds"); 2],
+            Metric::Gpu => [("gpu", "nanoseconds"); 2],
+        };
+        let [sample_type, period_type] = types.map(|(name, unit)| {
+            Some(wire::ValueType {
+                type_strindex: tables.string(name) as i32,
+                unit_strindex: tables.string(unit) as i32,
+            })
+        });
+        let profile = wire::Profile {
+            sample_type,
+            period_type,
+            samples: sums.iter().map(|sum| self.sample(tables, sum)).collect(),
+            ..self.profile
+        };
+        wire::ResourceProfiles {
+            resource: Some(wire::Resource { attributes }),
+            scope_profiles: vec![wire::ScopeProfiles {
+                scope: Some(wire::Scope {
+                    name: "profd".into(),
+                    version: env!("CARGO_PKG_VERSION").into(),
+                }),
+                profiles: vec![profile],
+            }],
+        }
+    }
+
+    fn sample(&mut self, tables: &mut Tables, sum: &Sum<'_>) -> wire::Sample {
+        let attributes = [
+            ("thread.name", sum.thread.map(|thread| text(&thread.name))),
+            ("thread.id", sum.thread.map(|thread| number(thread.tid))),
+            ("step", sum.step.map(number)),
+        ];
+        let present = attributes.into_iter().filter(|(_, value)| value.is_some());
+        let indices = present.map(|(key, value)| {
+            let key_strindex = tables.string(key) as i32;
+            self.attributes.index(&wire::Attribute {
+                key_strindex,
+                value,
+            }) as i32
+        });
+        wire::Sample {
+            attribute_indices: indices.collect(),
+            stack_index: self.stacks.index(&sum.stack) as i32,
+            values: vec![signed(self.metric.value(sum.count, sum.ns))],
+        }
+    }
+
+    fn dictionary(self, tables: Tables) -> wire::Dictionary {
+        fn table<T, M>(list: Vec<T>, message: impl Fn(T) -> M) -> Vec<M> {
+            list.into_iter().map(message).collect()
+        }
+        wire::Dictionary {
+            string_table: tables.strings.into_list(),
+            attribute_table: self.attributes.into_list(),
+            link_table: vec![wire::Link {}],
+            mapping_table: table(tables.mappings.into_list(), |path| wire::Mapping {
+                filename_strindex: path as i32,
+            }),
+            function_table: table(tables.functions.into_list(), |(name, file)| {
+                wire::Function {
+                    name_strindex: name as i32,
+                    filename_strindex: file as i32,
+                }
+            }),
+            location_table: table(tables.locations.into_list(), |(function, line, mapping)| {
+                wire::Location {
+                    mapping_index: mapping as i32,
+                    lines: Vec::from_iter((function != 0).then_some(wire::Line {
+                        function_index: function as i32,
+                        line: line.into(),
+                    })),
+                }
+            }),
+            stack_table: table(self.stacks.into_list(), |locations| wire::Stack {
+                location_indices: table(locations, |index| index as i32),
+            }),
+        }
+    }
+}

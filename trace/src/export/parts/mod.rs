@@ -1,0 +1,124 @@
+//! Splits a timeline into files of bounded size.
+//!
+//! A size is known only once the file is encoded. So whatever turns out too large is cut into
+//! smaller recordings, which are tried in turn.
+
+mod cut;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use tempfile::TempPath;
+
+use super::{Failure, Format, encode, output};
+use crate::{Error, Recording};
+
+/// How full a part is planned to be, since events differ in size and each part repeats names.
+const FILL: f64 = 0.85;
+
+pub fn write(
+    recording: &Recording,
+    format: Format,
+    cycle: Option<u32>,
+    path: &Path,
+    max_bytes: u64,
+) -> Result<Vec<PathBuf>, Failure> {
+    let target = output::resolve(path)?;
+    let mut parts = Parts {
+        format,
+        beside: &target,
+        max_bytes,
+        drafts: Vec::new(),
+    };
+    parts.add(recording, cycle)?;
+    if parts.drafts.len() == 1 {
+        output::publish(parts.drafts.remove(0), &target)?;
+        return Ok(vec![path.to_owned()]);
+    }
+    let count = parts.drafts.len();
+    let paths: Vec<_> = (1..=count)
+        .map(|number| part_path(&target, path, number))
+        .collect();
+    // What an earlier export left under these names would pass for a part of this one.
+    let later = (count + 1..).map(|number| part_path(&target, path, number));
+    let stale: Vec<_> = later.take_while(|path| path.is_file()).collect();
+    if let Some(input) = (paths.iter().chain(&stale)).find(|path| recording.is_read_from(path)) {
+        return Err(Error::WouldReplaceInput(input.clone()).into());
+    }
+    for (draft, path) in parts.drafts.into_iter().zip(&paths) {
+        output::publish(draft, path)?;
+    }
+    for path in stale
+        .iter()
+        .chain(Some(&target).filter(|path| path.is_file()))
+    {
+        fs::remove_file(path)?;
+    }
+    Ok(paths)
+}
+
+/// Beside the file that `path` leads to, and spelled as the user did unless that is a link.
+fn part_path(target: &Path, path: &Path, number: usize) -> PathBuf {
+    let path = if path.is_symlink() { target } else { path };
+    let mut name = path.file_stem().unwrap_or_default().to_owned();
+    name.push(format!(".part{number}"));
+    if let Some(extension) = path.extension() {
+        name.extend([".".as_ref(), extension]);
+    }
+    path.with_file_name(name)
+}
+
+struct Parts<'a> {
+    format: Format,
+    beside: &'a Path,
+    max_bytes: u64,
+    drafts: Vec<TempPath>,
+}
+
+impl Parts<'_> {
+    fn add(&mut self, recording: &Recording, cycle: Option<u32>) -> Result<(), Failure> {
+        let max_bytes = self.max_bytes;
+        let draft = output::draft(self.beside)?;
+        let mut out = Capped {
+            file: draft.as_file(),
+            bytes: 0,
+            max_bytes,
+        };
+        encode(recording, self.format, cycle, &mut out)?;
+        let bytes = out.bytes;
+        if bytes <= max_bytes {
+            self.drafts.push(output::settle(draft)?);
+            return Ok(());
+        }
+        drop(draft);
+        let pieces = cut::cut(recording, cycle, FILL * max_bytes as f64 / bytes as f64)?;
+        if pieces.len() < 2 {
+            return Err(Error::PartTooLarge { bytes, max_bytes }.into());
+        }
+        pieces
+            .into_iter()
+            .try_for_each(|piece| self.add(&piece, None))
+    }
+}
+
+/// Past the limit it only counts.
+struct Capped<'a> {
+    file: &'a File,
+    bytes: u64,
+    max_bytes: u64,
+}
+
+impl Write for Capped<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.bytes += bytes.len() as u64;
+        if self.bytes <= self.max_bytes {
+            self.file.write_all(bytes)?;
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}

@@ -1,0 +1,125 @@
+//! pprof's gzip profile. Messages end to end read as one, so samples go first and tables last.
+
+use std::io::Write;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use prost::Message;
+
+use super::tally::{Sum, Tables, period_ns, signed, tally};
+use super::{Failure, Metric};
+use crate::Recording;
+use crate::timeline::Clock;
+
+mod wire {
+    include!(concat!(env!("OUT_DIR"), "/pprof.rs"));
+}
+
+pub fn write(
+    recording: &Recording,
+    cycle: Option<u32>,
+    metric: Metric,
+    out: &mut impl Write,
+) -> Result<(), Failure> {
+    let mut out = GzEncoder::new(out, Compression::default());
+    let mut tables = tally(recording, cycle, metric, |tables, sums| {
+        let samples = wire::Profile {
+            sample: sums.iter().map(|sum| sample(tables, sum)).collect(),
+            ..wire::Profile::default()
+        };
+        out.write_all(&samples.encode_to_vec())
+    })?;
+    let (counted, timed) = match metric {
+        Metric::Cpu => ("samples", "cpu"),
+        Metric::Wall => ("events", "wall"),
+        Metric::Gpu => ("operations", "gpu"),
+    };
+    let types = [(counted, "count"), (timed, "nanoseconds")].map(|(name, unit)| wire::ValueType {
+        r#type: tables.string(name).into(),
+        unit: tables.string(unit).into(),
+    });
+    let clock = Clock::new(recording);
+    let (first_ns, last_ns) = clock.extent();
+    let profile = wire::Profile {
+        sample_type: types.into(),
+        time_nanos: signed(clock.start_realtime_ns()),
+        duration_nanos: signed(last_ns - first_ns),
+        period_type: Some(types[1]),
+        period: if metric == Metric::Cpu {
+            period_ns(recording)
+        } else {
+            1
+        },
+        ..with_tables(tables)
+    };
+    out.write_all(&profile.encode_to_vec())?;
+    out.finish()?;
+    Ok(())
+}
+
+/// Every label is text, because pprof drops a number that is 0.
+fn sample(tables: &mut Tables, sum: &Sum<'_>) -> wire::Sample {
+    let labels = [
+        ("host", Some(sum.host.to_owned())),
+        ("process", sum.process.map(|process| process.name.clone())),
+        ("pid", sum.process.map(|process| process.pid.to_string())),
+        (
+            "rank",
+            sum.process
+                .and_then(|process| Some(process.rank?.to_string())),
+        ),
+        ("thread", sum.thread.map(|thread| thread.name.clone())),
+        ("tid", sum.thread.map(|thread| thread.tid.to_string())),
+        ("step", sum.step.map(|step| step.to_string())),
+    ];
+    let label = |(key, value): (&str, Option<String>)| {
+        Some(wire::Label {
+            str: tables
+                .string(&value.filter(|value| !value.is_empty())?)
+                .into(),
+            key: tables.string(key).into(),
+        })
+    };
+    wire::Sample {
+        location_id: sum.stack.iter().map(|&id| id.into()).collect(),
+        value: vec![signed(sum.count), signed(sum.ns)],
+        label: labels.into_iter().filter_map(label).collect(),
+    }
+}
+
+fn with_tables(tables: Tables) -> wire::Profile {
+    fn numbered<T, M>(list: Vec<T>, message: impl Fn(u64, T) -> M) -> Vec<M> {
+        (0..)
+            .zip(list)
+            .skip(1)
+            .map(|(id, entry)| message(id, entry))
+            .collect()
+    }
+    wire::Profile {
+        string_table: tables.strings.into_list(),
+        function: numbered(tables.functions.into_list(), |id, (name, file)| {
+            wire::Function {
+                id,
+                name: name.into(),
+                filename: file.into(),
+            }
+        }),
+        mapping: numbered(tables.mappings.into_list(), |id, path| wire::Mapping {
+            id,
+            filename: path.into(),
+            has_functions: true,
+        }),
+        location: numbered(
+            tables.locations.into_list(),
+            |id, (function, line, mapping)| wire::Location {
+                id,
+                mapping_id: mapping.into(),
+                line: vec![wire::Line {
+                    function_id: function.into(),
+                    line: line.into(),
+                }],
+            },
+        ),
+        ..wire::Profile::default()
+    }
+}

@@ -1,0 +1,169 @@
+//! The stacks that a metric weighs, for every format that adds stacks up.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Failure, Metric};
+use crate::model::{Event, Frame, FrameKind, GpuOp, Place, Stack};
+use crate::names;
+use crate::nesting::{Ended, Nesting};
+use crate::recording::{Capture, Recording};
+
+/// A launch and its work are never nearly this many launches apart in a capture.
+const LAUNCH_REACH: usize = 1 << 16;
+
+pub struct Weighed<'a> {
+    /// An index of the recording's captures.
+    pub capture: usize,
+    pub process: Option<u32>,
+    pub thread: Option<u32>,
+    pub step: Option<u64>,
+    pub stack: &'a Stack,
+    /// The kernel or copy, which comes after the stack.
+    pub work: Option<Arc<str>>,
+    pub ns: u64,
+}
+
+impl Metric {
+    /// The value of a stack, in a format that has room for one.
+    pub(super) fn value(self, count: u64, ns: u64) -> u64 {
+        if self == Self::Cpu { count } else { ns }
+    }
+}
+
+pub fn visit(
+    recording: &Recording,
+    cycle: Option<u32>,
+    metric: Metric,
+    mut see: impl FnMut(Weighed<'_>) -> io::Result<()>,
+) -> Result<(), Failure> {
+    for (index, capture) in recording.captures.iter().enumerate() {
+        let mut visitor = Visitor {
+            index,
+            capture,
+            see: &mut see,
+        };
+        let (mut nesting, mut ended) = (Nesting::default(), Vec::new());
+        let mut launches = Launches::default();
+        for event in capture.events()? {
+            let (place, event) = event?;
+            if cycle.is_some_and(|cycle| cycle != place.cycle) {
+                continue;
+            }
+            match (metric, event) {
+                (Metric::Cpu | Metric::Wall, Event::Sample(sample)) => {
+                    visitor.thread(sample.thread, place, &sample.stack, sample.weight_ns)?;
+                }
+                (Metric::Wall, Event::Wait(wait)) => {
+                    visitor.thread(wait.thread, place, &wait.stack, wait.end_ns - wait.start_ns)?;
+                }
+                (Metric::Wall, event) if capture.is_imported => {
+                    nesting.enter(&event, Some(&mut ended));
+                    visitor.calls(&mut ended)?;
+                }
+                (Metric::Gpu, event) => {
+                    if let Some(op) = launches.observe(capture, event) {
+                        visitor.gpu(&op, &launches)?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        nesting.finish(&mut ended);
+        visitor.calls(&mut ended)?;
+        (launches.waiting.iter()).try_for_each(|op| visitor.gpu(op, &launches))?;
+    }
+    Ok(())
+}
+
+struct Visitor<'a, F> {
+    index: usize,
+    capture: &'a Capture,
+    see: &'a mut F,
+}
+
+impl<F: FnMut(Weighed<'_>) -> io::Result<()>> Visitor<'_, F> {
+    fn thread(&mut self, thread: u32, place: Place, stack: &Stack, ns: u64) -> io::Result<()> {
+        (self.see)(Weighed {
+            capture: self.index,
+            process: self.capture.process_of(thread).map(|process| process.id),
+            thread: Some(thread),
+            step: self.capture.step_at(place).map(|step| step.number),
+            stack,
+            work: None,
+            ns,
+        })
+    }
+
+    fn calls(&mut self, ended: &mut Vec<Ended>) -> io::Result<()> {
+        (ended.drain(..))
+            .try_for_each(|call| self.thread(call.thread, call.place, &call.stack, call.self_ns))
+    }
+
+    fn gpu(&mut self, op: &GpuOp, launches: &Launches) -> io::Result<()> {
+        let launch = launches.find(op);
+        (self.see)(Weighed {
+            capture: self.index,
+            process: Some(op.process),
+            thread: launch.map(|(thread, _)| *thread),
+            step: self.capture.step_at(op.place).map(|step| step.number),
+            stack: match op.launch_stack.is_empty() {
+                true => launch.map_or(&launches.unknown.0, |(_, call)| call),
+                false => &op.launch_stack,
+            },
+            work: Some(names::gpu_work(&op.work)),
+            ns: op.end_ns - op.start_ns,
+        })
+    }
+}
+
+/// Joins GPU work to the recent API calls, in bounded memory.
+#[derive(Default)]
+struct Launches {
+    /// By process and correlation: the thread, and a stack of the call alone. Newer, then older.
+    calls: [FxHashMap<(u32, u64), (u32, Stack)>; 2],
+    stacks: FxHashMap<Arc<str>, Stack>,
+    unknown: UnknownLaunch,
+    /// Work that came before its launch's record.
+    waiting: VecDeque<GpuOp>,
+}
+
+struct UnknownLaunch(Stack);
+
+impl Default for UnknownLaunch {
+    fn default() -> Self {
+        Self([Frame::named(FrameKind::Synthetic, "[unknown]".into())].into())
+    }
+}
+
+impl Launches {
+    /// Returns work whose launch is known, or will not come.
+    fn observe(&mut self, capture: &Capture, event: Event) -> Option<GpuOp> {
+        let process = capture.owner(&event)?;
+        match event {
+            Event::ApiCall(call) => {
+                if self.calls[0].len() == LAUNCH_REACH {
+                    self.calls.swap(0, 1);
+                    self.calls[0].clear();
+                }
+                let stack = (self.stacks.entry(call.name)).or_insert_with_key(|name| {
+                    [Frame::named(FrameKind::Native, name.clone())].into()
+                });
+                self.calls[0].insert((process, call.correlation), (call.thread, stack.clone()));
+            }
+            Event::GpuOp(op) if self.find(&op).is_some() => return Some(op),
+            Event::GpuOp(op) => self.waiting.push_back(op),
+            _ => {}
+        }
+        let is_due =
+            self.waiting.len() > LAUNCH_REACH || self.find(self.waiting.front()?).is_some();
+        self.waiting.pop_front_if(|_| is_due)
+    }
+
+    fn find(&self, op: &GpuOp) -> Option<&(u32, Stack)> {
+        (self.calls.iter()).find_map(|calls| calls.get(&(op.process, op.correlation)))
+    }
+}

@@ -1,0 +1,140 @@
+//! Sums by stack, thread and step, with the tables that pprof and OpenTelemetry both use.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::rc::Rc;
+
+use super::{Failure, Metric, stacks};
+use crate::indexed::Indexed;
+use crate::model::{Frame, FrameKind};
+use crate::proto::{Process, Thread};
+use crate::stack_cache::StackCache;
+use crate::{Recording, names};
+
+/// Both formats allow a key to come again, so sums are handed on at this many to bound memory.
+const MAX_SUMS: usize = 1 << 14;
+
+/// Entry 0 of each table is the zero value, and is never referred to.
+pub struct Tables {
+    pub strings: Indexed<String>,
+    /// A name and a file.
+    pub functions: Indexed<(u32, u32)>,
+    /// A binary's path.
+    pub mappings: Indexed<u32>,
+    /// A function, a line, and a mapping or 0.
+    pub locations: Indexed<(u32, u32, u32)>,
+}
+
+pub struct Sum<'a> {
+    pub host: &'a str,
+    pub process: Option<&'a Process>,
+    pub thread: Option<&'a Thread>,
+    pub step: Option<u64>,
+    /// Locations, from the leaf to the root.
+    pub stack: Vec<u32>,
+    pub count: u64,
+    pub ns: u64,
+}
+
+impl Tables {
+    pub fn string(&mut self, text: &str) -> u32 {
+        self.strings.index(text)
+    }
+
+    fn location(&mut self, frame: &Frame) -> u32 {
+        let function = (
+            self.string(&names::function(frame)),
+            self.string(&frame.file),
+        );
+        let mapping = self.string(&frame.module);
+        let location = (
+            self.functions.index(&function),
+            frame.line,
+            self.mappings.index(&mapping),
+        );
+        self.locations.index(&location)
+    }
+}
+
+/// Gives `take` the sums in batches, in each of which a process's sums are together.
+pub fn tally(
+    recording: &Recording,
+    cycle: Option<u32>,
+    metric: Metric,
+    mut take: impl FnMut(&mut Tables, Vec<Sum<'_>>) -> io::Result<()>,
+) -> Result<Tables, Failure> {
+    let mut tables = Tables {
+        strings: Indexed::starting_with(String::new()),
+        functions: Indexed::starting_with((0, 0)),
+        mappings: Indexed::starting_with(0),
+        locations: Indexed::starting_with((0, 0, 0)),
+    };
+    let mut cache = StackCache::<Rc<[u32]>>::default();
+    let mut sums = BTreeMap::<Key, (u64, u64)>::new();
+    stacks::visit(recording, cycle, metric, |weighed| {
+        let frames = cache.get(weighed.stack, || {
+            let frames = names::without_interpreter(weighed.stack).rev();
+            frames.map(|frame| tables.location(frame)).collect()
+        });
+        let work = weighed
+            .work
+            .map(|name| Frame::named(FrameKind::Native, name));
+        let key = Key {
+            capture: weighed.capture,
+            process: weighed.process,
+            thread: weighed.thread,
+            step: weighed.step,
+            work: work.map(|frame| tables.location(&frame)),
+            frames: frames.clone(),
+        };
+        let (count, ns) = sums.entry(key).or_default();
+        (*count, *ns) = (*count + 1, ns.saturating_add(weighed.ns));
+        if sums.len() == MAX_SUMS {
+            take(&mut tables, resolve(recording, std::mem::take(&mut sums)))?;
+        }
+        Ok(())
+    })?;
+    take(&mut tables, resolve(recording, sums))?;
+    Ok(tables)
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    capture: usize,
+    process: Option<u32>,
+    thread: Option<u32>,
+    step: Option<u64>,
+    work: Option<u32>,
+    frames: Rc<[u32]>,
+}
+
+fn resolve(recording: &Recording, sums: BTreeMap<Key, (u64, u64)>) -> Vec<Sum<'_>> {
+    let sums = sums.into_iter().map(|(key, (count, ns))| {
+        let capture = &recording.captures[key.capture];
+        Sum {
+            host: &capture.header.host,
+            process: key.process.and_then(|id| capture.processes.get(&id)),
+            thread: key.thread.and_then(|id| capture.threads.get(&id)),
+            step: key.step,
+            stack: key
+                .work
+                .into_iter()
+                .chain(key.frames.iter().copied())
+                .collect(),
+            count,
+            ns,
+        }
+    });
+    sums.collect()
+}
+
+/// The CPU time between two samples, as it was asked for.
+pub fn period_ns(recording: &Recording) -> i64 {
+    let frequencies = recording.captures.iter().map(|one| one.header.frequency_hz);
+    (1_000_000_000i64.checked_div(frequencies.max().unwrap_or(0).into())).unwrap_or(0)
+}
+
+/// Both formats hold signed numbers.
+pub fn signed(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}

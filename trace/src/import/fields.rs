@@ -1,0 +1,102 @@
+//! The members of one trace event that the import uses, still as they are written.
+
+use super::json::{Cursor, Stop};
+
+/// A member that the event lacks is empty.
+#[derive(Default)]
+pub struct Fields<'a> {
+    pub phase: &'a [u8],
+    pub category: &'a [u8],
+    pub name: &'a [u8],
+    pub pid: &'a [u8],
+    pub tid: &'a [u8],
+    pub start: &'a [u8],
+    pub length: &'a [u8],
+    pub args: Arguments<'a>,
+    /// The event, from brace to brace.
+    pub whole: &'a [u8],
+}
+
+#[derive(Default)]
+pub struct Arguments<'a> {
+    pub name: &'a [u8],
+    pub correlation: &'a [u8],
+    pub device: &'a [u8],
+    pub context: &'a [u8],
+    pub stream: &'a [u8],
+    pub grid: &'a [u8],
+    pub block: &'a [u8],
+    pub registers: &'a [u8],
+    pub shared_memory: &'a [u8],
+    pub graph: &'a [u8],
+    pub graph_node: &'a [u8],
+    pub bytes: &'a [u8],
+    pub from_device: &'a [u8],
+    pub to_device: &'a [u8],
+    pub cuda_event: &'a [u8],
+    pub shapes: &'a [u8],
+    pub sequence: &'a [u8],
+    pub call_stack: &'a [u8],
+    pub address: &'a [u8],
+    pub device_type: &'a [u8],
+    pub partial: &'a [u8],
+}
+
+impl<'a> Fields<'a> {
+    pub fn scan(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Stop> {
+        cursor.peek()?;
+        let start = cursor.at;
+        cursor.object(|cursor, key| {
+            if key == b"args" && cursor.peek()? == b'{' {
+                return self.args.scan(cursor);
+            }
+            let value = cursor.value()?;
+            match key {
+                b"ph" => self.phase = value,
+                b"cat" => self.category = value,
+                b"name" => self.name = value,
+                b"pid" => self.pid = value,
+                b"tid" => self.tid = value,
+                b"ts" => self.start = value,
+                b"dur" => self.length = value,
+                _ => {}
+            }
+            Ok(())
+        })?;
+        self.whole = cursor.since(start);
+        Ok(())
+    }
+}
+
+impl<'a> Arguments<'a> {
+    fn scan(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Stop> {
+        cursor.object(|cursor, key| {
+            let value = cursor.value()?;
+            match key {
+                b"name" => self.name = value,
+                b"correlation" => self.correlation = value,
+                b"device" | b"Device Id" | b"inDevice" => self.device = value,
+                b"context" | b"inContext" => self.context = value,
+                b"stream" | b"sync stream" => self.stream = value,
+                b"grid" => self.grid = value,
+                b"block" => self.block = value,
+                b"registers per thread" => self.registers = value,
+                b"shared memory" => self.shared_memory = value,
+                b"graph id" => self.graph = value,
+                b"graph node id" => self.graph_node = value,
+                b"bytes" | b"Bytes" => self.bytes = value,
+                b"fromDevice" => self.from_device = value,
+                b"toDevice" => self.to_device = value,
+                b"event" | b"wait_on_cuda_event_id" => self.cuda_event = value,
+                b"Input Dims" | b"Input dims" => self.shapes = value,
+                b"Sequence number" => self.sequence = value,
+                b"Call stack" => self.call_stack = value,
+                b"Addr" => self.address = value,
+                b"Device Type" => self.device_type = value,
+                b"partial" => self.partial = value,
+                _ => {}
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,144 @@
+//! Reads the JSON traces of PyTorch's profiler, Kineto, as captures.
+//!
+//! The file is scanned once into rows, which are sorted on disk and then become events in order of
+//! time. Only distinct names and settings stay in memory.
+
+mod cast;
+mod document;
+mod events;
+mod fields;
+mod json;
+mod kineto;
+mod rows;
+mod sorter;
+mod source;
+mod tables;
+mod values;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::mem::take;
+use std::path::Path;
+
+use self::cast::Cast;
+use self::document::Document;
+use self::events::Events;
+use self::rows::Ordering;
+use self::source::{BYTE_ORDER_MARK, GZIP_MAGIC, Source};
+use self::tables::Texts;
+use crate::model::Event;
+use crate::proto::record::Kind;
+use crate::proto::{ClockAnchor, End, Header, Note};
+use crate::recording::{Capture, Spooler};
+use crate::spool::Spool;
+
+/// Why a trace cannot be imported.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it is {0}, not a profd capture or a PyTorch trace")]
+    NotATrace(&'static str),
+    #[error(
+        "it is a decompression bomb: it expands more than {} times, or to a single value of {} \
+         MiB; if it is a real trace, unpack it with gunzip first",
+        source::MAX_EXPANSION,
+        source::MAX_VALUE_BYTES >> 20
+    )]
+    Bomb,
+    #[error(
+        "at line {line}, column {column}: expected {expected}, found `{found}`; correct the file \
+         there, or cut it short before that place to use what comes earlier"
+    )]
+    Syntax {
+        line: u64,
+        column: u64,
+        expected: &'static str,
+        found: String,
+    },
+}
+
+/// Whether the file starts as gzip or JSON does.
+pub fn recognises(path: &Path) -> io::Result<bool> {
+    let mut start = Vec::new();
+    File::open(path)?.take(4096).read_to_end(&mut start)?;
+    let text = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&start);
+    let is_json = matches!(text.trim_ascii_start(), [] | [b'{' | b'[', ..]);
+    Ok(start.starts_with(GZIP_MAGIC) || is_json && !start.is_empty())
+}
+
+/// The capture's events go to `spool`.
+pub(crate) fn read(path: &Path, spool: &Spool) -> Result<Capture, Error> {
+    let source = Source::new(File::open(path)?)?;
+    let mut document = Document::read(source, Ordering::new(&Spool::new()?))?;
+    let texts = Texts::decode(take(&mut document.tables.texts).into_list());
+    let earliest_ns = document.earliest_ns.unwrap_or(0);
+    let shift_ns = earliest_ns.min(0).unsigned_abs();
+    let cast = Cast::new(&mut document.tables, &texts.decoded, shift_ns);
+
+    let mut spooler = Spooler::new(&Capture::imported(path), spool);
+    let tables = &document.tables;
+    let host = tables.host.map(|host| &*texts.decoded[host as usize]);
+    let opening = [
+        Kind::Header(Header {
+            host: host.unwrap_or("unknown").into(),
+            start_ns: earliest_ns.max(0) as u64,
+            ..Header::default()
+        }),
+        Kind::ClockAnchor(ClockAnchor {
+            monotonic_ns: shift_ns,
+            realtime_ns: tables.base_time_ns,
+        }),
+    ];
+    let end = (!document.is_cut_short).then(|| End {
+        reason: "imported".into(),
+        ..End::default()
+    });
+    let records = (opening
+        .into_iter()
+        .chain(cast.records(tables, &texts.decoded)))
+    .chain(notes(&document, &texts, &cast).map(Kind::Note))
+    .chain(end.map(Kind::End));
+    for record in records {
+        spooler.push(&Event::Record(record))?;
+    }
+
+    let settings = document.tables.settings.into_list();
+    let operator_details = document.tables.operator_details.into_list();
+    let mut events = Events::new(&cast, &texts.decoded, settings, operator_details);
+    let mut rows = document.rows.finish()?;
+    while let Some(row) = rows.pop()? {
+        spooler.push(&events.convert(&row))?;
+    }
+    Ok(spooler.finish()?)
+}
+
+fn notes(document: &Document, texts: &Texts, cast: &Cast) -> impl Iterator<Item = Note> {
+    let counts = [
+        (
+            "bare_backslashes",
+            texts.with_bare_backslashes,
+            "Names with unescaped backslashes, which were kept as they are written",
+        ),
+        (
+            "invalid_utf8",
+            texts.with_invalid_utf8,
+            "Names with invalid UTF-8, whose bad bytes were replaced",
+        ),
+        (
+            "unsupported_events",
+            document.unsupported_events,
+            "Events of kinds that profd does not import, which were left out",
+        ),
+        (
+            "repeated_steps",
+            cast.repeated_steps,
+            "Steps that repeat an earlier number, whose events are in no step",
+        ),
+    ];
+    let found = counts.into_iter().filter(|&(_, count, _)| count > 0);
+    found.map(|(kind, count, text)| Note {
+        kind: kind.into(),
+        text: format!("{text}: {count}."),
+    })
+}

@@ -1,0 +1,85 @@
+//! What the rows refer to by index.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::rows::{Setting, Span};
+use super::values::{self, Backslashes};
+use crate::indexed::Indexed;
+
+/// A pid or a tid, which the format allows to be any string.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Id {
+    Number(i64),
+    Text(u32),
+}
+
+pub struct StepMark {
+    pub thread: u32,
+    pub number: u64,
+    pub span: Span,
+    pub partial: bool,
+}
+
+#[derive(Default)]
+pub struct Tables {
+    /// Strings as they are written, without their quotes.
+    pub texts: Indexed<Vec<u8>>,
+    pub threads: Indexed<(Id, Id)>,
+    pub settings: Indexed<Setting>,
+    /// The texts of an operator's shapes and of its callers.
+    pub operator_details: Indexed<(u32, u32)>,
+    pub process_names: FxHashMap<Id, u32>,
+    pub thread_names: FxHashMap<(Id, Id), u32>,
+    pub device_names: Vec<(u32, u32)>,
+    pub steps: Vec<StepMark>,
+    pub host: Option<u32>,
+    pub rank: Option<u32>,
+    pub world_size: Option<u32>,
+    pub base_time_ns: u64,
+}
+
+impl Tables {
+    pub fn text(&mut self, value: &[u8]) -> u32 {
+        self.texts.index(values::unquoted(value))
+    }
+
+    pub fn id(&mut self, value: &[u8]) -> Id {
+        values::integer(value).map_or_else(|| Id::Text(self.text(value)), Id::Number)
+    }
+}
+
+pub struct Texts {
+    pub decoded: Vec<Arc<str>>,
+    pub with_bare_backslashes: u64,
+    pub with_invalid_utf8: u64,
+}
+
+impl Texts {
+    /// Only the whole file shows whether its writer escapes, which decides what `\t` means.
+    pub fn decode(written: Vec<Vec<u8>>) -> Self {
+        let kinds: Vec<_> = written
+            .iter()
+            .map(|text| values::backslashes(text))
+            .collect();
+        let writer_escapes = !kinds.contains(&Backslashes::Bare);
+        let (mut with_bare_backslashes, mut with_invalid_utf8) = (0, 0);
+        let decode = |(text, kind): (Vec<u8>, Backslashes)| {
+            let is_bare = kind != Backslashes::Escapes && !writer_escapes;
+            let bytes = if is_bare {
+                text
+            } else {
+                values::unescape(&text)
+            };
+            with_bare_backslashes += u64::from(is_bare);
+            with_invalid_utf8 += u64::from(str::from_utf8(&bytes).is_err());
+            String::from_utf8_lossy(&bytes).into()
+        };
+        Self {
+            decoded: written.into_iter().zip(kinds).map(decode).collect(),
+            with_bare_backslashes,
+            with_invalid_utf8,
+        }
+    }
+}

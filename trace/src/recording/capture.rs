@@ -1,0 +1,195 @@
+//! One capture's records, and the way to its events.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use super::unreadable;
+use crate::Error;
+use crate::capture::{Encoder, Reader};
+use crate::model::{Event, Place};
+use crate::proto::record::Kind;
+use crate::proto::{End, Header, Marker, Note, Process, Step, Thread, Window};
+use crate::spool::{Spool, Tape};
+
+#[derive(Clone, Default)]
+pub(crate) struct Capture {
+    pub path: PathBuf,
+    pub header: Header,
+    /// The wall clock at which the monotonic clock read 0.
+    pub boot_realtime_ns: Option<u64>,
+    pub processes: BTreeMap<u32, Process>,
+    pub threads: BTreeMap<u32, Thread>,
+    /// By process and index.
+    pub devices: BTreeMap<(u32, u32), String>,
+    pub marker: Option<Marker>,
+    /// By number and process.
+    pub steps: BTreeMap<(u64, u32), Step>,
+    pub windows: Vec<Window>,
+    pub counters: BTreeMap<String, u64>,
+    pub notes: Vec<Note>,
+    pub end: Option<End>,
+    pub cycles: BTreeSet<u32>,
+    /// The first start and the last end of its events and steps.
+    pub extent: Option<(u64, u64)>,
+    pub has_samples: bool,
+    /// It is another profiler's trace. Its events are in order of their starts, outer ones first.
+    pub is_imported: bool,
+    /// Holds the events, unless `path` does.
+    spooled: Option<Tape>,
+    /// Later passes stop here too, so that all agree about a file that is still growing.
+    length: usize,
+}
+
+impl Capture {
+    pub(super) fn open(path: PathBuf) -> Result<Self, Error> {
+        let reader = Reader::open(&path).map_err(unreadable(&path))?;
+        let mut capture = Self {
+            path,
+            ..Self::default()
+        };
+        for event in reader {
+            let event = event.map_err(unreadable(&capture.path))?;
+            capture.observe(&event);
+        }
+        Ok(capture)
+    }
+
+    pub fn imported(path: &Path) -> Self {
+        Self {
+            path: path.to_owned(),
+            is_imported: true,
+            ..Self::default()
+        }
+    }
+
+    fn observe(&mut self, event: &Event) {
+        self.length += 1;
+        self.has_samples |= matches!(event, Event::Sample(_));
+        let cycle = match event {
+            Event::Record(Kind::Step(step)) => Some(step.cycle),
+            _ => event.place().map(|place| place.cycle),
+        };
+        if let Some(cycle) = cycle {
+            self.cycles.insert(cycle);
+            let (start_ns, end_ns) = event.times();
+            let (first_ns, last_ns) = self.extent.unwrap_or((start_ns, end_ns));
+            self.extent = Some((first_ns.min(start_ns), last_ns.max(end_ns)));
+        }
+        if let Event::Record(record) = event {
+            self.keep(record.clone());
+        }
+    }
+
+    fn keep(&mut self, record: Kind) {
+        match record {
+            Kind::Header(header) => self.header = header,
+            Kind::ClockAnchor(anchor) => {
+                let boot = anchor.realtime_ns.saturating_sub(anchor.monotonic_ns);
+                self.boot_realtime_ns.get_or_insert(boot);
+            }
+            Kind::Process(process) => _ = self.processes.insert(process.id, process),
+            Kind::Thread(thread) => _ = self.threads.insert(thread.id, thread),
+            Kind::Device(device) => {
+                self.devices
+                    .insert((device.process, device.index), device.name);
+            }
+            Kind::Marker(marker) => self.marker = Some(marker),
+            Kind::Step(step) => _ = self.steps.insert((step.number, step.process), step),
+            Kind::Window(window) => self.windows.push(window),
+            Kind::Counter(counter) => {
+                let total = self.counters.entry(counter.name).or_default();
+                *total = total.saturating_add(counter.increase);
+            }
+            Kind::Note(note) => self.notes.push(note),
+            Kind::End(end) => self.end = Some(end),
+            Kind::Watermark(_) => {}
+        }
+    }
+
+    /// Streams the small events, each with its place.
+    pub fn events(&self) -> Result<impl Iterator<Item = Result<(Place, Event), Error>>, Error> {
+        let input: Box<dyn Read> = match &self.spooled {
+            Some(tape) => Box::new(tape.play()),
+            None => Box::new(File::open(&self.path).map_err(unreadable(&self.path))?),
+        };
+        let reader = Reader::new(BufReader::new(input)).map_err(unreadable(&self.path))?;
+        Ok(reader.take(self.length).filter_map(|event| match event {
+            Ok(event) => Some(Ok((event.place()?, event))),
+            Err(cause) => Some(Err(unreadable(&self.path)(cause))),
+        }))
+    }
+
+    pub fn step_at(&self, place: Place) -> Option<&Step> {
+        let id = place.step?;
+        self.steps.get(&(id.number, id.process))
+    }
+
+    /// `None` only where damage took the records.
+    pub fn process_of(&self, thread: u32) -> Option<&Process> {
+        self.processes.get(&self.threads.get(&thread)?.process)
+    }
+
+    /// The id of the event's process.
+    pub fn owner(&self, event: &Event) -> Option<u32> {
+        let thread = match event {
+            Event::Sample(sample) => sample.thread,
+            Event::Wait(wait) => wait.thread,
+            Event::Range(range) => range.thread,
+            Event::ApiCall(call) => call.thread,
+            Event::Synchronization(sync) => sync.thread,
+            Event::Call(call) => call.thread,
+            Event::GpuOp(op) => return Some(op.process),
+            Event::Allocation(allocation) => return Some(allocation.process),
+            Event::Record(Kind::Step(step)) => return Some(step.process),
+            Event::Record(_) => return None,
+        };
+        Some(self.threads.get(&thread)?.process)
+    }
+
+    pub fn end_reason(&self) -> &str {
+        self.end.as_ref().map_or("broke_off", |end| &end.reason)
+    }
+}
+
+/// Makes a capture whose events are in a temporary file.
+pub(crate) struct Spooler {
+    capture: Capture,
+    encoder: Encoder,
+    tape: Tape,
+}
+
+impl Spooler {
+    /// Takes over the records of `like`, but none of its steps and events.
+    pub fn new(like: &Capture, spool: &Spool) -> Self {
+        let capture = Capture {
+            steps: BTreeMap::new(),
+            cycles: BTreeSet::new(),
+            extent: None,
+            has_samples: false,
+            length: 0,
+            ..like.clone()
+        };
+        Self {
+            capture,
+            encoder: Encoder::new(),
+            tape: spool.tape(),
+        }
+    }
+
+    pub fn push(&mut self, event: &Event) -> io::Result<()> {
+        self.capture.observe(event);
+        self.encoder.push(event);
+        if self.encoder.is_full() {
+            self.tape.append(&self.encoder.flush())?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> io::Result<Capture> {
+        self.tape.append(&self.encoder.flush())?;
+        self.capture.spooled = Some(self.tape);
+        Ok(self.capture)
+    }
+}

@@ -1,0 +1,100 @@
+//! From the paths that a user gives to the captures that they stand for.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use super::{Capture, Recording, unreadable};
+use crate::spool::Spool;
+use crate::{Error, capture, import};
+
+impl Recording {
+    /// Each path is a capture, a PyTorch trace, or a directory. That stands for all the captures
+    /// under it or, if it has none, for its traces.
+    pub fn open(paths: &[impl AsRef<Path>]) -> Result<Self, Error> {
+        let mut recording = Self::default();
+        let mut seen = BTreeSet::new();
+        // One for all imports, as there may be more ranks than a process can have open files.
+        let mut spool = None;
+        for path in paths.iter().map(AsRef::as_ref) {
+            let files = files_of(path).map_err(unreadable(path))?;
+            let mut usable = files.len();
+            for file in files {
+                if !seen.insert(file.canonicalize().map_err(unreadable(&file))?) {
+                    continue;
+                }
+                match open_file(&file, &mut spool) {
+                    Err(Error::Import {
+                        cause: import::Error::NotATrace(_),
+                        ..
+                    }) if file != path => {
+                        usable -= 1;
+                        recording.passed_over.push(file);
+                    }
+                    capture => recording.captures.push(capture?),
+                }
+            }
+            if usable == 0 {
+                return Err(Error::NoCapture(path.to_owned()));
+            }
+        }
+        Ok(recording)
+    }
+}
+
+fn open_file(path: &Path, spool: &mut Option<Spool>) -> Result<Capture, Error> {
+    if !import::recognises(path).map_err(unreadable(path))? {
+        return Capture::open(path.to_owned());
+    }
+    let spool = match spool {
+        Some(spool) => spool,
+        None => spool.insert(Spool::new().map_err(unreadable(path))?),
+    };
+    import::read(path, spool).map_err(|cause| Error::Import {
+        path: path.to_owned(),
+        cause,
+    })
+}
+
+fn files_of(path: &Path) -> Result<Vec<PathBuf>, capture::Error> {
+    let metadata = path.metadata()?;
+    if metadata.is_file() {
+        return Ok(vec![path.to_owned()]);
+    }
+    if !metadata.is_dir() {
+        // It could not be read a second time.
+        return Err(capture::Error::WrongKind("a pipe or a device"));
+    }
+    let (mut captures, mut traces) = (Vec::new(), Vec::new());
+    search(path, &mut captures, &mut traces)?;
+    Ok(if captures.is_empty() {
+        traces
+    } else {
+        captures
+    })
+}
+
+/// Does not follow links to directories, which could form a loop.
+fn search(
+    directory: &Path,
+    captures: &mut Vec<PathBuf>,
+    traces: &mut Vec<PathBuf>,
+) -> io::Result<()> {
+    let mut entries = fs::read_dir(directory)?.collect::<io::Result<Vec<_>>>()?;
+    entries.sort_by_key(fs::DirEntry::file_name);
+    for entry in entries {
+        let (path, name) = (entry.path(), entry.file_name());
+        let lower_case = name.to_string_lossy().to_lowercase();
+        // Hidden files are unfinished exports, or the `._` companions that macOS makes.
+        let is_json =
+            !lower_case.starts_with('.') && lower_case.trim_end_matches(".gz").ends_with(".json");
+        if entry.file_type()?.is_dir() {
+            search(&path, captures, traces)?;
+        } else if name == capture::FILE_NAME {
+            captures.push(path);
+        } else if is_json && path.is_file() {
+            traces.push(path);
+        }
+    }
+    Ok(())
+}

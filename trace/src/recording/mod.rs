@@ -1,0 +1,122 @@
+//! Captures opened for reports and exports. A first pass keeps their few records, which may come
+//! after the events that they explain; the many small events are streamed again for each use.
+
+mod capture;
+mod files;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub(crate) use self::capture::{Capture, Spooler};
+use crate::model::Event;
+use crate::proto::record::Kind;
+use crate::spool::Spool;
+use crate::{Error, names};
+
+/// One or more captures, read together.
+#[derive(Default)]
+pub struct Recording {
+    pub(crate) captures: Vec<Capture>,
+    /// JSON files in a directory of traces that turned out to be something else.
+    passed_over: Vec<PathBuf>,
+}
+
+impl Recording {
+    /// The cycles in which anything was kept.
+    pub fn cycles(&self) -> BTreeSet<u32> {
+        let cycles = self.captures.iter().flat_map(|capture| &capture.cycles);
+        cycles.copied().collect()
+    }
+
+    pub fn has_samples(&self) -> bool {
+        self.captures.iter().any(|capture| capture.has_samples)
+    }
+
+    /// Whether `path` is one of the captures.
+    pub fn is_read_from(&self, path: &Path) -> bool {
+        let mut files = self.captures.iter().flat_map(|one| one.path.canonicalize());
+        path.canonicalize()
+            .is_ok_and(|path| files.any(|file| file == path))
+    }
+
+    /// A sentence for each file that is damaged, has no end, or was not read as it is written.
+    pub fn warnings(&self) -> Vec<String> {
+        let passed_over = self.passed_over.iter().map(|path| path.display());
+        let mut warnings: Vec<_> = passed_over
+            .map(|path| format!("{path} is not a PyTorch trace, and was left out"))
+            .collect();
+        for capture in &self.captures {
+            let path = capture.path.display();
+            if let Some(count) = capture.counters.get("chunks_damaged") {
+                warnings.push(format!("{path} is damaged; chunks skipped: {count}"));
+            }
+            match (&capture.end, capture.is_imported) {
+                (None, true) => warnings.push(format!(
+                    "{path} is cut short (truncated); using the whole events that it holds"
+                )),
+                (None, false) => warnings.push(format!(
+                    "{path} broke off or is still being recorded; using its whole chunks"
+                )),
+                (Some(_), _) => {}
+            }
+            let notes = capture.notes.iter().filter(|_| capture.is_imported);
+            warnings.extend(notes.map(|note| format!("{path}: {}", note.text)));
+        }
+        warnings.iter().map(|text| names::printable(text)).collect()
+    }
+
+    /// Deals the steps and events of one cycle, or of all, out to `count` new recordings.
+    /// `choose` is given a capture's index, and names the recordings that get the event.
+    pub(crate) fn deal<E, C>(
+        &self,
+        cycle: Option<u32>,
+        count: usize,
+        mut choose: impl FnMut(usize, &Event) -> C,
+    ) -> Result<Vec<Self>, E>
+    where
+        E: From<Error> + From<io::Error>,
+        C: IntoIterator<Item = usize>,
+    {
+        let spool = Spool::new()?;
+        let mut hands = Vec::from_iter((0..count).map(|_| Self::default()));
+        for (index, capture) in self.captures.iter().enumerate() {
+            let mut spoolers = Vec::from_iter((0..count).map(|_| None));
+            for event in capture.steps_and_events(cycle)? {
+                let event = event?;
+                for hand in choose(index, &event) {
+                    let spooler =
+                        spoolers[hand].get_or_insert_with(|| Spooler::new(capture, &spool));
+                    spooler.push(&event)?;
+                }
+            }
+            for (hand, spooler) in hands.iter_mut().zip(spoolers) {
+                hand.captures
+                    .extend(spooler.map(Spooler::finish).transpose()?);
+            }
+        }
+        Ok(hands)
+    }
+}
+
+impl Capture {
+    pub fn steps_and_events(
+        &self,
+        cycle: Option<u32>,
+    ) -> Result<impl Iterator<Item = Result<Event, Error>>, Error> {
+        let steps = self.steps.values();
+        let steps = steps.map(|step| Ok((step.cycle, Event::Record(Kind::Step(*step)))));
+        let events = (self.events()?).map(|event| event.map(|(place, event)| (place.cycle, event)));
+        Ok(steps.chain(events).filter_map(move |event| match event {
+            Ok((own, _)) if cycle.is_some_and(|cycle| cycle != own) => None,
+            _ => Some(event.map(|(_, event)| event)),
+        }))
+    }
+}
+
+fn unreadable<E: Into<crate::capture::Error>>(path: &Path) -> impl FnOnce(E) -> Error {
+    move |cause| Error::Read {
+        path: path.to_owned(),
+        cause: cause.into(),
+    }
+}

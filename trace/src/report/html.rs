@@ -1,0 +1,127 @@
+//! A table as HTML.
+
+use std::io::{self, Write};
+
+use super::table::{Table, Value};
+use super::{summary, terminal, units};
+
+/// Beyond this a name only makes the page heavy. CSV and JSON have all of it.
+const MAX_NAME_WIDTH: usize = 2000;
+
+/// Makes text safe both between tags and in a quoted attribute.
+pub fn escape(text: &str) -> String {
+    let mut out = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '&' => out += "&amp;",
+            '<' => out += "&lt;",
+            '>' => out += "&gt;",
+            '"' => out += "&quot;",
+            _ => out.push(character),
+        }
+    }
+    out
+}
+
+fn cell(value: &Value) -> String {
+    escape(&terminal::shorten(&terminal::cell(value), MAX_NAME_WIDTH))
+}
+
+fn amount(value: &Value) -> Option<f64> {
+    match *value {
+        Value::Null | Value::Text(_) | Value::Flag(_) => None,
+        Value::Percent(percent) => Some(percent),
+        Value::Id(number)
+        | Value::Count(number)
+        | Value::Nanos(number)
+        | Value::Bytes(number)
+        | Value::BytesPerSecond(number) => Some(number as f64),
+    }
+}
+
+impl Table {
+    /// The numbers of one column, with 0 where a row has none.
+    pub(crate) fn amounts(&self, column: &str) -> Vec<f64> {
+        let index = self.columns.iter().position(|one| one.name == column);
+        let rows = self.rows.iter();
+        rows.map(|row| index.and_then(|index| amount(&row[index])).unwrap_or(0.0))
+            .collect()
+    }
+
+    pub(crate) fn write_html(&self, out: &mut impl Write) -> io::Result<()> {
+        if self.rows.is_empty() {
+            return writeln!(out, r#"<p class="empty">{}</p>"#, self.when_empty);
+        }
+        if self.view == summary::NAME {
+            return self.write_findings(out);
+        }
+        let values = |index: usize| self.rows.iter().map(move |row| &row[index]);
+        let shown: Vec<_> = (self.columns.iter().enumerate())
+            .filter_map(|(index, column)| Some((index, column.heading?)))
+            .filter(|&(index, _)| {
+                !values(index).all(|value| matches!(value, Value::Null | Value::Flag(false)))
+            })
+            .collect();
+        write!(
+            out,
+            r#"<div class="scroll"><table class="sortable"><thead><tr>"#
+        )?;
+        for &(index, heading) in &shown {
+            let class = match values(index).any(|value| amount(value).is_some()) {
+                true => "number",
+                false => "text",
+            };
+            write!(
+                out,
+                r#"<th class="{class}"><button>{heading}</button></th>"#
+            )?;
+        }
+        writeln!(out, "</tr></thead><tbody>")?;
+        for row in &self.rows {
+            write!(out, "<tr>")?;
+            for value in shown.iter().map(|&(index, _)| &row[index]) {
+                match amount(value) {
+                    Some(amount) => {
+                        write!(out, r#"<td data-amount="{amount}">{}</td>"#, cell(value))?
+                    }
+                    None => write!(out, "<td><div>{}</div></td>", cell(value))?,
+                }
+            }
+            writeln!(out, "</tr>")?;
+        }
+        writeln!(out, "</tbody></table></div>")?;
+        if self.rows_left_out > 0 {
+            let rows = units::counted(self.rows_left_out as u64, "more row");
+            let command = format!("profctl report --view {} --row-limit 0", self.view);
+            writeln!(
+                out,
+                r#"<p class="hint">{rows}; <code>{command}</code> shows all.</p>"#
+            )?;
+        }
+        Ok(())
+    }
+
+    fn write_findings(&self, out: &mut impl Write) -> io::Result<()> {
+        writeln!(out, "<dl>")?;
+        for rows in self.rows.chunk_by(|a, b| a[0] == b[0]) {
+            let label = summary::label(&terminal::cell(&rows[0][0]));
+            let class = if label.starts_with(' ') {
+                "minor"
+            } else {
+                "major"
+            };
+            write!(out, r#"<dt class="{class}">{}</dt>"#, label.trim())?;
+            for row in rows {
+                let [text, total, name, percent] = [1, 2, 3, 4].map(|index| cell(&row[index]));
+                match percent.is_empty() {
+                    true => writeln!(out, "<dd>{text}</dd>")?,
+                    false => writeln!(
+                        out,
+                        r#"<dd class="entry"><b>{total}</b><b>{percent}</b><code title="{name}">{name}</code></dd>"#
+                    )?,
+                }
+            }
+        }
+        writeln!(out, "</dl>")
+    }
+}

@@ -1,0 +1,236 @@
+//! The training job, as each viewer other than Perfetto sees it.
+
+use std::fs;
+
+use profd_trace::export::{self, Format, Metric};
+use profd_trace::model::{Event, SyncKind, Synchronization};
+use profd_trace::proto::{Process, record::Kind};
+use serde_json::{Value, json};
+
+use crate::fixtures::*;
+use crate::readers::{pprof, quality, read_with, use_page};
+use crate::training_job::{self, START_NS};
+
+fn job() -> Results {
+    Results::of(&[training_job::events()])
+}
+
+fn for_each_step(value: impl Into<Value> + Copy) -> Value {
+    (5..=10)
+        .map(|step| (step.to_string(), value.into()))
+        .collect()
+}
+
+#[test]
+fn pprof_has_the_totals_of_the_reports_and_labels() {
+    let results = job();
+    let top = |metric, filter: &str| {
+        let profile = results.export(Format::Pprof(metric), None);
+        pprof(&profile, format!("-top -unit=ms {filter}").trim())
+    };
+    for (metric, filter, expected) in [
+        (Metric::Cpu, "", "100% of 480ms total"),
+        (
+            Metric::Cpu,
+            "",
+            "\n240ms 50.00% 50.00% 240ms 50.00% sgemm\n",
+        ),
+        (
+            Metric::Cpu,
+            "",
+            "\n60ms 12.50% 100% 240ms 50.00% train (train.py)\n",
+        ),
+        (
+            Metric::Cpu,
+            "-sample_index=samples -unit=count",
+            "100% of 240",
+        ),
+        (Metric::Cpu, "-tagfocus=step=^7$", "accounting for 80ms"),
+        (
+            Metric::Cpu,
+            "-tagfocus=thread=pt_autograd_0",
+            "accounting for 240ms",
+        ),
+        (
+            Metric::Cpu,
+            "-tagfocus=process=python",
+            "accounting for 480ms",
+        ),
+        (Metric::Wall, "", "100% of 840ms total"),
+        (
+            Metric::Gpu,
+            "",
+            "\n180ms 49.18% 49.18% 180ms 49.18% gemm_backward\n",
+        ),
+        (
+            Metric::Gpu,
+            "-tagfocus=thread=python",
+            "accounting for 366ms",
+        ),
+    ] {
+        let text = top(metric, filter);
+        assert!(
+            text.contains(expected),
+            "{filter}: no {expected:?} in\n{text}"
+        );
+    }
+}
+
+#[test]
+fn otlp_decodes_with_valid_indices_and_the_same_sums() {
+    let results = job();
+    let cpu = read_with("otlp", results.export(Format::Otlp(Metric::Cpu), None));
+    assert_eq!(cpu["units"], json!(["samples/count"]));
+    assert_eq!(
+        cpu["leaf"],
+        json!({"sgemm": 120, "libtorch_cpu.so+0x1a2b": 90, "train (train.py)": 30})
+    );
+    assert_eq!(
+        cpu["thread.name"],
+        json!({"python": 120, "pt_autograd_0": 120})
+    );
+    assert_eq!(
+        (&cpu["process.pid"], &cpu["step"]),
+        (&json!({"400": 240}), &for_each_step(40))
+    );
+    let gpu = read_with("otlp", results.export(Format::Otlp(Metric::Gpu), None));
+    assert_eq!(
+        (&gpu["units"], &gpu["step"]),
+        (&json!(["gpu/nanoseconds"]), &for_each_step(61 * MS))
+    );
+}
+
+#[test]
+fn holistic_trace_analysis_agrees_with_the_report() {
+    let mut events = training_job::events();
+    // Overlapping work, communication, and a wait for the GPU while it is idle.
+    let at = |ms: u64| START_NS + ms * MS;
+    events.extend([
+        call(at(80) + MS / 2, "cudaLaunchKernel", 1, in_step(5)),
+        gpu(
+            at(81),
+            30 * MS,
+            kernel("ncclKernel_AllReduce"),
+            1,
+            in_step(5),
+        ),
+        call(at(210), "cudaStreamSynchronize", 2, in_step(7)),
+        Event::Synchronization(Synchronization {
+            thread: 1,
+            start_ns: at(210),
+            end_ns: at(210) + 5_000,
+            kind: SyncKind::Stream,
+            context: 1,
+            stream: Some(7),
+            cuda_event: None,
+            correlation: 2,
+            place: in_step(7),
+        }),
+    ]);
+    let results = Results::of(&[events]);
+    let path = results.export(Format::Chrome, None);
+    fs::rename(&path, path.with_extension("json")).unwrap();
+    let (seen, ours) = (read_with("hta", results.path()), quality(&results.open()));
+    assert_eq!(seen["3"]["steps"], json!([5, 6, 7, 8, 9, 10]));
+    assert_eq!(seen["3"]["launches"], 247);
+    for (name, us) in [
+        ("gpu_span_ns", 581_000),
+        ("gpu_busy_ns", 381_000),
+        ("gpu_compute_ns", 360_000),
+    ] {
+        assert_eq!(
+            (&seen["3"][name], &ours[name]),
+            (&json!(us * 1000), &json!(us * 1000)),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn both_tensorboard_plugins_list_each_rank_with_its_steps_and_kernels() {
+    let mut other = training_job::events();
+    other.push(Event::Record(Kind::Process(Process {
+        id: 1,
+        pid: 400,
+        rank: Some(4),
+        ..Process::default()
+    })));
+    let results = Results::of(&[training_job::events(), other]);
+    let logs = results.path().join("logs");
+    export::write_tensorboard(&results.open(), &logs, Some("my job/1")).unwrap();
+    let worker = json!({"steps": [5, 6, 7, 8, 9, 10], "kernels": 240});
+    assert_eq!(
+        read_with("tensorboard", &logs),
+        json!({"my_job_1_rank3": worker, "my_job_1_rank4": worker})
+    );
+    let hosts = read_with("xprof", &logs);
+    assert_eq!(hosts.as_array().unwrap().len(), 2);
+    for (seen, name) in [(&hosts[0], "my_job_1_rank3"), (&hosts[1], "my_job_1_rank4")] {
+        assert_eq!(seen["host"], name);
+        for tool in ["trace_viewer", "kernel_stats", "overview_page"] {
+            assert!(
+                seen["tools"].to_string().contains(tool),
+                "{}",
+                seen["tools"]
+            );
+        }
+        assert_eq!([&seen["kernels"], &seen["kernel_us"]], [240, 360_000]);
+        assert_eq!(
+            [
+                &seen["events"]["adamw"],
+                &seen["events"]["cudaLaunchKernel"]
+            ],
+            [30, 240]
+        );
+        // XProf takes the first and the last step of any GPU trace for incomplete.
+        assert_eq!(
+            seen["step_ms"],
+            json!({"6": 100.0, "7": 100.0, "8": 100.0, "9": 100.0})
+        );
+    }
+}
+
+#[test]
+fn the_page_works_offline() {
+    let mut events = training_job::events();
+    let dispatched = [
+        python(
+            "Module._call_impl",
+            "/lib/python3/site-packages/torch/nn/module.py",
+            1,
+        ),
+        native("c10::impl::wrap_kernel_functor_unboxed_::call"),
+        native("sgemm"),
+    ];
+    events.push(Event::Sample(sample(2, START_NS, &dispatched, in_step(5))));
+    let results = Results::of(&[events]);
+    let seen = use_page(&results.export(Format::Html(Metric::Cpu), None), "gemm");
+    assert!(
+        seen["summary"]
+            .as_str()
+            .unwrap()
+            .contains("median 100.0 ms")
+    );
+    assert_eq!(seen["bars"][5], "Step 10: 100.0 ms, kernels 60.00 ms");
+    assert_eq!(
+        ["cpu", "wall", "gpu"].map(|metric| &seen[metric]["total"]),
+        [241, 842 * MS, 366 * MS]
+    );
+    assert_eq!(
+        seen["gpu"]["matches"],
+        json!(["gemm<float, 128>", "gemm_backward"])
+    );
+    assert_eq!(seen["gpu"]["zoom"], json!([37, 100]));
+    let shows = |graph: &str, name| seen[graph]["frames"].to_string().contains(name);
+    assert!(shows("cpu", "train (train.py:21)"));
+    for plumbing in ["_PyEval_EvalFrameDefault", "c10::impl", "_call_impl"] {
+        assert!(
+            !shows("cpu", plumbing) && shows("cpu_whole", plumbing),
+            "{plumbing}"
+        );
+    }
+    assert_eq!(
+        seen["tables"]["kernels"],
+        json!([[120, 90, 30], [30, 90, 120]])
+    );
+}
