@@ -87,6 +87,9 @@ fn take_map<M: TryFrom<Map, Error = aya::maps::MapError>>(
 impl Collector {
     pub fn load() -> Result<Self, Error> {
         let version = support::check()?;
+        // A new loader parses the kernel's types for itself. Drop those before parsing them again.
+        let mut loader = EbpfLoader::new();
+        loader.btf(None);
         let btf = Btf::from_sys_fs().map_err(|error| Error::NoBtf {
             reason: std::error::Error::source(&error)
                 .unwrap_or(&error)
@@ -98,7 +101,7 @@ impl Collector {
             .next_power_of_two()
             .clamp(8 << 20, 64 << 20);
         let pid_namespace = support::pid_namespace()?;
-        let mut programs = EbpfLoader::new()
+        let mut programs = loader
             .btf(Some(&btf))
             .override_global("pid_namespace", &pid_namespace, true)
             .map_max_entries("stacks", stack_ring_bytes as u32)

@@ -84,6 +84,18 @@ FRAME __attribute__((noreturn)) void finish(void)
 // The call is its last instruction, so the return address lies in the next function.
 FRAME void no_return(void) { finish(); }
 
+FRAME void coroutine_body(void) { inner(); }
+
+FRAME void coroutine(void)
+{
+	static ucontext_t home, away;
+	getcontext(&away);
+	away.uc_stack = (stack_t){ .ss_sp = malloc(1 << 16), .ss_size = 1 << 16 };
+	away.uc_link = &home;
+	makecontext(&away, coroutine_body, 0);
+	swapcontext(&home, &away);
+}
+
 FRAME void three_quarters(void) { burn_ms(7.5); }
 FRAME void one_quarter(void) { burn_ms(2.5); }
 
@@ -101,7 +113,7 @@ static const struct {
 } cases[] = {
 #define CASE(name) { #name, name }
 	CASE(inner), CASE(deep), CASE(too_deep), CASE(large_frame), CASE(realigned), CASE(vdso),
-	CASE(signalled), CASE(alternate_stack), CASE(no_return), CASE(split),
+	CASE(signalled), CASE(alternate_stack), CASE(no_return), CASE(coroutine), CASE(split),
 };
 
 FRAME void middle(void (*run)(void)) { run(); }

@@ -151,7 +151,7 @@ impl State {
             .iter_mut()
             .filter_map(|(&pid, codes)| std::mem::take(&mut codes.wants_resend).then_some(pid));
         for pid in lacking.collect::<Vec<_>>() {
-            if self.processes.contains_key(&pid) {
+            if self.processes.contains_key(&pid) && self.collector.has_python(pid) {
                 self.follow_python(pid);
             }
         }

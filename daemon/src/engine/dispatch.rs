@@ -138,7 +138,9 @@ impl State {
     ) -> Option<()> {
         let code = code.or_else(|| {
             let (python, _) = self.processes.get(&pid)?.python()?;
-            Code::read(&LiveMemory(tid), python.layout.as_ref()?, address)
+            let code = Code::read(&LiveMemory(tid), python.layout.as_ref()?, address);
+            // After an exec, that was another program's memory, which the caller may not see.
+            code.filter(|_| self.collector.has_python(pid))
         })?;
         self.codes.entry(pid).or_default().insert(id, code);
         Some(())

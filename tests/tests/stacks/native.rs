@@ -59,6 +59,14 @@ fn a_call_that_never_returns() {
 }
 
 #[test]
+fn a_coroutines_stack_has_a_root_of_its_own() {
+    let scratch = Scratch::default();
+    let stacks = stacks_of(&scratch, scratch.compile("chains.c", ""), "coroutine");
+    stacks.assert_chain("coroutine_body;inner");
+    assert_eq!(stacks.of("main...coroutine_body"), 0);
+}
+
+#[test]
 fn cpp() {
     let scratch = Scratch::default();
     let stacks = stacks_of(&scratch, scratch.compile("chain.cc", ""), "");

@@ -114,6 +114,7 @@ struct Walker<'a, C> {
 
 impl<C: Code> Walker<'_, C> {
     fn walk_from(&mut self, mut cursor: Cursor) -> Result<(), Failure> {
+        let mut rule = self.code.rule(cursor.address());
         loop {
             if self.frames.len() == MOST_FRAMES || self.steps_left == 0 {
                 return Err(Failure::TooDeep);
@@ -122,12 +123,16 @@ impl<C: Code> Walker<'_, C> {
             let (address, sp) = (cursor.address(), cursor.registers.sp());
             self.frames.push(Frame { address, sp });
 
-            let rule = self.code.rule(address);
             if rule.as_ref().is_some_and(|rule| rule.is_root()) {
                 return Ok(());
             }
-            match rule.map(|rule| self.caller(&rule, &cursor)) {
-                Some(Ok(caller)) => cursor = caller,
+            let step = rule.map(|rule| self.caller(&rule, &cursor));
+            rule = step.and_then(|step| self.code.rule(step.ok()?.address()));
+            match step {
+                Some(Ok(caller)) if rule.is_some() || self.follows_call(&caller) => cursor = caller,
+                Some(Ok(caller)) if self.is_function_start(caller.registers.ip()) => {
+                    return self.end_at_planted(&cursor, &caller);
+                }
                 // The dynamic loader's entry point does not say that it is the root.
                 _ if self.initial_sp.abs_diff(sp) <= ENTRY_FRAME_SIZE => return Ok(()),
                 Some(Err(Failure::StackEnded)) => return Err(Failure::StackEnded),
@@ -149,6 +154,34 @@ impl<C: Code> Walker<'_, C> {
         ((rises || rule.is_signal_frame) && self.code.is_executable(caller.address()))
             .then_some(caller)
             .ok_or(Failure::NoCaller)
+    }
+
+    /// The least that is asked of a return address outside all unwind data, if its code can be read.
+    fn follows_call(&self, caller: &Cursor) -> bool {
+        let mut first_byte = [0];
+        !caller.is_return_address
+            || self.code.read(caller.address(), &mut first_byte) == 0
+            || call_before(self.code, caller.registers.ip()).is_some()
+    }
+
+    fn is_function_start(&self, address: u64) -> bool {
+        self.code
+            .rule(address)
+            .is_some_and(|rule| rule.function(address).start == address)
+    }
+
+    /// `makecontext` plants a function's address where a coroutine's first return address would
+    /// be. That is the root, unless wrong unwind data has mistaken a function pointer for it.
+    fn end_at_planted(&mut self, callee: &Cursor, planted: &Cursor) -> Result<(), Failure> {
+        if let Some(result) = self.read_ahead(callee) {
+            self.recovered = true;
+            return result;
+        }
+        self.frames.push(Frame {
+            address: planted.registers.ip(),
+            sp: planted.registers.sp(),
+        });
+        Ok(())
     }
 
     /// Finishes the walk from a frame that has no usable unwind data.
