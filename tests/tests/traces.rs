@@ -49,7 +49,7 @@ fn a_trace_of_the_installed_pytorch_is_imported() {
     let results = Results::at(scratch.path(""));
     assert_eq!(results.step_numbers(), [2, 3, 4]);
     let wall = results.folded("wall").without_lines();
-    assert!(wall.of("forward (profiled.py)...aten::linear;aten::addmm") > 0);
+    assert!(wall.of("<module>;forward...aten::linear;aten::addmm") > 0);
     let exported = run(&scratch, "export a.json.gz --format perfetto -o out").succeeded();
     assert_eq!(exported.stderr, "");
     let [operators, memory] = results.query(

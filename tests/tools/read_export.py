@@ -154,7 +154,7 @@ def tensorboard(directory):
         for span in get("/spans", run=run, worker=worker) or ["default"]:
             where = {"run": run, "worker": worker, "span": span}
             kernels = []
-            if "Kernel" in get("/views", run=run):
+            if worker in get("/workers", run=run, view="Kernel"):
                 kernels = get("/kernel/table", group_by="Kernel", **where)["data"]["rows"]
             steps = get("/overview", **where)["steps"]["rows"]
             seen = found.setdefault(worker, {"steps": [], "kernels": 0})

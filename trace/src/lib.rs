@@ -9,6 +9,7 @@ mod indexed;
 pub mod model;
 mod names;
 mod nesting;
+mod recent;
 mod recording;
 pub mod report;
 mod spool;

@@ -105,8 +105,10 @@ struct Path {
 /// Numbers the distinct chains of calls, so that equal stacks share one allocation.
 #[derive(Default)]
 struct Paths {
-    /// By the caller's path and the addresses of name and callers, which the value keeps alive.
-    ids: FxHashMap<(u32, usize, usize), (u32, Arc<str>, Option<Stack>)>,
+    /// By the caller's path, and the addresses of the name and of the callers.
+    ids: FxHashMap<(u32, usize, usize), u32>,
+    /// Keeps those addresses from being reused.
+    held: Vec<(Arc<str>, Option<Stack>)>,
     stacks: FxHashMap<u32, Stack>,
     held_frames: usize,
 }
@@ -150,7 +152,10 @@ impl Paths {
                 .ids
                 .entry((path.id, call.name.as_ptr().addr(), callers));
             path = Path {
-                id: (entry.or_insert_with(|| (next, call.name.clone(), call.callers.clone()))).0,
+                id: *entry.or_insert_with(|| {
+                    self.held.push((call.name.clone(), call.callers.clone()));
+                    next
+                }),
                 has_callers: path.has_callers || call.callers.is_some(),
             };
             call.path = Some(path);

@@ -10,10 +10,8 @@ use super::{Failure, Metric};
 use crate::model::{Event, Frame, FrameKind, GpuOp, Place, Stack};
 use crate::names;
 use crate::nesting::{Ended, Nesting};
+use crate::recent::{REACH, Recent};
 use crate::recording::{Capture, Recording};
-
-/// A launch and its work are never nearly this many launches apart in a capture.
-const LAUNCH_REACH: usize = 1 << 16;
 
 pub struct Weighed<'a> {
     /// An index of the recording's captures.
@@ -123,8 +121,8 @@ impl<F: FnMut(Weighed<'_>) -> io::Result<()>> Visitor<'_, F> {
 /// Joins GPU work to the recent API calls, in bounded memory.
 #[derive(Default)]
 struct Launches {
-    /// By process and correlation: the thread, and a stack of the call alone. Newer, then older.
-    calls: [FxHashMap<(u32, u64), (u32, Stack)>; 2],
+    /// By process and correlation: the thread, and a stack of the call alone.
+    calls: Recent<(u32, u64), (u32, Stack)>,
     stacks: FxHashMap<Arc<str>, Stack>,
     unknown: UnknownLaunch,
     /// Work that came before its launch's record.
@@ -145,25 +143,21 @@ impl Launches {
         let process = capture.owner(&event)?;
         match event {
             Event::ApiCall(call) => {
-                if self.calls[0].len() == LAUNCH_REACH {
-                    self.calls.swap(0, 1);
-                    self.calls[0].clear();
-                }
                 let stack = (self.stacks.entry(call.name)).or_insert_with_key(|name| {
                     [Frame::named(FrameKind::Native, name.clone())].into()
                 });
-                self.calls[0].insert((process, call.correlation), (call.thread, stack.clone()));
+                self.calls
+                    .insert((process, call.correlation), (call.thread, stack.clone()));
             }
             Event::GpuOp(op) if self.find(&op).is_some() => return Some(op),
             Event::GpuOp(op) => self.waiting.push_back(op),
             _ => {}
         }
-        let is_due =
-            self.waiting.len() > LAUNCH_REACH || self.find(self.waiting.front()?).is_some();
+        let is_due = self.waiting.len() > REACH || self.find(self.waiting.front()?).is_some();
         self.waiting.pop_front_if(|_| is_due)
     }
 
     fn find(&self, op: &GpuOp) -> Option<&(u32, Stack)> {
-        (self.calls.iter()).find_map(|calls| calls.get(&(op.process, op.correlation)))
+        self.calls.get(&(op.process, op.correlation))
     }
 }

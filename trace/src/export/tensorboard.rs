@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use super::{Failure, Format};
+use super::chrome::{self, Times};
+use super::{Failure, Format, output};
 use crate::Recording;
 use crate::model::Event;
 use crate::recording::Capture;
@@ -43,18 +45,16 @@ pub fn write(
             while !taken.insert((run_ms, name.clone())) {
                 name += &format!("_{}", taken.len());
             }
-            let files = [
-                (Format::Xspace, run.join(format!("{name}.xplane.pb"))),
-                // The plugin shows the files of all workers together only if their times agree.
-                (
-                    Format::Chrome,
-                    directory.join(format!("{name}.{run_ms}.pt.trace.json")),
-                ),
-            ];
-            for (format, path) in files {
-                super::write(worker, format, None, &path)?;
-                written.push(path);
-            }
+            let space = run.join(format!("{name}.xplane.pb"));
+            super::write(worker, Format::Xspace, None, &space)?;
+            // The plugin shows the files of all workers together only if their times agree.
+            let trace = directory.join(format!("{name}.{run_ms}.pt.trace.json"));
+            output::replace(&trace, |file| {
+                let mut out = BufWriter::new(file);
+                chrome::write(worker, None, Times::ExactAsDoubles, &mut out)?;
+                Ok(out.flush()?)
+            })?;
+            written.extend([space, trace]);
         }
     }
     Ok(written)

@@ -148,14 +148,22 @@ fn holistic_trace_analysis_agrees_with_the_report() {
 
 #[test]
 fn both_tensorboard_plugins_list_each_rank_with_its_steps_and_kernels() {
-    let mut other = training_job::events();
+    // With such a label the plugin tells communication from other kernels by `External id`.
+    let mut events = training_job::events();
+    events.push(range(
+        START_NS + MS,
+        START_NS + 2 * MS,
+        "nccl:all_reduce",
+        in_step(5),
+    ));
+    let mut other = events.clone();
     other.push(Event::Record(Kind::Process(Process {
         id: 1,
         pid: 400,
         rank: Some(4),
         ..Process::default()
     })));
-    let results = Results::of(&[training_job::events(), other]);
+    let results = Results::of(&[events, other]);
     let logs = results.path().join("logs");
     export::write_tensorboard(&results.open(), &logs, Some("my job/1")).unwrap();
     let worker = json!({"steps": [5, 6, 7, 8, 9, 10], "kernels": 240});
@@ -182,12 +190,26 @@ fn both_tensorboard_plugins_list_each_rank_with_its_steps_and_kernels() {
             ],
             [30, 240]
         );
-        // XProf takes the first and the last step of any GPU trace for incomplete.
+        // XProf takes the first and the last step for incomplete.
         assert_eq!(
             seen["step_ms"],
             json!({"6": 100.0, "7": 100.0, "8": 100.0, "9": 100.0})
         );
     }
+}
+
+#[test]
+fn steps_that_touch_still_touch_as_doubles_for_the_plugin() {
+    let at = |number: u64| 38_378_394_239_119 + number * 772_844_341;
+    let steps = (0..50).map(|number| step(number, 1, at(number), at(number + 1)));
+    let results = Results::of(&[opening("node1", 0).into_iter().chain(steps).collect()]);
+    let files = export::write_tensorboard(&results.open(), results.path(), None).unwrap();
+    let trace: Value = serde_json::from_slice(&fs::read(&files[1]).unwrap()).unwrap();
+    let events = trace["traceEvents"].as_array().unwrap().iter();
+    let spans = events.filter_map(|event| Some((event["ts"].as_f64()?, event["dur"].as_f64()?)));
+    let spans = Vec::from_iter(spans);
+    assert_eq!(spans.len(), 50);
+    assert!(spans.is_sorted_by(|(ts, dur), (next, _)| ts + dur == *next));
 }
 
 #[test]

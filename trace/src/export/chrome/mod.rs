@@ -1,5 +1,7 @@
 //! Trace Event JSON, in the vocabulary of PyTorch's Kineto.
 
+mod external_ids;
+mod properties;
 mod text;
 
 use std::fmt;
@@ -7,6 +9,7 @@ use std::io::{self, Write};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::external_ids::ExternalIds;
 use self::text::{Arguments, Micros, Quoted};
 use super::Failure;
 use crate::Recording;
@@ -14,13 +17,22 @@ use crate::model::{Allocation, MemoryKind};
 use crate::timeline::{self, Clock, Flow, Lane, Sink, Slice, Thread, Track};
 
 const DAY_NS: u64 = 86_400_000_000_000;
-const MAX_DEVICES: u32 = 256;
 /// Above every real id, and those that the timeline makes up.
 const FIRST_SPARE_ID: u64 = 1 << 24;
+
+/// How the times of the host's slices are written.
+#[derive(Clone, Copy)]
+pub enum Times {
+    Exact,
+    /// In eighths of a microsecond. A reader that adds `ts` and `dur` as doubles then gets no
+    /// rounding error, which would make slices that touch seem to overlap.
+    ExactAsDoubles,
+}
 
 pub fn write(
     recording: &Recording,
     cycle: Option<u32>,
+    times: Times,
     out: &mut impl Write,
 ) -> Result<(), Failure> {
     let clock = Clock::new(recording);
@@ -32,8 +44,8 @@ pub fn write(
     // A round base keeps times small enough for a double, and lets ranks exported apart agree.
     let base_ns = start_realtime_ns - start_realtime_ns % DAY_NS;
     writeln!(out, "{{\"schemaVersion\": 1, \"displayTimeUnit\": \"ms\",")?;
-    write_rank(recording, out)?;
-    write_devices(recording, out)?;
+    properties::write_rank(recording, out)?;
+    properties::write_devices(recording, out)?;
     write!(
         out,
         "\"baseTimeNanoseconds\": {base_ns},\n\"traceEvents\": ["
@@ -45,6 +57,8 @@ pub fn write(
     let mut sink = Chrome {
         out,
         separator: "\n",
+        times,
+        external_ids: ExternalIds::default(),
         offset_ns: i128::from(clock.zero_realtime_ns) - i128::from(base_ns),
         rows: FxHashMap::default(),
         named_pids: FxHashSet::default(),
@@ -55,42 +69,11 @@ pub fn write(
     Ok(writeln!(out, "\n]}}")?)
 }
 
-/// The format has room for one rank. HolisticTraceAnalysis needs the space after the colon.
-fn write_rank(recording: &Recording, out: &mut impl Write) -> io::Result<()> {
-    let processes = recording
-        .captures
-        .iter()
-        .flat_map(|one| one.processes.values());
-    let mut ranks = processes.filter_map(|process| Some((process.rank?, process.world_size)));
-    if let Some((rank, world_size)) = ranks.next()
-        && ranks.all(|(other, _)| other == rank)
-    {
-        let size = world_size.map(|size| format!(", \"world_size\": {size}"));
-        let size = size.unwrap_or_default();
-        writeln!(out, "\"distributedInfo\": {{\"rank\": {rank}{size}}},")?;
-    }
-    Ok(())
-}
-
-/// TensorBoard's plugin finds a device by its position, so none may be left out.
-fn write_devices(recording: &Recording, out: &mut impl Write) -> io::Result<()> {
-    let devices = recording.captures.iter().flat_map(|one| &one.devices);
-    let names: FxHashMap<_, _> = devices.map(|(&(_, index), name)| (index, name)).collect();
-    let count = names.keys().max().map_or(0, |last| last.saturating_add(1));
-    let devices = (0..count.min(MAX_DEVICES)).map(|index| {
-        let name = Quoted(names.get(&index).map_or("", |name| name));
-        format!(r#"{{"id": {index}, "name": {name}}}"#)
-    });
-    writeln!(
-        out,
-        r#""deviceProperties": [{}],"#,
-        Vec::from_iter(devices).join(", ")
-    )
-}
-
 struct Chrome<'a, W> {
     out: &'a mut W,
     separator: &'static str,
+    times: Times,
+    external_ids: ExternalIds,
     offset_ns: i128,
     /// By lane.
     rows: FxHashMap<u64, Row>,
@@ -139,8 +122,13 @@ impl<W: Write> Chrome<'_, W> {
     }
 
     fn slice(&mut self, ids: Ids, start_ns: u64, end_ns: u64, slice: &Slice) -> io::Result<()> {
-        let ts = Micros(i128::from(start_ns) + self.offset_ns);
-        let dur = Micros((end_ns - start_ns).into());
+        let grain_ns = match (self.times, slice.category) {
+            (Times::Exact, _) | (_, "kernel" | "gpu_memcpy" | "gpu_memset") => 1,
+            (Times::ExactAsDoubles, _) => 125,
+        };
+        let [start_ns, end_ns] = [start_ns, end_ns]
+            .map(|ns| (i128::from(ns) + self.offset_ns).div_euclid(grain_ns) * grain_ns);
+        let (ts, dur) = (Micros(start_ns), Micros(end_ns - start_ns));
         let (name, cat, args) = (Quoted(&slice.name), slice.category, Arguments(slice));
         self.event(
             ids,
@@ -206,7 +194,9 @@ impl<W: Write> Chrome<'_, W> {
 impl<W: Write> Sink for Chrome<'_, W> {
     const STEPS_HAVE_OWN_TRACK: bool = false;
 
-    fn begin(&mut self, lane: &Lane, time_ns: u64, slice: Slice) -> io::Result<()> {
+    fn begin(&mut self, lane: &Lane, time_ns: u64, mut slice: Slice) -> io::Result<()> {
+        let around = self.rows.get(&lane.id).and_then(|row| row.open.last());
+        (self.external_ids).add_to(&mut slice, around.map(|open| &open.slice));
         let open = OpenSlice {
             start_ns: time_ns,
             slice,

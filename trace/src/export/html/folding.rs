@@ -29,19 +29,24 @@ const WRAPPERS: [&str; 5] = [
     "wrapper",
 ];
 
+/// How a process or thread gets to the interpreter.
+const START_UP: [&str; 7] = [
+    "_start",
+    "__libc_start_main",
+    "__libc_start_call_main",
+    "clone",
+    "clone3",
+    "__clone3",
+    "start_thread",
+];
+
 /// The leaf always stays unless it is the interpreter's, so that time keeps its place.
 pub fn essential(stack: &[Frame]) -> impl Iterator<Item = &Frame> {
-    let first_python = stack
-        .iter()
-        .position(|frame| frame.kind == FrameKind::Python);
-    let first_interpreter = stack
-        .iter()
-        .position(|frame| frame.kind == FrameKind::Interpreter);
+    let runs_python = stack.iter().any(|frame| frame.kind == FrameKind::Python);
     let is_kept = move |&(at, frame): &(usize, &Frame)| match frame.kind {
-        FrameKind::Interpreter => first_python.is_none(),
+        FrameKind::Interpreter => !runs_python,
         _ if at + 1 == stack.len() => true,
-        // How the process or thread got to the interpreter.
-        FrameKind::Native if first_python.is_some() && Some(at) < first_interpreter => false,
+        FrameKind::Native if runs_python && START_UP.contains(&&*frame.function) => false,
         FrameKind::Native => !DISPATCHER.iter().any(|part| frame.function.contains(part)),
         FrameKind::Python => {
             let name = frame.function.rsplit('.').next().unwrap_or_default();

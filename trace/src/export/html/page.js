@@ -18,6 +18,11 @@ for (const heading of all('.sortable th')) {
   });
 }
 
+// A name that is cut short shows in full under the pointer.
+addEventListener('mouseover', ({ target }) => {
+  if (target.matches?.('td div')) target.title = target.textContent;
+});
+
 // The flame graph has a frame to itself, because inferno's script takes over its document.
 const frame = document.querySelector('#flame iframe');
 const search = document.getElementById('search');
