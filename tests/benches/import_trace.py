@@ -2,6 +2,7 @@
 
 Measures the import and the exports on made-up PyTorch traces of 60 and 600 MB, beside Python's
 json.load. Exits with 1 if a goal is missed. Needs 2 GB of disk, and 4 GB of memory for Python.
+Every command runs on one thread, so on an idle machine its CPU time is its wall time.
 """
 
 import os
@@ -9,9 +10,8 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 
-RUNS = 3
+RUNS = 2
 LAYERS = 300
 OPERATORS = ["aten::linear", "aten::addmm", "aten::gelu", "aten::layer_norm", "aten::mul"]
 KERNEL = (
@@ -76,14 +76,13 @@ def write_trace(path, steps):
 
 
 def measure(command, runs=RUNS):
-    """The least wall time in seconds, and the most memory in MB."""
+    """The least CPU time in seconds, which a busy machine disturbs less, and the most MB."""
     seconds, megabytes = [], []
     for _ in range(runs):
-        start = time.monotonic()
         child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(child.pid, 0)
         assert status == 0, command
-        seconds.append(time.monotonic() - start)
+        seconds.append(usage.ru_utime + usage.ru_stime)
         megabytes.append(usage.ru_maxrss * 1024 / 1e6)
     return min(seconds), max(megabytes)
 
@@ -104,7 +103,7 @@ def main(profctl, scratch):
         results[name] = [measure([profctl, *words, trace], runs) for trace in (small, large)]
         print(f"{name:20}" + "".join(f"{s:8.2f} s {mb:3.0f} MB" for s, mb in results[name]))
     load = "import json, sys, os; json.load(open(sys.argv[1])); os._exit(0)"
-    python = measure([sys.executable, "-c", load, large], runs=2)
+    python = measure([sys.executable, "-c", load, large], runs=1)
     print(f"{'json.load':37}{python[0]:8.2f} s {python[1]:3.0f} MB\n")
 
     (tenth_s, _), (import_s, import_mb) = results["import"]

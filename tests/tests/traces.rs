@@ -56,7 +56,7 @@ fn a_trace_of_the_installed_pytorch_is_imported() {
         "out",
         [
             "select count(*) n from slice where name = 'aten::addmm' \
-             and extract_arg(arg_set_id, 'debug.Input_Dims') like '[[_],[4,8],%'",
+             and extract_arg(arg_set_id, 'debug.Input Dims') like '[[_],[4,8],%'",
             "select name from counter_track",
         ],
     );
