@@ -44,6 +44,8 @@ enum View {
     Kernels,
     /// GPU time and bytes by kind of copy
     Copies,
+    /// Device allocations by the code that made them, if recorded with --profile-memory
+    Memory,
     /// How much was recorded, and how much was lost
     Quality,
 }
@@ -62,6 +64,7 @@ pub fn run(args: ReportArgs) -> anyhow::Result<()> {
         View::Functions => report::View::Functions,
         View::Kernels => report::View::Kernels,
         View::Copies => report::View::Copies,
+        View::Memory => report::View::Memory,
         View::Quality => report::View::Quality,
     };
     let mut table = report::build(&open(&args.captures)?, view, args.step)?;

@@ -34,6 +34,7 @@ pub fn build() {
     let output = PathBuf::from(variable("OUT_DIR")).join("inject");
     let target = variable("TARGET");
     println!("cargo::rerun-if-changed={}", sources.display());
+    println!("cargo::rerun-if-changed=../unwind/src");
 
     let mut cargo = Command::new(variable("CARGO"));
     cargo

@@ -3,17 +3,20 @@
 //! Records grow with each release, but the fields used here have kept their places since 11.8. So
 //! each is read by its offset, and no reference to a whole record is ever made.
 
-use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::cupti::sys::{
-    CUpti_ActivityAPI, CUpti_ActivityKernel8, CUpti_ActivityKind as Kind, CUpti_ActivityMemcpy5,
-    CUpti_ActivityMemcpyPtoP4, CUpti_ActivityMemset4,
+    CUpti_ActivityAPI, CUpti_ActivityDevice3, CUpti_ActivityKernel8, CUpti_ActivityKind as Kind,
+    CUpti_ActivityMemcpy5, CUpti_ActivityMemcpyPtoP4, CUpti_ActivityMemory3, CUpti_ActivityMemset4,
+    CUpti_ActivitySynchronization,
 };
 use profd_inject_abi::{Record, Span, Work};
+use rustc_hash::FxHashMap;
 
 use crate::callbacks::{DRIVER_DOMAIN, RUNTIME_DOMAIN};
-use crate::window::Window;
+use crate::cupti::Cupti;
+use crate::window::{Window, device_bit};
 
 const RUNTIME: u32 = Kind::CUPTI_ACTIVITY_KIND_RUNTIME as u32;
 const DRIVER: u32 = Kind::CUPTI_ACTIVITY_KIND_DRIVER as u32;
@@ -22,14 +25,36 @@ const KERNEL: u32 = Kind::CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL as u32;
 const COPY: u32 = Kind::CUPTI_ACTIVITY_KIND_MEMCPY as u32;
 const PEER_COPY: u32 = Kind::CUPTI_ACTIVITY_KIND_MEMCPY2 as u32;
 const MEMSET: u32 = Kind::CUPTI_ACTIVITY_KIND_MEMSET as u32;
+pub const SYNCHRONIZATION: u32 = Kind::CUPTI_ACTIVITY_KIND_SYNCHRONIZATION as u32;
+pub const ALLOCATION: u32 = Kind::CUPTI_ACTIVITY_KIND_MEMORY2 as u32;
+pub const DEVICE: u32 = Kind::CUPTI_ACTIVITY_KIND_DEVICE as u32;
 
-/// Calls come first, so that traced work has a traced launch. `COPY` brings `PEER_COPY` with it.
-pub const KINDS: [u32; 5] = [RUNTIME, DRIVER, KERNEL, COPY, MEMSET];
+pub const CALL_KINDS: [u32; 2] = [RUNTIME, DRIVER];
+/// `COPY` brings `PEER_COPY` with it.
+pub const WORK_KINDS: [u32; 3] = [KERNEL, COPY, MEMSET];
+
+/// Queries that frameworks make around every launch, and that say nothing of where time goes.
+pub const FREQUENT_CALLS: [(u32, u32); 7] = [
+    (RUNTIME_DOMAIN, 10), // cudaGetLastError
+    (RUNTIME_DOMAIN, 11), // cudaPeekAtLastError
+    (RUNTIME_DOMAIN, 17), // cudaGetDevice
+    (DRIVER_DOMAIN, 5),   // cuDeviceGetName, which we call too
+    (DRIVER_DOMAIN, 304), // cuCtxGetCurrent
+    (DRIVER_DOMAIN, 392), // cuDevicePrimaryCtxGetState
+    (DRIVER_DOMAIN, 686), // cuKernelGetAttribute
+];
 
 /// Reads one field of the record at a pointer.
 macro_rules! field {
     ($record:ident . $name:ident) => {
         (&raw const (*$record).$name).read_unaligned()
+    };
+}
+
+/// Reads a field whose type is an enum, to which newer releases add values.
+macro_rules! code {
+    ($record:ident . $name:ident) => {
+        (&raw const (*$record).$name).cast::<u32>().read_unaligned()
     };
 }
 
@@ -39,9 +64,11 @@ macro_rules! operation {
         Record::Operation {
             correlation: field!($record.correlationId),
             span: $decoder.span(field!($record.start), field!($record.end)),
-            device: field!($record.deviceId),
+            device: $decoder.used(field!($record.deviceId)),
             context: field!($record.contextId),
             stream: field!($record.streamId),
+            graph: field!($record.graphId),
+            graph_node: field!($record.graphNodeId),
             work: $work,
         }
     };
@@ -49,12 +76,13 @@ macro_rules! operation {
 
 /// Both kinds of copy record start alike.
 macro_rules! copy {
-    ($record:ident) => {
+    ($record:ident, $peers:expr) => {
         Work::Copy {
             kind: field!($record.copyKind),
             source: field!($record.srcKind),
             destination: field!($record.dstKind),
             bytes: field!($record.bytes),
+            peers: $peers,
         }
     };
 }
@@ -62,27 +90,35 @@ macro_rules! copy {
 /// # Safety
 /// CUPTI has just handed back this buffer, with `valid_bytes` in it.
 pub unsafe fn deliver(window: &Window, buffer: *mut u8, valid_bytes: usize) {
+    let Some(cupti) = Cupti::found() else { return };
     let mut decoder = Decoder {
+        cupti,
         window,
-        kernel_names: HashMap::new(),
-        call_names: HashMap::new(),
+        skew_ns: window.skew_ns.load(Relaxed),
+        devices: 0,
+        kernel_names: FxHashMap::default(),
+        call_names: FxHashMap::default(),
     };
     let mut lost = 0;
     // SAFETY: the caller vouches for the buffer, and the walker yields whole records.
     let is_whole = unsafe {
-        window.cupti.walk(buffer, valid_bytes, |record| {
+        cupti.walk(buffer, valid_bytes, |record| {
             lost += u64::from(decoder.forward(record).is_none())
         })
     };
+    window.devices_used.fetch_or(decoder.devices, Relaxed);
     // How many records follow an invalid one cannot be known.
-    window.ring.count_lost(lost + u64::from(!is_whole));
+    window.outlet.ring.count_lost(lost + u64::from(!is_whole));
 }
 
 /// Lives for one buffer, within which a name's address identifies it.
 struct Decoder<'a> {
+    cupti: &'a Cupti,
     window: &'a Window,
-    kernel_names: HashMap<*const c_char, u64>,
-    call_names: HashMap<(u32, u32), u64>,
+    skew_ns: u64,
+    devices: u64,
+    kernel_names: FxHashMap<*const c_char, u64>,
+    call_names: FxHashMap<(u32, u32), u64>,
 }
 
 impl Decoder<'_> {
@@ -101,6 +137,9 @@ impl Decoder<'_> {
                     } else {
                         RUNTIME_DOMAIN
                     };
+                    if FREQUENT_CALLS.contains(&(domain, field!(call.cbid))) {
+                        return Some(());
+                    }
                     Record::Call {
                         correlation: field!(call.correlationId),
                         span: self.span(field!(call.start), field!(call.end)),
@@ -134,11 +173,12 @@ impl Decoder<'_> {
                 }
                 COPY => {
                     let copy = record.cast::<CUpti_ActivityMemcpy5>();
-                    operation!(self, copy, copy!(copy))
+                    operation!(self, copy, copy!(copy, None))
                 }
                 PEER_COPY => {
                     let copy = record.cast::<CUpti_ActivityMemcpyPtoP4>();
-                    operation!(self, copy, copy!(copy))
+                    let peers = [field!(copy.srcDeviceId), field!(copy.dstDeviceId)];
+                    operation!(self, copy, copy!(copy, Some(peers)))
                 }
                 MEMSET => {
                     let memset = record.cast::<CUpti_ActivityMemset4>();
@@ -150,24 +190,63 @@ impl Decoder<'_> {
                         }
                     )
                 }
+                SYNCHRONIZATION => {
+                    let wait = record.cast::<CUpti_ActivitySynchronization>();
+                    Record::Synchronization {
+                        correlation: field!(wait.correlationId),
+                        span: self.span(field!(wait.start), field!(wait.end)),
+                        kind: code!(wait.type_),
+                        context: field!(wait.contextId),
+                        stream: field!(wait.streamId),
+                        event: field!(wait.cudaEventId),
+                    }
+                }
+                ALLOCATION => {
+                    const RELEASE: u32 = 2;
+                    let memory = record.cast::<CUpti_ActivityMemory3>();
+                    Record::Allocation {
+                        correlation: field!(memory.correlationId),
+                        time_ns: self.time(field!(memory.timestamp)),
+                        is_release: code!(memory.memoryOperationType) == RELEASE,
+                        device: field!(memory.deviceId),
+                        memory: code!(memory.memoryKind) as u8,
+                        address: field!(memory.address),
+                        bytes: field!(memory.bytes),
+                    }
+                }
+                DEVICE => {
+                    let device = record.cast::<CUpti_ActivityDevice3>();
+                    // One that CUDA_VISIBLE_DEVICES hides may bear the index of another.
+                    if field!(device.isCudaVisible) != 0 && !field!(device.name).is_null() {
+                        let name = CStr::from_ptr(field!(device.name));
+                        self.window.name_device(field!(device.id), name.to_bytes());
+                    }
+                    return Some(());
+                }
                 _ => return Some(()),
             }
         };
-        self.window.ring.write(&decoded).then_some(())
+        self.window.outlet.ring.write(&decoded).then_some(())
+    }
+
+    fn used(&mut self, device: u32) -> u32 {
+        self.devices |= device_bit(device);
+        device
+    }
+
+    /// Zero means that there is no time, and must stay zero.
+    fn time(&self, time: u64) -> u64 {
+        if time == 0 {
+            0
+        } else {
+            time.wrapping_add(self.skew_ns)
+        }
     }
 
     fn span(&self, start: u64, end: u64) -> Span {
-        // Zero means that there is no time, and must stay zero.
-        let shift = |time: u64| {
-            if time == 0 {
-                0
-            } else {
-                time.wrapping_add(self.window.skew_ns)
-            }
-        };
         Span {
-            start_ns: shift(start),
-            end_ns: shift(end),
+            start_ns: self.time(start),
+            end_ns: self.time(end),
         }
     }
 
@@ -183,7 +262,7 @@ impl Decoder<'_> {
             // SAFETY: the caller vouches for the string.
             unsafe { CStr::from_ptr(name) }
         };
-        let id = self.window.name(text.to_bytes())?;
+        let id = self.window.outlet.name(text.to_bytes())?;
         self.kernel_names.insert(name, id);
         Some(id)
     }
@@ -192,11 +271,12 @@ impl Decoder<'_> {
         if let Some(&id) = self.call_names.get(&(domain, callback)) {
             return Some(id);
         }
-        let name = self.window.cupti.callback_name(domain, callback);
+        let name = self.cupti.callback_name(domain, callback);
         let id = match name.and_then(|name| name.to_str().ok()) {
-            Some(name) => self.window.name(without_variant(name).as_bytes()),
+            Some(name) => self.window.outlet.name(without_variant(name).as_bytes()),
             None => self
                 .window
+                .outlet
                 .name(format!("[CUDA call {callback}]").as_bytes()),
         }?;
         self.call_names.insert((domain, callback), id);
@@ -205,7 +285,7 @@ impl Decoder<'_> {
 }
 
 /// Gives the name as written in source code: `cudaLaunchKernel` for `cudaLaunchKernel_ptsz_v7000`.
-fn without_variant(mut name: &str) -> &str {
+pub fn without_variant(mut name: &str) -> &str {
     let is_version = |part: &str| {
         part.strip_prefix('v')
             .is_some_and(|number| number.parse::<u32>().is_ok())

@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::window::Window;
+use crate::shared::Shared;
 use crate::{activity, host};
 
 /// A job that always has work in flight gets a buffer back only when it is full. So buffers are
@@ -18,6 +18,7 @@ const FEWEST_RECORDS: usize = 16;
 const MOST_RECORDS: usize = 4096;
 /// No record that we enable is longer.
 const RECORD_BYTES: usize = 256;
+const UNUSED_AFTER: Duration = Duration::from_secs(2);
 const FEWEST_BYTES: usize = 32 << 10;
 
 /// Held only for a few instructions, and never across a call into CUPTI.
@@ -29,9 +30,23 @@ static LOANS: Mutex<Loans> = Mutex::new(Loans {
     last_lent: None,
 });
 
+struct Loan {
+    number: u64,
+    since: Instant,
+}
+
+impl Loan {
+    /// A flush need not hand back a buffer with nothing in it, as that of a thread that has gone idle.
+    fn is_unused(&self, buffer: usize) -> bool {
+        let first_kind = std::ptr::with_exposed_provenance::<u32>(buffer);
+        // SAFETY: the buffer is freed only after its loan has ended, and we set this word to 0.
+        self.since.elapsed() > UNUSED_AFTER && unsafe { first_kind.read_volatile() } == 0
+    }
+}
+
 struct Loans {
-    /// The number of each loan, by the buffer's address.
-    outstanding: BTreeMap<usize, u64>,
+    /// By the buffer's address.
+    outstanding: BTreeMap<usize, Loan>,
     lent: u64,
     /// Loans up to this number are no longer waited for.
     written_off: u64,
@@ -63,10 +78,9 @@ impl Mark {
 
     pub fn is_returned(self) -> bool {
         let loans = host::lock(&LOANS);
-        !loans
-            .outstanding
-            .values()
-            .any(|&loan| loans.written_off < loan && loan <= self.0)
+        !loans.outstanding.iter().any(|(&buffer, loan)| {
+            loans.written_off < loan.number && loan.number <= self.0 && !loan.is_unused(buffer)
+        })
     }
 
     /// For buffers that even a forced flush did not bring back.
@@ -92,10 +106,15 @@ pub unsafe extern "C" fn requested(
         if memory.is_null() {
             return None;
         }
+        // SAFETY: the memory is ours, aligned and longer than this.
+        unsafe { memory.cast::<u32>().write(0) };
         let mut loans = host::lock(&LOANS);
         loans.lent += 1;
-        let loan = loans.lent;
-        loans.outstanding.insert(memory.addr(), loan);
+        let loan = Loan {
+            number: loans.lent,
+            since: Instant::now(),
+        };
+        loans.outstanding.insert(memory.expose_provenance(), loan);
         Some((memory, size, records))
     };
     let loan = if host::is_forked_child() {
@@ -124,12 +143,15 @@ pub unsafe extern "C" fn completed(
         if !host::lock(&LOANS).outstanding.contains_key(&buffer.addr()) {
             return;
         }
-        if let Some(window) = Window::current().filter(|_| valid_bytes > 0) {
+        if let Some(window) = Shared::get()
+            .and_then(|shared| shared.window.get())
+            .filter(|_| valid_bytes > 0)
+        {
             // SAFETY: the caller vouches for the buffer.
             if host::shielded(|| unsafe { activity::deliver(&window, buffer, valid_bytes) })
                 .is_none()
             {
-                window.ring.count_lost(1);
+                window.outlet.ring.count_lost(1);
             }
         }
         // Only now, so that no watermark gets into the ring ahead of these records.

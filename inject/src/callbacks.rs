@@ -4,17 +4,18 @@
 //! callbacks tell what is still to come, and are the only safe place to finalize CUPTI.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use cudarc::cupti::sys::{CUpti_ApiCallbackSite, CUpti_CallbackData, CUpti_CallbackDomain};
-use profd_inject_abi::Record;
 
 use crate::cupti::{Cupti, Subscriber};
+use crate::effect::Effect;
 use crate::host;
-use crate::window::Window;
+use crate::launch::{self, Reported};
+use crate::shared::Shared;
 
 pub const DRIVER_DOMAIN: u32 = CUpti_CallbackDomain::CUPTI_CB_DOMAIN_DRIVER_API as u32;
 pub const RUNTIME_DOMAIN: u32 = CUpti_CallbackDomain::CUPTI_CB_DOMAIN_RUNTIME_API as u32;
@@ -24,11 +25,8 @@ struct Slot(AtomicU64);
 
 /// The start of each call in progress, or 0. A call that finds no slot is not waited for.
 static IN_PROGRESS: [Slot; 256] = [const { Slot(AtomicU64::new(0)) }; _];
-static THREADS_SEEN: AtomicU32 = AtomicU32::new(0);
 /// Counts subscriptions. A call in progress when one ends never gets its exit callback.
 static SUBSCRIPTION: AtomicU32 = AtomicU32::new(0);
-/// Graph captures in progress. Launches during one are noted in the graph, and do not run.
-static CAPTURES: AtomicU32 = AtomicU32::new(0);
 
 static WANTS_FINALIZE: AtomicBool = AtomicBool::new(false);
 /// Held during finalization, so that whoever takes the request back knows that it is over.
@@ -41,27 +39,47 @@ struct Outermost {
     callback: (u32, u32),
     start_ns: u64,
     slot: Option<&'static Slot>,
+    reported: Reported,
 }
 
 impl Outermost {
+    fn begin(subscription: u32, callback: (u32, u32)) -> Self {
+        let start_ns = host::wall_clock_ns();
+        let first = host::tid() as usize;
+        let mut slots = (first..first + 8).map(|index| &IN_PROGRESS[index % IN_PROGRESS.len()]);
+        let slot = slots.find(|slot| {
+            slot.0
+                .compare_exchange(0, start_ns, Release, Relaxed)
+                .is_ok()
+        });
+        Self {
+            subscription,
+            callback,
+            start_ns,
+            slot,
+            reported: Reported::default(),
+        }
+    }
+
     fn end(self) {
-        OUTERMOST.set(None);
-        if let Some(slot) = self.slot {
-            // After a reset the slot may be another call's.
-            let _ = slot.0.compare_exchange(self.start_ns, 0, Release, Relaxed);
+        // After a reset the slot may be another call's.
+        if let Some(slot) = self
+            .slot
+            .filter(|slot| slot.0.load(Relaxed) == self.start_ns)
+        {
+            slot.0.store(0, Release);
         }
     }
 }
 
 thread_local! {
     static OUTERMOST: Cell<Option<Outermost>> = const { Cell::new(None) };
-    static FIRST_SLOT: usize = THREADS_SEEN.fetch_add(1, Relaxed) as usize;
 }
 
 /// Call before subscribing.
 pub fn reset() {
     SUBSCRIPTION.fetch_add(1, Relaxed);
-    CAPTURES.store(0, Relaxed);
+    launch::reset();
     IN_PROGRESS.iter().for_each(|slot| slot.0.store(0, Relaxed));
 }
 
@@ -92,73 +110,44 @@ pub fn cancel_finalize() -> bool {
 /// # Safety
 /// Only CUPTI may call this.
 pub unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
-    if !matches!(domain, DRIVER_DOMAIN | RUNTIME_DOMAIN) || host::is_forked_child() {
+    let Some(shared) = Shared::get().filter(|_| matches!(domain, DRIVER_DOMAIN | RUNTIME_DOMAIN))
+    else {
         return;
-    }
+    };
+    // SAFETY: in these domains CUPTI passes this struct, whose layout has never changed.
+    let data = unsafe { &*data.cast::<CUpti_CallbackData>() };
     host::shielded(|| {
-        // SAFETY: in these domains CUPTI passes this struct, whose layout has never changed.
-        let data = unsafe { &*data.cast::<CUpti_CallbackData>() };
-        let subscription = SUBSCRIPTION.load(Relaxed);
-        if let Some(stale) = OUTERMOST
-            .get()
-            .filter(|call| call.subscription != subscription)
-        {
-            stale.end();
-        }
-        match (
-            data.callbackSite == CUpti_ApiCallbackSite::CUPTI_API_ENTER,
-            OUTERMOST.get(),
-        ) {
-            (true, None) => enter(subscription, (domain, id)),
-            // SAFETY: this is an exit callback, with CUPTI's own data.
-            (false, Some(call)) if call.callback == (domain, id) => unsafe { exit(call, data) },
-            _ => {}
-        }
-    });
-}
-
-fn enter(subscription: u32, callback: (u32, u32)) {
-    let start_ns = host::wall_clock_ns();
-    let first = FIRST_SLOT.with(|first| *first);
-    let mut slots = (first..first + 8).map(|index| &IN_PROGRESS[index % IN_PROGRESS.len()]);
-    let slot = slots.find(|slot| {
-        slot.0
-            .compare_exchange(0, start_ns, Release, Relaxed)
-            .is_ok()
-    });
-    OUTERMOST.set(Some(Outermost {
-        subscription,
-        callback,
-        start_ns,
-        slot,
-    }));
-}
-
-/// # Safety
-/// `data` is what CUPTI passed to the exit callback that is running.
-unsafe fn exit(call: Outermost, data: &CUpti_CallbackData) {
-    // SAFETY: at the exit this points to a `CUresult` or a `cudaError_t`, both 0 for success.
-    let has_failed = unsafe { data.functionReturnValue.cast::<u32>().as_ref() }
-        .is_some_and(|&result| result != 0);
-    // SAFETY: the name is a constant C string.
-    let name = (!data.functionName.is_null()).then(|| unsafe { CStr::from_ptr(data.functionName) });
-    match name.map_or(Effect::Other, |name| effect(name.to_bytes())) {
-        Effect::Launch if !has_failed && CAPTURES.load(Relaxed) == 0 => {
-            if let Some(window) = Window::current() {
-                // With the ring full this is not missed: the call and its work are counted apart.
-                let _ = window.ring.write(&Record::Launch {
-                    correlation: data.correlationId,
-                    start_ns: call.start_ns,
-                });
+        OUTERMOST.with(|outermost| {
+            let subscription = SUBSCRIPTION.load(Relaxed);
+            let current = outermost
+                .get()
+                .filter(|call| call.subscription == subscription);
+            // SAFETY: this is a callback, with CUPTI's own data.
+            let effect = unsafe { Effect::of(domain, id, data) };
+            if data.callbackSite == CUpti_ApiCallbackSite::CUPTI_API_ENTER {
+                let mut call =
+                    current.unwrap_or_else(|| Outermost::begin(subscription, (domain, id)));
+                // SAFETY: as above.
+                unsafe {
+                    call.reported
+                        .enter(shared, effect, call.start_ns, current.is_none(), data)
+                };
+                outermost.set(Some(call));
+            } else if let Some(call) = current.filter(|call| call.callback == (domain, id)) {
+                // SAFETY: at the exit this points to a `CUresult` or a `cudaError_t`, both 0 for success.
+                let result = unsafe { data.functionReturnValue.cast::<u32>().as_ref() };
+                call.reported
+                    .exit(shared, effect, result.is_some_and(|&result| result != 0));
+                outermost.set(None);
+                call.end();
+                finalize_if_wanted();
             }
-        }
-        Effect::BeginCapture if !has_failed => _ = CAPTURES.fetch_add(1, Relaxed),
-        Effect::EndCapture => {
-            _ = CAPTURES.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1))
-        }
-        _ => {}
-    }
-    call.end();
+        })
+    });
+}
+
+/// Only for the exit callback of an outermost call.
+fn finalize_if_wanted() {
     // Finalizing has been known to crash when it races another thread's call.
     if is_finalize_pending()
         && oldest_call_in_progress_ns().is_none()
@@ -170,31 +159,5 @@ unsafe fn exit(call: Outermost, data: &CUpti_CallbackData) {
         // the request back.
         unsafe { cupti.finalize() };
         WANTS_FINALIZE.store(false, Relaxed);
-    }
-}
-
-enum Effect {
-    Launch,
-    BeginCapture,
-    EndCapture,
-    Other,
-}
-
-/// Goes by name, which also covers the variants that later releases add.
-fn effect(function: &[u8]) -> Effect {
-    let verb = function
-        .strip_prefix(b"cuda")
-        .or(function.strip_prefix(b"cu"))
-        .unwrap_or_default();
-    let is = |prefix: &str| verb.starts_with(prefix.as_bytes());
-    if (is("Launch") && !is("LaunchHostFunc")) || is("Memcpy") || is("Memset") || is("GraphLaunch")
-    {
-        Effect::Launch
-    } else if is("StreamBeginCapture") {
-        Effect::BeginCapture
-    } else if is("StreamEndCapture") {
-        Effect::EndCapture
-    } else {
-        Effect::Other
     }
 }

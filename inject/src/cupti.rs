@@ -1,12 +1,16 @@
-//! Finds the process's libcupti, and wraps the few functions that we call.
+//! Wraps the few functions of libcupti that we call.
 //!
 //! Results and kinds are plain integers, as a newer library has values that no Rust enum lists.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
 
 use cudarc::cupti::sys::{CUpti_ActivityFlag, CUpti_ActivityThreadIdType, CUptiResult};
 use profd_inject_abi::Reply;
+
+use crate::callbacks::DRIVER_DOMAIN;
+use crate::discovery::{Search, function};
 
 pub type ApiCallback = unsafe extern "C" fn(*mut c_void, u32, u32, *const c_void);
 pub type BufferRequested = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
@@ -15,6 +19,8 @@ pub type BufferCompleted = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize
 /// The API version of CUDA 12.6. Before it, starting again after `cuptiFinalize` can crash.
 const FIRST_SAFE_TO_FINALIZE: u32 = 24;
 const END_OF_BUFFER: u32 = CUptiResult::CUPTI_ERROR_MAX_LIMIT_REACHED as u32;
+
+static FOUND: OnceLock<Cupti> = OnceLock::new();
 
 /// A `CUpti_SubscriberHandle`.
 #[derive(Clone, Copy)]
@@ -31,6 +37,9 @@ pub struct Cupti {
     disable: unsafe extern "C" fn(u32) -> u32,
     flush_all: unsafe extern "C" fn(u32) -> u32,
     next_record: unsafe extern "C" fn(*mut u8, usize, *mut *const u8) -> u32,
+    enable_and_dump: Option<unsafe extern "C" fn(u32) -> u32>,
+    enable_runtime_call: Option<unsafe extern "C" fn(u32, u8) -> u32>,
+    enable_driver_call: Option<unsafe extern "C" fn(u32, u8) -> u32>,
     dropped_records: Option<unsafe extern "C" fn(*mut c_void, u32, *mut usize) -> u32>,
     callback_name: Option<unsafe extern "C" fn(u32, u32, *mut *const c_char) -> u32>,
     timestamp: Option<unsafe extern "C" fn(*mut u64) -> u32>,
@@ -39,9 +48,18 @@ pub struct Cupti {
 }
 
 impl Cupti {
-    /// Makes no CUPTI call. `configured` is loaded only if the process has no libcupti.
-    pub fn find(configured: Option<&CStr>) -> Result<Self, Reply> {
-        Self::resolve(open(configured).ok_or(Reply::NoCupti)?).ok_or(Reply::UnusableCupti)
+    /// Makes no CUPTI call.
+    pub fn find(search: &Search) -> Result<&'static Self, Reply> {
+        if let Some(cupti) = Self::found() {
+            return Ok(cupti);
+        }
+        let cupti =
+            Self::resolve(search.open().ok_or(Reply::NoCupti)?).ok_or(Reply::UnusableCupti)?;
+        Ok(FOUND.get_or_init(|| cupti))
+    }
+
+    pub fn found() -> Option<&'static Self> {
+        FOUND.get()
     }
 
     fn resolve(library: *mut c_void) -> Option<Self> {
@@ -57,6 +75,9 @@ impl Cupti {
                 disable: function(library, c"cuptiActivityDisable")?,
                 flush_all: function(library, c"cuptiActivityFlushAll")?,
                 next_record: function(library, c"cuptiActivityGetNextRecord")?,
+                enable_and_dump: function(library, c"cuptiActivityEnableAndDump"),
+                enable_runtime_call: function(library, c"cuptiActivityEnableRuntimeApi"),
+                enable_driver_call: function(library, c"cuptiActivityEnableDriverApi"),
                 dropped_records: function(library, c"cuptiActivityGetNumDroppedRecords"),
                 callback_name: function(library, c"cuptiGetCallbackName"),
                 timestamp: function(library, c"cuptiGetTimestamp"),
@@ -106,6 +127,26 @@ impl Cupti {
     pub fn enable(&self, kind: u32) -> Result<(), Reply> {
         // SAFETY: this call takes no pointer.
         check(unsafe { (self.enable)(kind) })
+    }
+
+    /// Also asks for records of what exists already. Returns whether the kind is on.
+    pub fn enable_and_dump(&self, kind: u32) -> bool {
+        // SAFETY: this call takes no pointer.
+        self.enable_and_dump
+            .is_some_and(|enable| unsafe { enable(kind) } == 0)
+    }
+
+    /// Spares CUPTI the records of one function, in releases that can.
+    pub fn leave_out_call(&self, domain: u32, id: u32) {
+        let switch = if domain == DRIVER_DOMAIN {
+            self.enable_driver_call
+        } else {
+            self.enable_runtime_call
+        };
+        if let Some(switch) = switch {
+            // SAFETY: this call takes no pointer. If it fails, we drop the records ourselves.
+            unsafe { switch(id, 0) };
+        }
     }
 
     pub fn disable(&self, kind: u32) {
@@ -189,69 +230,4 @@ fn check(result: u32) -> Result<(), Reply> {
     } else {
         Err(Reply::CuptiFailed { result })
     }
-}
-
-/// # Safety
-/// `F` is the type of a pointer to the function called `name`.
-unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Option<F> {
-    // SAFETY: the handle is from `dlopen`, or is `RTLD_DEFAULT`.
-    let address = unsafe { libc::dlsym(library, name.as_ptr()) };
-    // SAFETY: the caller vouches for the type.
-    (!address.is_null()).then(|| unsafe { std::mem::transmute_copy(&address) })
-}
-
-/// Two CUPTIs in one process would not see each other's subscriber, so one that is there wins.
-fn open(configured: Option<&CStr>) -> Option<*mut c_void> {
-    let load = |name: &CStr, flags| {
-        // SAFETY: the name is a C string, and the handle is never closed.
-        let library = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | flags) };
-        (!library.is_null()).then_some(library)
-    };
-    let loaded = loaded_libraries();
-    let named = |prefix: &'static str| {
-        loaded.iter().filter(move |path| {
-            let file_name = path.to_bytes().rsplit(|&byte| byte == b'/').next();
-            file_name.is_some_and(|name| name.starts_with(prefix.as_bytes()))
-        })
-    };
-    let has_cupti = |&library: &_| {
-        // SAFETY: the function is not called.
-        unsafe { function::<ApiCallback>(library, c"cuptiActivityEnable") }.is_some()
-    };
-    // Wheels rename their libraries, as in `libcupti-1a2b3c4d.so.12`, and some link CUPTI in.
-    let mapped = named("libcupti").filter_map(|path| load(path, libc::RTLD_NOLOAD));
-    if let Some(library) = mapped.chain([libc::RTLD_DEFAULT]).find(has_cupti) {
-        return Some(library);
-    }
-    if let Some(path) = configured {
-        return load(path, 0);
-    }
-    // The driver is known to suit the runtime that the job uses, so that version goes first.
-    let mut sonames = [
-        ("libcudart.so.13", c"libcupti.so.13"),
-        ("libcudart.so.12", c"libcupti.so.12"),
-        ("libcudart.so.11", c"libcupti.so.11.8"),
-    ];
-    sonames.sort_by_key(|&(runtime, _)| named(runtime).next().is_none());
-    sonames.into_iter().find_map(|(_, soname)| load(soname, 0))
-}
-
-fn loaded_libraries() -> Vec<CString> {
-    unsafe extern "C" fn note(
-        library: *mut libc::dl_phdr_info,
-        _: usize,
-        paths: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes a valid entry, and `paths` is the vector below.
-        let (path, paths) = unsafe { ((*library).dlpi_name, &mut *paths.cast::<Vec<CString>>()) };
-        if !path.is_null() {
-            // SAFETY: the loader's names are C strings.
-            paths.push(unsafe { CStr::from_ptr(path) }.to_owned());
-        }
-        0
-    }
-    let mut paths = Vec::<CString>::new();
-    // SAFETY: the callback is used only during this call, while `paths` is alive.
-    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
-    paths
 }

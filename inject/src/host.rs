@@ -1,27 +1,36 @@
 //! Living inside someone else's process: panics, signals, `fork` and `exit`.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::time::ClockId;
 
 use crate::descriptor;
+use crate::shared::Shared;
 
 /// How long an exit may be held up by the last flush.
 const EXIT_LIMIT: Duration = Duration::from_secs(2);
 
 static PID: AtomicU32 = AtomicU32::new(0);
-static IS_FORKED_CHILD: AtomicBool = AtomicBool::new(false);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 static IS_USING_CUPTI: AtomicBool = AtomicBool::new(false);
 
+thread_local! {
+    static TID: Cell<u32> = const { Cell::new(0) };
+}
+
 pub fn install_hooks() {
+    // A forked child has its parent's.
+    if PID.swap(std::process::id(), Relaxed) != 0 {
+        return;
+    }
     // The library has its own copy of `std`, so this leaves the hook of a Rust host alone.
     std::panic::set_hook(Box::new(|_| {}));
-    PID.store(std::process::id(), Relaxed);
     // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(after_fork)) };
     hook_exit();
@@ -35,7 +44,9 @@ pub fn hook_exit() {
 
 /// CUDA is unusable in a forked child, a flush there hangs, and our thread is gone.
 extern "C" fn after_fork() {
-    IS_FORKED_CHILD.store(true, Relaxed);
+    Shared::forget();
+    TID.set(0);
+    IS_EXITING.store(false, SeqCst);
     descriptor::close_all();
 }
 
@@ -51,7 +62,14 @@ extern "C" fn before_exit() {
 }
 
 pub fn is_forked_child() -> bool {
-    IS_FORKED_CHILD.load(Relaxed)
+    Shared::get().is_none()
+}
+
+pub fn tid() -> u32 {
+    if TID.get() == 0 {
+        TID.set(nix::unistd::gettid().as_raw().cast_unsigned());
+    }
+    TID.get()
 }
 
 pub fn is_exiting() -> bool {
@@ -76,6 +94,7 @@ impl Drop for ExitDelay {
 }
 
 /// Runs `work`, stopping any panic here and leaving `errno` as the host had it.
+#[inline]
 pub fn shielded<R>(work: impl FnOnce() -> R) -> Option<R> {
     let errno = nix::errno::Errno::last_raw();
     let result = catch_unwind(AssertUnwindSafe(work)).ok();
@@ -107,7 +126,8 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub fn wall_clock_ns() -> u64 {
-    SystemTime::UNIX_EPOCH
-        .elapsed()
-        .map_or(0, |time| time.as_nanos() as u64)
+    let time = ClockId::CLOCK_REALTIME.now();
+    time.map_or(0, |time| {
+        time.tv_sec() as u64 * 1_000_000_000 + time.tv_nsec() as u64
+    })
 }

@@ -6,16 +6,27 @@
 mod activity;
 mod buffers;
 mod callbacks;
+mod collection;
 mod cupti;
 mod descriptor;
+mod discovery;
+mod driver;
+mod effect;
+mod hash;
 mod host;
+mod launch;
+mod nvtx;
+mod outlet;
 mod peer;
 mod server;
+mod shared;
+mod stack;
 mod tracer;
 mod window;
 
-use std::ffi::{c_int, c_void};
-use std::sync::Once;
+use std::ffi::c_int;
+
+use shared::Shared;
 
 const SUCCESS: c_int = 1;
 
@@ -24,16 +35,38 @@ const SUCCESS: c_int = 1;
 /// It reports success whatever happens, as the driver's reaction to anything else is undocumented.
 #[unsafe(no_mangle)]
 pub extern "C" fn InitializeInjection() -> c_int {
-    static ONCE: Once = Once::new();
-    if !host::is_forked_child() {
-        host::shielded(|| ONCE.call_once(server::start));
-    }
+    host::shielded(|| {
+        let shared = Shared::start()?;
+        server::await_session(shared);
+        // On the driver's own thread: on another, CUPTI's start-up could wait for a lock that
+        // `cuInit` holds while it waits for us.
+        shared.cuda_arrived(true);
+        Some(())
+    });
     SUCCESS
 }
 
-/// Called by NVTX through `NVTX_INJECTION64_PATH`, once for each module that uses it. With no hook
-/// installed, that module's NVTX calls do nothing.
+/// Called by NVTX through `NVTX_INJECTION64_PATH`, once for each module that uses it, and perhaps
+/// before `cuInit`. On failure NVTX would unload the library.
+///
+/// # Safety
+/// The argument is NVTX's own.
 #[unsafe(no_mangle)]
-pub extern "C" fn InitializeInjectionNvtx2(_get_export_table: *const c_void) -> c_int {
+pub unsafe extern "C" fn InitializeInjectionNvtx2(tables: Option<nvtx::GetExportTable>) -> c_int {
+    host::shielded(|| {
+        // SAFETY: the caller vouches for the function.
+        unsafe { nvtx::install_hooks(tables?) };
+        Shared::start().map(server::await_session)
+    });
     SUCCESS
+}
+
+/// Called on a new thread by `--attach`, in a process whose CUDA is running already.
+#[unsafe(no_mangle)]
+pub extern "C" fn profd_attach() {
+    host::shielded(|| {
+        Shared::start()?.cuda_arrived(false);
+        nvtx::invite_later_modules();
+        Some(())
+    });
 }

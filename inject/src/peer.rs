@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, ControlMessageOwned, MsgFlags, SockFlag};
-use profd_inject_abi::{Command, MESSAGE_BYTES, Reply, VERSION};
+use profd_inject_abi::{Command, MESSAGE_BYTES, Reply, Topic, VERSION};
 
 use crate::descriptor::Socket;
 
@@ -88,9 +88,17 @@ impl Peer {
     }
 
     pub fn tell(&self, reply: Reply) {
+        self.tell_of(Topic::Tracing, reply);
+    }
+
+    pub fn tell_of(&self, topic: Topic, reply: Reply) {
         if let Some(socket) = self.socket.get() {
             // An engine that is gone or does not read has no use for the reply.
-            let _ = socket::send(socket.as_raw_fd(), &reply.encode(), MsgFlags::MSG_NOSIGNAL);
+            let _ = socket::send(
+                socket.as_raw_fd(),
+                &reply.encode(topic),
+                MsgFlags::MSG_NOSIGNAL,
+            );
         }
     }
 }

@@ -7,50 +7,42 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::time::{Duration, Instant};
+use std::sync::MutexGuard;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, sockopt};
 use profd_inject_abi::ring::Writer;
-use profd_inject_abi::{Command, Reply, WAIT_VARIABLE, socket_name};
+use profd_inject_abi::{Command, Markers, Reply, Topic, WAIT_VARIABLE, socket_name};
 
 use crate::descriptor::{MAX_PEERS, Socket};
 use crate::host;
 use crate::peer::{Heard, Peer};
+use crate::shared::Shared;
 use crate::tracer::Tracer;
 
-/// How long `cuInit` waits for a session that is known to exist.
+/// How long `cuInit`, or the first NVTX call, waits for a session that is known to exist.
 const SESSION_LIMIT: Duration = Duration::from_secs(2);
-const SESSION_CHECK_MS: u16 = 20;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
-pub fn start() {
-    host::install_hooks();
+pub fn start(shared: &'static Shared) {
     let Some(listener) = listen() else {
+        shared.is_instructed.store(true, Release);
         return;
     };
     let mut server = Server {
+        shared,
         listener,
         peers: BTreeMap::new(),
         accepted: 0,
         owner: None,
-        leaving: None,
-        tracer: Tracer::new(),
-        is_inside_init: true,
+        watcher: None,
+        awaiting_release: Vec::new(),
+        leaving: Vec::new(),
     };
-    // This runs on the driver's thread. On another, CUPTI's start-up could wait for a lock that
-    // `cuInit` holds while it waits for us.
-    if let Some(session) = std::env::var_os(WAIT_VARIABLE) {
-        let start = Instant::now();
-        while !server.peers.values().any(|peer| peer.is_trusted)
-            && start.elapsed() < SESSION_LIMIT
-            && exists(&session)
-            && server.turn(Some(SESSION_CHECK_MS))
-        {}
-    }
-    server.is_inside_init = false;
     host::spawn(move || {
-        if host::shielded(|| while server.turn(server.tracer.patience_ms()) {}).is_none() {
+        if host::shielded(|| while server.turn() {}).is_none() {
             server
                 .peers
                 .values()
@@ -58,6 +50,16 @@ pub fn start() {
         }
         host::shielded(|| server.shut_down());
     });
+}
+
+/// Under `profctl run`, holds the calling thread until the engine has said what it wants.
+pub fn await_session(shared: &Shared) {
+    if let Some(session) = std::env::var_os(WAIT_VARIABLE) {
+        host::wait_until(SESSION_LIMIT, || {
+            shared.is_instructed.load(Acquire) || !exists(&session)
+        });
+    }
+    shared.is_instructed.store(true, Release);
 }
 
 fn listen() -> Option<Socket> {
@@ -79,21 +81,28 @@ fn exists(session: &OsStr) -> bool {
 }
 
 struct Server {
+    shared: &'static Shared,
     listener: Socket,
     /// By order of arrival.
     peers: BTreeMap<u64, Peer>,
     accepted: u64,
     /// The peer for which we trace.
     owner: Option<u64>,
-    /// An owner that has left. We hang up on it when CUPTI is free, which is how it learns of that.
-    leaving: Option<Peer>,
-    tracer: Tracer,
-    is_inside_init: bool,
+    /// The peer to which we report markers.
+    watcher: Option<u64>,
+    awaiting_release: Vec<u64>,
+    /// Peers that have left. We hang up on them when CUPTI is free, which is how they learn of that.
+    leaving: Vec<Peer>,
 }
 
 impl Server {
+    fn tracer(&self) -> MutexGuard<'static, Tracer> {
+        host::lock(&self.shared.tracer)
+    }
+
     /// Waits for something to do, and does it. Returns false when the server's time is over.
-    fn turn(&mut self, timeout_ms: Option<u16>) -> bool {
+    fn turn(&mut self) -> bool {
+        let timeout_ms = self.tracer().patience_ms();
         let sockets = [&self.listener]
             .into_iter()
             .chain(self.peers.values().map(|peer| &peer.socket));
@@ -115,11 +124,33 @@ impl Server {
         for id in Vec::from_iter(self.peers.keys().copied()) {
             self.hear(id);
         }
-        self.tracer.tick();
-        if !self.tracer.is_letting_go() {
-            self.leaving = None;
+        let mut tracer = self.tracer();
+        tracer.tick();
+        for (topic, refusal) in tracer.take_refusals() {
+            let asker = match topic {
+                Topic::Tracing => self.owner.take(),
+                Topic::Markers => self.watcher,
+            };
+            self.tell(asker, topic, refusal);
+        }
+        if !tracer.is_letting_go() {
+            self.leaving.clear();
+            for id in std::mem::take(&mut self.awaiting_release) {
+                let is_still_attached = tracer.has_missed_finalize();
+                self.tell(
+                    Some(id),
+                    Topic::Tracing,
+                    Reply::Released { is_still_attached },
+                );
+            }
         }
         true
+    }
+
+    fn tell(&self, id: Option<u64>, topic: Topic, reply: Reply) {
+        if let Some(peer) = id.and_then(|id| self.peers.get(&id)) {
+            peer.tell_of(topic, reply);
+        }
     }
 
     fn accept(&mut self) {
@@ -140,29 +171,56 @@ impl Server {
     }
 
     fn hear(&mut self, id: u64) {
-        let is_owner = self.owner == Some(id);
-        let reply = match self.peers.get_mut(&id).map_or(Heard::Nothing, Peer::hear) {
-            Heard::Command(Command::Start, ring) => self.start_tracing(id, ring).err(),
-            Heard::Command(Command::Stop, _) if is_owner => {
-                self.stop_tracing();
-                Some(Reply::Stopped)
-            }
-            Heard::Command(command, _) if is_owner => {
-                self.tracer.flush(command == Command::ForceFlush);
-                None
-            }
+        match self.peers.get_mut(&id).map_or(Heard::Nothing, Peer::hear) {
+            Heard::Command(command, ring) => self.obey(id, command, ring),
             Heard::End => {
                 let peer = self.peers.remove(&id);
-                if is_owner {
-                    self.stop_tracing();
-                    self.leaving = peer;
+                let was_owner = self.owner.take_if(|owner| *owner == id).is_some();
+                let was_watcher = self.watcher.take_if(|watcher| *watcher == id).is_some();
+                if was_owner {
+                    self.tracer().stop(self.shared);
                 }
-                None
+                if was_watcher {
+                    self.tracer().unwatch(self.shared);
+                }
+                self.leaving
+                    .extend(peer.filter(|_| was_owner || was_watcher));
             }
-            Heard::Command(..) | Heard::Nothing => None,
-        };
-        if let (Some(reply), Some(peer)) = (reply, self.peers.get(&id)) {
-            peer.tell(reply);
+            Heard::Nothing => {}
+        }
+    }
+
+    fn obey(&mut self, id: u64, command: Command, ring: Option<OwnedFd>) {
+        let is_owner = self.owner == Some(id);
+        match command {
+            Command::Start => {
+                if let Err(refusal) = self.start_tracing(id, ring) {
+                    self.tell(Some(id), Topic::Tracing, refusal);
+                }
+            }
+            Command::Stop if is_owner => {
+                self.owner = None;
+                self.tracer().stop(self.shared);
+                self.tell(Some(id), Topic::Tracing, Reply::Stopped);
+            }
+            Command::Flush | Command::ForceFlush if is_owner => {
+                self.tracer().flush(command == Command::ForceFlush);
+            }
+            Command::Allocations(on) if is_owner || self.owner.is_none() => {
+                self.tracer().record_allocations(on);
+            }
+            Command::Watch(markers) => {
+                if let Err(refusal) = self.watch(id, markers, ring) {
+                    self.tell(Some(id), Topic::Markers, refusal);
+                }
+            }
+            Command::Release if !self.awaiting_release.contains(&id) => {
+                self.awaiting_release.push(id)
+            }
+            _ => {}
+        }
+        if matches!(command, Command::Start | Command::Stop) {
+            self.shared.is_instructed.store(true, Release);
         }
     }
 
@@ -170,32 +228,45 @@ impl Server {
         if self.owner.is_some() {
             return Err(Reply::OtherEngine);
         }
-        let failed = |errno: i32| Reply::RingFailed {
-            errno: errno as u32,
-        };
-        let ring = Writer::map(ring.ok_or(failed(libc::EBADF))?.as_fd())
-            .map_err(|error| failed(error.raw_os_error().unwrap_or(0)))?;
-        self.tracer.start(ring, self.is_inside_init)?;
+        self.tracer().start(self.shared, map(ring)?)?;
         self.owner = Some(id);
         Ok(())
     }
 
-    fn stop_tracing(&mut self) {
-        self.owner = None;
-        self.tracer.stop();
+    fn watch(&mut self, id: u64, markers: Markers, ring: Option<OwnedFd>) -> Result<(), Reply> {
+        if self.watcher.is_some_and(|watcher| watcher != id) {
+            return Err(Reply::OtherEngine);
+        }
+        if !markers.any() {
+            self.watcher = None;
+            self.tracer().unwatch(self.shared);
+            return Ok(());
+        }
+        let ring = (ring.is_some() || self.watcher.is_none())
+            .then(|| map(ring))
+            .transpose()?;
+        self.watcher = Some(id);
+        self.tracer().watch(self.shared, markers, ring)
     }
 
     fn shut_down(&mut self) {
-        self.tracer.shut_down();
-        if let Some(owner) = self.owner.take().and_then(|id| self.peers.get(&id)) {
-            owner.tell(Reply::Stopped);
-        }
+        self.tracer().shut_down(self.shared);
+        let owner = self.owner.take();
+        self.tell(owner, Topic::Tracing, Reply::Stopped);
     }
 }
 
 impl Drop for Server {
-    /// Covers the case that no thread could be started after tracing had begun inside `cuInit`.
+    /// No thread of the job may wait for a server that has ended, or could not be started.
     fn drop(&mut self) {
-        host::shielded(|| self.tracer.shut_down());
+        self.shared.is_instructed.store(true, Release);
     }
+}
+
+fn map(ring: Option<OwnedFd>) -> Result<Writer, Reply> {
+    let failed = |errno: i32| Reply::RingFailed {
+        errno: errno as u32,
+    };
+    Writer::map(ring.ok_or(failed(libc::EBADF))?.as_fd())
+        .map_err(|error| failed(error.raw_os_error().unwrap_or(0)))
 }

@@ -1,88 +1,97 @@
-//! What CUPTI's callbacks need during one stretch of tracing.
+//! What the job's threads need while an engine traces, or watches for markers.
 
-use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hasher};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
-use profd_inject_abi::Record;
-use profd_inject_abi::ring::{MAX_NAME_BYTES, Writer};
+use profd_inject_abi::ring::Writer;
+use profd_inject_abi::{MarkerKind, Record};
 
-use crate::cupti::Cupti;
-use crate::host;
+use crate::outlet::Outlet;
+use crate::stack::Stacks;
 
-/// Beyond this many, names are sent again rather than remembered.
-const MAX_REMEMBERED_NAMES: usize = 100_000;
-
-static CURRENT: RwLock<Option<Arc<Window>>> = RwLock::new(None);
-
+/// One stretch of tracing.
 pub struct Window {
-    pub cupti: &'static Cupti,
-    pub ring: Writer,
+    pub outlet: Outlet,
+    pub stacks: Stacks,
     /// Added, wrapping, to CUPTI's times to get the wall clock. Almost always zero.
-    pub skew_ns: u64,
-    sent_names: Mutex<HashSet<u64>>,
+    pub skew_ns: AtomicU64,
+    /// CUPTI records calls, and so gives them ids.
+    pub has_calls: AtomicBool,
+    /// CUPTI records work too, so that each launch is sure to give a record.
+    pub has_work: AtomicBool,
+    pub has_allocations: AtomicBool,
+    /// Sets of devices, a bit each.
+    pub devices_used: AtomicU64,
+    pub devices_named: AtomicU64,
 }
 
 impl Window {
-    pub fn open(cupti: &'static Cupti, ring: Writer) -> Arc<Self> {
-        let window = Arc::new(Self {
-            cupti,
-            ring,
-            skew_ns: measure_skew(cupti),
-            sent_names: Mutex::default(),
-        });
-        Self::set_current(Some(window.clone()));
-        window
-    }
-
-    pub fn close() {
-        Self::set_current(None);
-    }
-
-    fn set_current(window: Option<Arc<Self>>) {
-        *CURRENT.write().unwrap_or_else(PoisonError::into_inner) = window;
-    }
-
-    /// Never waits: the lock is taken for writing only as a window opens or closes.
-    pub fn current() -> Option<Arc<Self>> {
-        CURRENT.try_read().ok()?.clone()
-    }
-
-    /// Returns the id for `text`, having sent it if need be, or `None` if the ring is full.
-    pub fn name(&self, text: &[u8]) -> Option<u64> {
-        let text = &text[..text.len().min(MAX_NAME_BYTES)];
-        // By content, since CUPTI may reuse the address of a name after a module is unloaded.
-        let mut hasher = DefaultHasher::new();
-        hasher.write(text);
-        let id = hasher.finish();
-        let mut sent = host::lock(&self.sent_names);
-        if !sent.contains(&id) {
-            self.ring
-                .write(&Record::Name {
-                    id,
-                    text: text.into(),
-                })
-                .then_some(())?;
-            if sent.len() >= MAX_REMEMBERED_NAMES {
-                sent.clear();
-            }
-            sent.insert(id);
+    pub fn new(ring: Writer) -> Self {
+        Self {
+            outlet: Outlet::new(ring),
+            stacks: Stacks::default(),
+            skew_ns: AtomicU64::new(0),
+            has_calls: AtomicBool::new(false),
+            has_work: AtomicBool::new(false),
+            has_allocations: AtomicBool::new(false),
+            devices_used: AtomicU64::new(0),
+            devices_named: AtomicU64::new(0),
         }
-        Some(id)
+    }
+
+    pub fn name_device(&self, index: u32, name: &[u8]) {
+        let name = self.outlet.name(name);
+        self.outlet
+            .send(name.map(|name| Record::Device { index, name }));
+        self.devices_named.fetch_or(device_bit(index), Relaxed);
     }
 }
 
-/// CUPTI's clock is the wall clock, except under WSL or after another profiler has replaced it.
-fn measure_skew(cupti: &Cupti) -> u64 {
-    const TOLERANCE_NS: u64 = 100_000;
-    let attempt = |_| {
-        let before = host::wall_clock_ns();
-        let theirs = cupti.timestamp()?;
-        let error = host::wall_clock_ns().abs_diff(before) / 2;
-        Some(((before + error).wrapping_sub(theirs), error))
-    };
-    match (0..5).filter_map(attempt).min_by_key(|&(_, error)| error) {
-        Some((skew, error)) if (skew as i64).unsigned_abs() > TOLERANCE_NS + error => skew,
-        _ => 0,
+pub fn device_bit(index: u32) -> u64 {
+    1u64.checked_shl(index).unwrap_or(0)
+}
+
+/// Markers have a ring of their own, so that a flood of records loses no step.
+pub struct Watch {
+    outlet: Outlet,
+    /// A bit for each `MarkerKind`.
+    kinds: AtomicU8,
+}
+
+impl Watch {
+    pub fn new(ring: Writer) -> Self {
+        Self {
+            outlet: Outlet::new(ring),
+            kinds: AtomicU8::new(0),
+        }
+    }
+
+    pub fn want(&self, markers: profd_inject_abi::Markers) {
+        let bit = |is_wanted: bool, kind: MarkerKind| u8::from(is_wanted) << kind as u8;
+        let kinds = bit(markers.ranges, MarkerKind::Range)
+            | bit(markers.kernels, MarkerKind::Kernel)
+            | bit(markers.graphs, MarkerKind::Graph);
+        self.kinds.store(kinds, Relaxed);
+    }
+
+    pub fn wants(&self, kind: MarkerKind) -> bool {
+        self.kinds.load(Relaxed) >> kind as u8 & 1 != 0
+    }
+
+    pub fn report(
+        &self,
+        kind: MarkerKind,
+        time_ns: u64,
+        domain: Option<&[u8]>,
+        name: Option<&[u8]>,
+    ) {
+        let id = |text: Option<&[u8]>| text.map_or(Some(0), |text| self.outlet.name(text));
+        let ids = id(domain).zip(id(name));
+        self.outlet.send(ids.map(|(domain, name)| Record::Marker {
+            kind,
+            time_ns,
+            domain,
+            name,
+        }));
     }
 }

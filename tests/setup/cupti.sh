@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Downloads NVIDIA's CUPTI headers and libraries, which the CUDA stand-in is built and checked
+# Downloads NVIDIA's CUPTI and NVTX headers and its libcupti, which the CUDA stand-in is built and checked
 # against, and prints the directory that holds them.
 set -euo pipefail
 
@@ -22,7 +22,7 @@ fetch() {
     python3 -m zipfile --extract "$wheel" "$work"
   done
   cp -r "$work"/nvidia/*/include/. "$work/kept/include"
-  cp "$work"/nvidia/*/lib/libcupti.so.* "$work/kept/lib"
+  find "$work/nvidia" -name 'libcupti.so.*' -exec cp {} "$work/kept/lib" \;
   mv "$work/kept" "$target"
   rm -rf "$work"
 }
@@ -30,6 +30,9 @@ fetch() {
 mkdir -p "$root"
 exec 9>"$root/lock"
 flock 9
+fetch 11.8 nvidia-cuda-cupti-cu11==11.8.87 nvidia-cuda-runtime-cu11==11.8.89
 fetch 12.4 nvidia-cuda-cupti-cu12==12.4.127 nvidia-cuda-runtime-cu12==12.4.127
 fetch 13.0 nvidia-cuda-cupti==13.0.85 nvidia-cuda-runtime==13.0.96
+fetch 13.5 nvidia-cuda-cupti==13.5.76 nvidia-cuda-runtime==13.5.76
+fetch nvtx nvidia-nvtx==13.0.85
 echo "$root"

@@ -1,29 +1,40 @@
 //! Builds and runs the stand-in for the CUDA driver and CUPTI in `tests/standin`, and reads the
-//! truth that it writes down. Times are `CLOCK_MONOTONIC`.
+//! truth that it writes down.
+
+mod truth;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use serde_json::Value;
 use tempfile::TempDir;
+pub use truth::{CuptiCall, TrueCall, TrueOperation, TrueStep, TrueWork, Truth};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cuda {
-    /// 12.4, which must not be finalized.
+    /// 11.8.
+    V11,
+    /// 12.4. Neither it nor 11.8 may be finalized.
     V12,
     /// 13.0.
     V13,
+    /// 13.5, in which most records have grown.
+    Newest,
 }
 
 impl Cuda {
+    /// One that may be finalized, and one that may not.
     pub const ALL: [Self; 2] = [Self::V12, Self::V13];
+    pub const EVERY_LAYOUT: [Self; 4] = [Self::V11, Self::V12, Self::V13, Self::Newest];
 
-    fn version(self) -> (u32, u32) {
+    /// And the version in its soname.
+    fn version(self) -> (&'static str, &'static str) {
         match self {
-            Self::V12 => (12, 4),
-            Self::V13 => (13, 0),
+            Self::V11 => ("11.8", "11.8"),
+            Self::V12 => ("12.4", "12"),
+            Self::V13 => ("13.0", "13"),
+            Self::Newest => ("13.5", "13"),
         }
     }
 }
@@ -39,7 +50,7 @@ impl Standin {
     /// Downloads NVIDIA's headers and compiles, if that has not been done.
     pub fn new(cuda: Cuda) -> Self {
         let sources = Path::new(env!("CARGO_MANIFEST_DIR"));
-        let (major, minor) = cuda.version();
+        let (version, _) = cuda.version();
         let nvidia = output_of(&mut Command::new(sources.join("setup/cupti.sh")));
         // Tests run from target/PROFILE/deps.
         let built = std::env::current_exe()
@@ -47,7 +58,7 @@ impl Standin {
             .ancestors()
             .nth(2)
             .unwrap()
-            .join(format!("standin/{major}"));
+            .join(format!("standin/{version}"));
         fs::create_dir_all(&built).unwrap();
         let lock = File::open(&built).unwrap();
         lock.lock().unwrap();
@@ -55,9 +66,9 @@ impl Standin {
         make.arg("-C")
             .arg(sources.join("standin"))
             .env_remove("MAKEFLAGS");
-        make.arg(format!("NVIDIA={}/{major}.{minor}", nvidia.trim_end()));
+        make.arg(format!("NVIDIA={}", nvidia.trim_end()));
         output_of(
-            make.arg(format!("MAJOR={major}"))
+            make.arg(format!("VERSION={version}"))
                 .arg(format!("OUT={}", built.display())),
         );
         // Unlocked by hand, as a child that another test is forking may hold a copy.
@@ -72,6 +83,20 @@ impl Standin {
     /// The training loop. `tests/standin/job.c` lists its options.
     pub fn job_path(&self) -> PathBuf {
         self.built.join("job")
+    }
+
+    /// Any of the files that `tests/standin/Makefile` builds.
+    pub fn built(&self, name: &str) -> PathBuf {
+        self.built.join(name)
+    }
+
+    /// `tests/standin/scenes.c` lists the words.
+    pub fn scenes(&self, words: &str) -> Command {
+        let mut command = Command::new(self.built("scenes"));
+        command
+            .args(words.split_whitespace())
+            .envs(self.variables());
+        command
     }
 
     pub fn job(&self) -> Command {
@@ -92,7 +117,7 @@ impl Standin {
 
     pub fn cupti_path(&self) -> PathBuf {
         self.built
-            .join(format!("cupti/libcupti.so.{}", self.cuda.version().0))
+            .join(format!("cupti/libcupti.so.{}", self.cuda.version().1))
     }
 
     /// The kind of each record that NVIDIA's own libcupti finds in a `STANDIN_DUMP` file.
@@ -142,157 +167,7 @@ pub fn demangled(name: &str) -> &str {
             "void gemm<float, 128>(float const*, float const*, float*, int)"
         }
         "_ZN2nn4reluEPfi" => "nn::relu(float*, int)",
+        "_Z5firstIfEvPT_" => "void first<float>(float*)",
         other => other,
-    }
-}
-
-/// Each list is in the order in which things were written down.
-#[derive(Debug, Default)]
-pub struct Truth {
-    pub steps: Vec<TrueStep>,
-    pub operations: Vec<TrueOperation>,
-    pub calls: Vec<TrueCall>,
-    pub cupti_calls: Vec<CuptiCall>,
-    /// How long each process spent in `cuInit`.
-    pub init_durations_ns: Vec<u64>,
-}
-
-#[derive(Clone, Debug)]
-pub struct TrueStep {
-    pub pid: u32,
-    pub step: u64,
-    pub start_ns: u64,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum TrueWork {
-    /// The name is mangled.
-    Kernel {
-        name: String,
-        grid: [u32; 3],
-        block: [u32; 3],
-    },
-    /// The kind is a `CUpti_ActivityMemcpyKind`.
-    Copy {
-        kind: u32,
-        bytes: u64,
-    },
-    Memset {
-        bytes: u64,
-    },
-}
-
-#[derive(Clone, Debug)]
-pub struct TrueOperation {
-    pub pid: u32,
-    /// The step that launched it.
-    pub step: Option<u64>,
-    /// CUPTI made a record of it.
-    pub traced: bool,
-    pub correlation: u64,
-    pub device: u32,
-    pub stream: u32,
-    pub launch_ns: u64,
-    pub start_ns: u64,
-    pub end_ns: u64,
-    pub work: TrueWork,
-}
-
-#[derive(Clone, Debug)]
-pub struct TrueCall {
-    pub pid: u32,
-    pub tid: u32,
-    pub step: Option<u64>,
-    pub traced: bool,
-    pub correlation: u64,
-    pub name: String,
-    pub start_ns: u64,
-    pub end_ns: u64,
-}
-
-#[derive(Clone, Debug)]
-pub struct CuptiCall {
-    pub pid: u32,
-    pub time_ns: u64,
-    pub name: String,
-    /// The kind, domain or flag, for functions that take one.
-    pub argument: u32,
-}
-
-impl Truth {
-    fn add(&mut self, line: &Value) {
-        let number = |key: &str| {
-            line[key]
-                .as_u64()
-                .unwrap_or_else(|| panic!("no {key} in {line}"))
-        };
-        let small = |key: &str| number(key) as u32;
-        let triple = |key: &str| [0, 1, 2].map(|axis| line[key][axis].as_u64().unwrap() as u32);
-        let name = line["name"].as_str().unwrap_or_default().to_owned();
-        let (pid, time_ns) = (small("pid"), number("time_ns"));
-        let (step, traced) = (line["step"].as_u64(), line["traced"] == true);
-        let work = match line["what"].as_str().unwrap() {
-            "violation" => panic!("the stand-in saw something forbidden: {name}"),
-            "init" => return self.init_durations_ns.push(time_ns - number("start_ns")),
-            "step" => {
-                return self.steps.push(TrueStep {
-                    pid,
-                    step: number("step"),
-                    start_ns: time_ns,
-                });
-            }
-            "cupti" => {
-                return self.cupti_calls.push(CuptiCall {
-                    pid,
-                    time_ns,
-                    name,
-                    argument: small("argument"),
-                });
-            }
-            "call" => {
-                return self.calls.push(TrueCall {
-                    pid,
-                    tid: small("tid"),
-                    step,
-                    traced,
-                    correlation: number("correlation"),
-                    name,
-                    start_ns: number("start_ns"),
-                    end_ns: number("end_ns"),
-                });
-            }
-            "kernel" => TrueWork::Kernel {
-                name,
-                grid: triple("grid"),
-                block: triple("block"),
-            },
-            "copy" => TrueWork::Copy {
-                kind: small("copy_kind"),
-                bytes: number("bytes"),
-            },
-            "memset" => TrueWork::Memset {
-                bytes: number("bytes"),
-            },
-            other => panic!("the stand-in wrote a line about {other}"),
-        };
-        self.operations.push(TrueOperation {
-            pid,
-            step,
-            traced,
-            correlation: number("correlation"),
-            device: small("device"),
-            stream: small("stream"),
-            launch_ns: number("launch_ns"),
-            start_ns: number("start_ns"),
-            end_ns: number("end_ns"),
-            work,
-        });
-    }
-
-    pub fn count_cupti_calls(&self, name: &str) -> usize {
-        self.cupti_calls
-            .iter()
-            .filter(|call| call.name == name)
-            .count()
     }
 }

@@ -37,12 +37,21 @@ struct name {
 static pthread_mutex_t state = PTHREAD_MUTEX_INITIALIZER, delivery = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic CUpti_BuffersCallbackRequestFunc request;
 static _Atomic CUpti_BuffersCallbackCompleteFunc complete;
-static struct buffer *held, *open_buffers[LANES];
+static struct buffer *held, *open_buffers[LANES], *idle_buffer;
 static struct waiting *unfinished;
 static struct name *names;
 static atomic_size_t dropped;
 static unsigned lane_seed, shuffle_seed;
 static _Thread_local bool in_callback;
+
+static bool has_late_records, keeps_idle_buffer;
+static unsigned drop_every, kernels;
+
+__attribute__((constructor)) static void read_settings(void) {
+    has_late_records = getenv("STANDIN_LATE_RECORDS");
+    keeps_idle_buffer = getenv("STANDIN_IDLE_BUFFER");
+    drop_every = atoi(getenv("STANDIN_DROP_EVERY") ?: "0");
+}
 
 bool buffers_are_registered(void) { return request; }
 
@@ -82,7 +91,9 @@ static struct buffer *ask_for_buffer(void) {
     memset(memory, 0, size);
     if (max_records == 0)
         max_records = size / sizeof(CUpti_ActivityAPI);
-    struct buffer *buffer = allocate(sizeof *buffer + max_records * sizeof(struct activity));
+    struct buffer *buffer = malloc(sizeof *buffer + max_records * sizeof(struct activity));
+    if (!buffer)
+        abort();
     *buffer = (struct buffer){held, memory, size, max_records, 0, 0, 0};
     return held = buffer;
 }
@@ -97,6 +108,8 @@ static void place(const struct activity *activity) {
         dropped++;
         return;
     }
+    /* A real CUPTI starts to write a record when it takes its place. */
+    *(uint32_t *)(buffer->memory + buffer->used) = activity->kind;
     buffer->activities[buffer->count++] = *activity;
     buffer->used += bytes;
     if (buffer->ends_ns < activity->end_ns)
@@ -108,7 +121,12 @@ void buffers_add(const struct activity *given) {
     pthread_mutex_lock(&state);
     if (activity.name)
         activity.name = keep_name(activity.name);
-    if (getenv("STANDIN_LATE_RECORDS") && activity.end_ns > standin_now_ns()) {
+    if (request && keeps_idle_buffer && !idle_buffer)
+        idle_buffer = ask_for_buffer();
+    bool is_kernel = activity.kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;
+    if (is_kernel && drop_every && ++kernels % drop_every == 0) {
+        dropped++;
+    } else if (has_late_records && activity.end_ns > standin_now_ns()) {
         struct waiting *waiting = allocate(sizeof *waiting);
         *waiting = (struct waiting){unfinished, activity};
         unfinished = waiting;
@@ -166,13 +184,15 @@ static void deliver(enum reach reach) {
         while (lane < LANES && open_buffers[lane] != buffer)
             lane++;
         bool is_open = lane < LANES;
-        if ((reach != EVERYTHING && buffer->ends_ns > now_ns) ||
+        if ((reach != EVERYTHING && (buffer->ends_ns > now_ns || buffer == idle_buffer)) ||
             (reach == FULL_AND_FINISHED && is_open)) {
             link = &buffer->next;
             continue;
         }
         if (is_open)
             open_buffers[lane] = NULL;
+        if (buffer == idle_buffer)
+            idle_buffer = NULL;
         *link = buffer->next;
         buffer->next = due;
         due = buffer;
@@ -220,7 +240,7 @@ void buffers_forget(void) {
     pthread_mutex_lock(&delivery);
     pthread_mutex_lock(&state);
     request = NULL;
-    held = NULL;
+    held = idle_buffer = NULL;
     unfinished = NULL;
     memset(open_buffers, 0, sizeof open_buffers);
     for (; names; names = names->next)

@@ -5,6 +5,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 
 enum { FIRST_VERSION_TO_BEAR_FINALIZING = 24 };
 
@@ -32,6 +33,8 @@ static bool on_activity(const struct activity *given) {
         return false;
     if (!(enabled_kinds & (bit(CUPTI_ACTIVITY_KIND_RUNTIME) | bit(CUPTI_ACTIVITY_KIND_DRIVER))))
         activity.correlation = 0;
+    if (activity.kind == CUPTI_ACTIVITY_KIND_DEVICE && getenv("STANDIN_NO_DEVICES"))
+        return false;
     if (!uses_system_thread_ids)
         activity.tid = (uint32_t)pthread_self();
     buffers_add(&activity);
@@ -139,6 +142,15 @@ CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
         return CUPTI_ERROR_INVALID_KIND;
     enabled_kinds |= bit(kind);
     return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityEnableAndDump(CUpti_ActivityKind kind) {
+    note_as_subscriber(__func__, kind);
+    CUptiResult result = cuptiActivityEnable(kind);
+    for (int device = 0; kind == CUPTI_ACTIVITY_KIND_DEVICE && device < STANDIN_DEVICES; device++)
+        on_activity(
+            &(struct activity){.kind = kind, .device = device, .name = standin_device_name(device)});
+    return result;
 }
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {

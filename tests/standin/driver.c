@@ -1,28 +1,22 @@
-/* The stand-in for libcuda.so.1, and for the runtime on top of it. */
+/* The stand-in for libcuda.so.1, and for the runtime on top of it: start-up, calls and callbacks. */
 #include "internal.h"
 #include "standin.h"
 
 #include <dlfcn.h>
-#include <errno.h>
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
-enum { STREAMS = 64, STREAM_GAP_NS = 1500 };
+enum { LINGERING_COST_NS = 100000 };
 
 static const struct tool *_Atomic tool;
 static atomic_int initialised_in, current_step = -1;
 static atomic_uint last_correlation;
-static atomic_bool is_torn_down;
+static atomic_bool is_torn_down, lingers;
 static _Thread_local bool is_inside_tool;
-static uint64_t latency_ns;
-
-static pthread_mutex_t timeline = PTHREAD_MUTEX_INITIALIZER;
-static uint64_t stream_end_ns[STREAMS], device_end_ns;
 
 struct function {
     CUpti_CallbackDomain domain;
@@ -35,13 +29,21 @@ struct function {
 #define DRIVER(name) {CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_DRIVER_TRACE_CBID_##name, #name, #name}
 
 /* Each runtime function, and the driver function that it calls. */
-enum api { LAUNCH, COPY, PEER_COPY, MEMSET, SYNCHRONIZE, APIS };
 static const struct function functions[APIS][2] = {
     [LAUNCH] = {RUNTIME(cudaLaunchKernel, _v7000), DRIVER(cuLaunchKernel)},
     [COPY] = {RUNTIME(cudaMemcpyAsync, _v3020), DRIVER(cuMemcpyAsync)},
     [PEER_COPY] = {RUNTIME(cudaMemcpyPeerAsync, _v4000), DRIVER(cuMemcpyPeerAsync)},
     [MEMSET] = {RUNTIME(cudaMemsetAsync, _v3020), DRIVER(cuMemsetD8Async)},
     [SYNCHRONIZE] = {RUNTIME(cudaDeviceSynchronize, _v3020), DRIVER(cuCtxSynchronize)},
+    [STREAM_SYNCHRONIZE] = {RUNTIME(cudaStreamSynchronize, _v3020), DRIVER(cuStreamSynchronize)},
+    [GRAPH_LAUNCH] = {RUNTIME(cudaGraphLaunch, _v10000), DRIVER(cuGraphLaunch)},
+    [MALLOC] = {RUNTIME(cudaMalloc, _v3020), DRIVER(cuMemAlloc_v2)},
+    [FREE] = {RUNTIME(cudaFree, _v3020), DRIVER(cuMemFree_v2)},
+    [BEGIN_CAPTURE] = {RUNTIME(cudaStreamBeginCapture, _v10000), DRIVER(cuStreamBeginCapture_v2)},
+    [END_CAPTURE] = {RUNTIME(cudaStreamEndCapture, _v10000), DRIVER(cuStreamEndCapture)},
+    [GET_DEVICE] = {RUNTIME(cudaGetDevice, _v3020), DRIVER(cuCtxGetDevice)},
+    [GET_CONTEXT] = {[DRIVER_LAYER] = DRIVER(cuCtxGetCurrent)},
+    [DEVICE_NAME] = {[DRIVER_LAYER] = DRIVER(cuDeviceGetName)},
 };
 
 const char *standin_callback_name(CUpti_CallbackDomain domain, CUpti_CallbackId id) {
@@ -63,8 +65,7 @@ bool standin_is_torn_down(void) { return is_torn_down; }
 static void tear_down(void) { is_torn_down = true; }
 
 static void initialise(void) {
-    const char *latency_ms = getenv("STANDIN_LATENCY_MS");
-    latency_ns = (latency_ms ? strtoull(latency_ms, NULL, 10) : 30) * 1000000;
+    lingers = getenv("STANDIN_LINGERING_COST");
     initialised_in = getpid();
     atexit(tear_down);
 
@@ -80,6 +81,10 @@ static void initialise(void) {
         /* Nothing promises that the driver keeps its handle. */
         dlclose(library);
     }
+    for (int device = 0; device < STANDIN_DEVICES; device++)
+        standin_offer(&(struct activity){.kind = CUPTI_ACTIVITY_KIND_DEVICE,
+                                         .device = device,
+                                         .name = standin_device_name(device)});
     standin_truth("init", "\"start_ns\":%" PRIu64, start_ns);
 }
 
@@ -99,59 +104,28 @@ void standin_step(int step) {
     standin_truth("step", "\"step\":%d", step);
 }
 
-static const char *offer_to_tool(const struct activity *activity) {
+int standin_current_step(void) { return current_step; }
+
+const char *standin_offer(const struct activity *activity) {
     const struct tool *attached = tool;
     return attached && attached->record(activity) ? "true" : "false";
 }
 
-static void submit(struct activity *work, const struct activity *call) {
-    uint64_t duration_ns = work->end_ns, *stream_end = &stream_end_ns[work->stream % STREAMS];
-    pthread_mutex_lock(&timeline);
-    work->start_ns = standin_now_ns() + latency_ns;
-    if (work->start_ns < *stream_end + STREAM_GAP_NS)
-        work->start_ns = *stream_end + STREAM_GAP_NS;
-    *stream_end = work->end_ns = work->start_ns + duration_ns;
-    if (device_end_ns < work->end_ns)
-        device_end_ns = work->end_ns;
-    pthread_mutex_unlock(&timeline);
-
-    work->correlation = call->correlation;
-    const char *what = work->name ? "kernel" : work->copy_kind ? "copy" : "memset";
-    standin_truth(what,
-                  "\"traced\":%s,\"step\":%d,\"correlation\":%u,\"name\":\"%s\",\"device\":%u,"
-                  "\"stream\":%u,\"launch_ns\":%" PRIu64 ",\"start_ns\":%" PRIu64
-                  ",\"end_ns\":%" PRIu64 ",\"bytes\":%" PRIu64
-                  ",\"copy_kind\":%d,\"grid\":[%d,%d,%d],\"block\":[%d,%d,%d]",
-                  offer_to_tool(work), current_step, work->correlation,
-                  work->name ? work->name : "", work->device, work->stream, call->start_ns,
-                  work->start_ns, work->end_ns, work->bytes, work->copy_kind, work->grid[0],
-                  work->grid[1], work->grid[2], work->block[0], work->block[1], work->block[2]);
-}
-
-static void wait_for_device(void) {
-    pthread_mutex_lock(&timeline);
-    struct timespec end = {device_end_ns / 1000000000, device_end_ns % 1000000000};
-    pthread_mutex_unlock(&timeline);
-    while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &end, NULL) == EINTR) {
-    }
-}
-
 static void call_back(const struct function *function, CUpti_CallbackData *data,
-                      CUpti_ApiCallbackSite site) {
-    static CUresult success = CUDA_SUCCESS;
+                      CUpti_ApiCallbackSite site, CUresult *result) {
     const struct tool *attached = tool;
     data->callbackSite = site;
     data->functionName = function->name;
-    data->functionReturnValue = site == CUPTI_API_EXIT ? &success : NULL;
+    data->functionReturnValue = result;
     is_inside_tool = true;
     if (attached)
         attached->callback(function->domain, function->id, data);
     is_inside_tool = false;
 }
 
-/* Makes a call from `first_layer` down. Until it is submitted, `work->end_ns` is its duration. A
- * driver call under a runtime call shares its id, and has callbacks but no record. */
-static void call(enum api api, int first_layer, struct activity *work) {
+/* A driver call under a runtime call shares its id, and has callbacks but no record. */
+void standin_call(enum api api, enum layer first_layer, const char *symbol,
+                  CUresult (*act)(const struct activity *call, void *argument), void *argument) {
     standin_forbid(cuInit(0) != CUDA_SUCCESS, "a CUDA call in a forked child");
     const struct function *outermost = &functions[api][first_layer];
     struct activity record = {
@@ -162,64 +136,39 @@ static void call(enum api api, int first_layer, struct activity *work) {
     };
     uint64_t carried[2];
     CUpti_CallbackData data[2];
+    record.start_ns = standin_now_ns();
     for (int layer = first_layer; layer < 2; layer++) {
-        data[layer] = (CUpti_CallbackData){.symbolName = work ? work->name : NULL,
+        data[layer] = (CUpti_CallbackData){.symbolName = symbol,
                                            .contextUid = 1,
                                            .correlationData = &carried[layer],
                                            .correlationId = record.correlation};
-        call_back(&functions[api][layer], &data[layer], CUPTI_API_ENTER);
+        call_back(&functions[api][layer], &data[layer], CUPTI_API_ENTER, NULL);
     }
-    record.start_ns = standin_now_ns();
-    if (work)
-        submit(work, &record);
-    else
-        wait_for_device();
+    CUresult result = act ? act(&record, argument) : CUDA_SUCCESS;
+    while (lingers && tool && standin_now_ns() < record.start_ns + LINGERING_COST_NS) {
+    }
     record.end_ns = standin_now_ns();
-    standin_truth("call",
+    standin_truth(api >= GET_DEVICE ? "query" : "call",
                   "\"traced\":%s,\"step\":%d,\"correlation\":%u,\"name\":\"%s\",\"tid\":%u,"
                   "\"start_ns\":%" PRIu64 ",\"end_ns\":%" PRIu64,
-                  offer_to_tool(&record), current_step, record.correlation, outermost->name,
+                  standin_offer(&record), current_step, record.correlation, outermost->name,
                   record.tid, record.start_ns, record.end_ns);
-    for (int layer = 1; layer >= first_layer; layer--)
-        call_back(&functions[api][layer], &data[layer], CUPTI_API_EXIT);
+    for (int layer = 1; layer >= (int)first_layer; layer--)
+        call_back(&functions[api][layer], &data[layer], CUPTI_API_EXIT, &result);
 }
 
-static void launch(int layer, const char *name, int stream, int duration_ns, int grid, int block) {
-    call(LAUNCH, layer,
-         &(struct activity){.kind = CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL,
-                            .name = name,
-                            .stream = stream,
-                            .end_ns = duration_ns,
-                            .grid = {grid, 2, 3},
-                            .block = {block, 4, 1}});
+void standin_get_device(void) { standin_call(GET_DEVICE, RUNTIME_LAYER, NULL, NULL, NULL); }
+
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    standin_call(GET_CONTEXT, DRIVER_LAYER, NULL, NULL, NULL);
+    *context = NULL;
+    return CUDA_SUCCESS;
 }
 
-void standin_kernel(const char *name, int stream, int duration_ns, int grid_x, int block_x) {
-    launch(0, name, stream, duration_ns, grid_x, block_x);
-}
+const char *standin_device_name(int device) { return device ? "Stand-in B" : "Stand-in A"; }
 
-void standin_driver_kernel(const char *name, int stream, int duration_ns, int grid_x, int block_x) {
-    launch(1, name, stream, duration_ns, grid_x, block_x);
+CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
+    standin_call(DEVICE_NAME, DRIVER_LAYER, NULL, NULL, NULL);
+    snprintf(name, length, "%s", standin_device_name(device));
+    return CUDA_SUCCESS;
 }
-
-void standin_copy(int kind, int stream, int duration_ns, int bytes) {
-    bool is_peer = kind == CUPTI_ACTIVITY_MEMCPY_KIND_PTOP;
-    CUpti_ActivityKind record = is_peer ? CUPTI_ACTIVITY_KIND_MEMCPY2 : CUPTI_ACTIVITY_KIND_MEMCPY;
-    call(is_peer ? PEER_COPY : COPY, 0,
-         &(struct activity){.kind = record,
-                            .copy_kind = kind,
-                            .device = is_peer,
-                            .stream = stream,
-                            .end_ns = duration_ns,
-                            .bytes = bytes});
-}
-
-void standin_memset(int stream, int duration_ns, int bytes) {
-    call(MEMSET, 0,
-         &(struct activity){.kind = CUPTI_ACTIVITY_KIND_MEMSET,
-                            .stream = stream,
-                            .end_ns = duration_ns,
-                            .bytes = bytes});
-}
-
-void standin_synchronize(void) { call(SYNCHRONIZE, 0, NULL); }

@@ -19,7 +19,15 @@ struct activity {
     int grid[3], block[3];
     int copy_kind;
     uint64_t bytes;
+    bool is_pageable;
+    uint32_t context, graph;
+    uint64_t graph_node;
+    /* Synchronisations and allocations. */
+    int operation;
+    uint64_t address;
 };
+
+enum { STANDIN_DEVICES = 2 };
 
 /* How the driver tells CUPTI what happens, once that has attached. */
 struct tool {
@@ -31,8 +39,23 @@ struct tool {
 /* driver.c */
 void standin_attach(const struct tool *tool);
 const char *standin_callback_name(CUpti_CallbackDomain domain, CUpti_CallbackId id);
+const char *standin_device_name(int device);
 bool standin_is_forked_child(void);
 bool standin_is_torn_down(void);
+
+/* Each runtime function that the stand-in has. */
+enum api {
+    LAUNCH, COPY, PEER_COPY, MEMSET, GRAPH_LAUNCH, SYNCHRONIZE, STREAM_SYNCHRONIZE, MALLOC, FREE,
+    BEGIN_CAPTURE, END_CAPTURE, GET_DEVICE, GET_CONTEXT, DEVICE_NAME, APIS
+};
+enum layer { RUNTIME_LAYER, DRIVER_LAYER };
+
+/* Makes a call from `first_layer` down. `act`, if there is one, does what it is for. */
+void standin_call(enum api api, enum layer first_layer, const char *symbol,
+                  CUresult (*act)(const struct activity *call, void *argument), void *argument);
+/* Returns "true" if a tool made a record of it, or else "false". */
+const char *standin_offer(const struct activity *activity);
+int standin_current_step(void);
 
 /* truth.c */
 uint64_t standin_now_ns(void);

@@ -1,16 +1,27 @@
 /* Lays activities out as the newest structs of the headers that this is compiled against. */
 #include "internal.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#if CUPTI_API_VERSION >= 130000
-typedef CUpti_ActivityKernel10 kernel_record;
-typedef CUpti_ActivityMemcpy6 copy_record;
+#if CUPTI_API_VERSION >= 130500
+#define NEWEST(name, v11, v12, v13_0, v13_5) CUpti_Activity##name##v13_5
+#elif CUPTI_API_VERSION >= 130000
+#define NEWEST(name, v11, v12, v13_0, v13_5) CUpti_Activity##name##v13_0
+#elif CUDA_VERSION >= 12000
+#define NEWEST(name, v11, v12, v13_0, v13_5) CUpti_Activity##name##v12
 #else
-typedef CUpti_ActivityKernel9 kernel_record;
-typedef CUpti_ActivityMemcpy5 copy_record;
+#define NEWEST(name, v11, v12, v13_0, v13_5) CUpti_Activity##name##v11
 #endif
+
+typedef NEWEST(Kernel, 8, 9, 10, 13) kernel_record;
+typedef NEWEST(Memcpy, 5, 5, 6, 7) copy_record;
+typedef NEWEST(MemcpyPtoP, 4, 4, 4, 5) peer_record;
+typedef NEWEST(Memset, 4, 4, 4, 5) memset_record;
+typedef NEWEST(Synchronization, , , 2, 2) wait_record;
+typedef NEWEST(Memory, 3, 3, 4, 4) memory_record;
+typedef NEWEST(Device, 4, 5, 5, 6) device_record;
 
 size_t record_size(CUpti_ActivityKind kind) {
     switch (kind) {
@@ -19,9 +30,15 @@ size_t record_size(CUpti_ActivityKind kind) {
     case CUPTI_ACTIVITY_KIND_MEMCPY:
         return sizeof(copy_record);
     case CUPTI_ACTIVITY_KIND_MEMCPY2:
-        return sizeof(CUpti_ActivityMemcpyPtoP4);
+        return sizeof(peer_record);
     case CUPTI_ACTIVITY_KIND_MEMSET:
-        return sizeof(CUpti_ActivityMemset4);
+        return sizeof(memset_record);
+    case CUPTI_ACTIVITY_KIND_SYNCHRONIZATION:
+        return sizeof(wait_record);
+    case CUPTI_ACTIVITY_KIND_MEMORY2:
+        return sizeof(memory_record);
+    case CUPTI_ACTIVITY_KIND_DEVICE:
+        return sizeof(device_record);
     case CUPTI_ACTIVITY_KIND_RUNTIME:
     case CUPTI_ACTIVITY_KIND_DRIVER:
         return sizeof(CUpti_ActivityAPI);
@@ -32,16 +49,29 @@ size_t record_size(CUpti_ActivityKind kind) {
 
 #define COMMON \
     .kind = activity->kind, .start = start, .end = end, .correlationId = activity->correlation
-#define WORK COMMON, .deviceId = activity->device, .contextId = 1, .streamId = activity->stream
+#define QUEUE .contextId = activity->context, .streamId = activity->stream
+#define WORK \
+    COMMON, QUEUE, .deviceId = activity->device, .graphId = activity->graph, \
+                   .graphNodeId = activity->graph_node
 #define COPY \
     WORK, .copyKind = activity->copy_kind, .srcKind = source, .dstKind = destination, \
           .bytes = activity->bytes
 
+static uint64_t skew_ns;
+
+__attribute__((constructor)) static void read_skew(void) {
+    const char *skew_ms = getenv("STANDIN_SKEW_MS");
+    skew_ns = skew_ms ? strtoull(skew_ms, NULL, 10) * 1000000 : 0;
+}
+
 void record_write(uint8_t *place, const struct activity *activity, bool has_ended) {
-    uint64_t start = has_ended ? standin_wall_ns(activity->start_ns) : 0;
-    uint64_t end = has_ended ? standin_wall_ns(activity->end_ns) : 0;
+    uint64_t lag_ns = activity->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL ? skew_ns : 0;
+    uint64_t start = has_ended ? standin_wall_ns(activity->start_ns) - lag_ns : 0;
+    uint64_t end = has_ended ? standin_wall_ns(activity->end_ns) - lag_ns : 0;
+    int host = activity->is_pageable ? CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE
+                                     : CUPTI_ACTIVITY_MEMORY_KIND_PINNED;
     int source = activity->copy_kind == CUPTI_ACTIVITY_MEMCPY_KIND_HTOD
-                     ? CUPTI_ACTIVITY_MEMORY_KIND_PINNED
+                     ? host
                      : CUPTI_ACTIVITY_MEMORY_KIND_DEVICE;
     int destination = activity->copy_kind == CUPTI_ACTIVITY_MEMCPY_KIND_DTOH
                           ? CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE
@@ -66,11 +96,31 @@ void record_write(uint8_t *place, const struct activity *activity, bool has_ende
         *(copy_record *)place = (copy_record){COPY};
         break;
     case CUPTI_ACTIVITY_KIND_MEMCPY2:
-        *(CUpti_ActivityMemcpyPtoP4 *)place =
-            (CUpti_ActivityMemcpyPtoP4){COPY, .srcDeviceId = 1, .srcContextId = 1, .dstContextId = 2};
+        *(peer_record *)place =
+            (peer_record){COPY, .srcDeviceId = 1, .srcContextId = 1, .dstContextId = 2};
         break;
     case CUPTI_ACTIVITY_KIND_MEMSET:
-        *(CUpti_ActivityMemset4 *)place = (CUpti_ActivityMemset4){WORK, .bytes = activity->bytes};
+        *(memset_record *)place = (memset_record){WORK, .bytes = activity->bytes};
+        break;
+    case CUPTI_ACTIVITY_KIND_SYNCHRONIZATION:
+        *(wait_record *)place = (wait_record){COMMON, QUEUE, .type = activity->operation,
+                                              .cudaEventId = CUPTI_SYNCHRONIZATION_INVALID_VALUE};
+        break;
+    case CUPTI_ACTIVITY_KIND_MEMORY2:
+        *(memory_record *)place = (memory_record){
+            .kind = activity->kind,
+            .memoryOperationType = activity->operation,
+            .memoryKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE,
+            .correlationId = activity->correlation,
+            .address = activity->address,
+            .bytes = activity->bytes,
+            .timestamp = start,
+            .deviceId = activity->device,
+        };
+        break;
+    case CUPTI_ACTIVITY_KIND_DEVICE:
+        *(device_record *)place = (device_record){
+            .kind = activity->kind, .id = activity->device, .name = activity->name, .isCudaVisible = 1};
         break;
     default:
         *(CUpti_ActivityAPI *)place = (CUpti_ActivityAPI){

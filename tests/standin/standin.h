@@ -7,22 +7,42 @@
  * STANDIN_LATENCY_MS    how long after its launch work starts, at the earliest (default 30)
  * STANDIN_LATE_RECORDS  if set, work enters an activity buffer when it ends, not at its launch
  * STANDIN_DUMP          a file to which every delivered activity buffer is appended
+ * STANDIN_SKEW_MS       how far the GPU's clock is behind the host's
+ * STANDIN_DROP_EVERY    CUPTI drops one in this many kernels' records, and counts them
+ * STANDIN_IDLE_BUFFER   if set, CUPTI keeps one empty buffer until a forced flush
+ * STANDIN_NO_DEVICES    if set, CUPTI makes no records of devices
+ * STANDIN_LINGERING_COST  if set, calls take 100 us from CUPTI's start until it is finalized
  */
 #pragma once
 
 /* Labels the calls and work that follow with this step. Before the first it is -1. */
 void standin_step(int step);
 
-/* Through cudaLaunchKernel, and straight through cuLaunchKernel. */
+/* Through cudaLaunchKernel, and straight through cuLaunchKernel. An empty grid fails. */
 void standin_kernel(const char *name, int stream, int duration_ns, int grid_x, int block_x);
 void standin_driver_kernel(const char *name, int stream, int duration_ns, int grid_x, int block_x);
 
 /* `kind` is a CUpti_ActivityMemcpyKind: 1 to the device, 2 to the host, 8 within, 10 to a peer. */
 void standin_copy(int kind, int stream, int duration_ns, int bytes);
+void standin_pageable_upload(int stream, int duration_ns, int bytes);
 void standin_memset(int stream, int duration_ns, int bytes);
 
 /* cudaDeviceSynchronize: returns when all work has ended. */
 void standin_synchronize(void);
+void standin_stream_synchronize(int stream);
+
+/* Work that this thread launches between the first two goes into a graph, which the third runs. */
+void standin_begin_capture(void);
+int standin_end_capture(void);
+void standin_graph(int graph);
+
+/* cudaMalloc, which returns a handle for cudaFree. */
+int standin_malloc(int bytes);
+void standin_free(int handle);
+
+/* Chooses device 0 or 1, with its context, for this thread. The second is cudaGetDevice. */
+void standin_set_device(int device);
+void standin_get_device(void);
 
 /* In libcupti: has another profiler subscribe (1) or unsubscribe (0). Returns a CUptiResult. */
 int standin_other_profiler(int subscribe);

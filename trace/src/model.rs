@@ -220,9 +220,12 @@ pub enum GpuWork {
 impl GpuWork {
     /// Whether this is one of NCCL's kernels, which mostly wait for other ranks.
     pub fn is_communication(&self) -> bool {
-        matches!(self, Self::Kernel { name, .. }
-            if name.trim_start_matches("void ").starts_with("nccl"))
+        matches!(self, Self::Kernel { name, .. } if is_communication(name))
     }
+}
+
+pub(crate) fn is_communication(kernel: &str) -> bool {
+    kernel.trim_start_matches("void ").starts_with("nccl")
 }
 
 /// The node of a CUDA graph that an operation ran for.

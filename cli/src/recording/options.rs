@@ -44,6 +44,15 @@ pub struct Options {
     /// The name to use for this host in file names
     #[arg(long, value_name = "NAME")]
     worker_name: Option<String>,
+    /// Load the GPU library into running CUDA processes that were started without it
+    #[arg(long)]
+    attach: bool,
+    /// Also record device allocations
+    #[arg(long)]
+    profile_memory: bool,
+    /// Take no CPU samples; this works even where eBPF is not permitted
+    #[arg(long)]
+    gpu_only: bool,
 
     /// Ignore this much before the first cycle
     #[arg(long, value_name = "N", value_parser = amount, help_heading = SCHEDULE)]
@@ -63,7 +72,7 @@ pub struct Options {
     /// Leave out the first cycle's wait
     #[arg(long, help_heading = SCHEDULE)]
     skip_first_wait: bool,
-    /// What marks a step: auto, label:GLOB or symbol:GLOB
+    /// What marks a step: auto, label:GLOB, symbol:GLOB, nvtx:GLOB, kernel:GLOB or graph
     #[arg(long, value_name = "MARKER", default_value = "auto", help_heading = SCHEDULE)]
     step_on: String,
     /// How many markers make one step
@@ -98,6 +107,9 @@ impl Options {
             step_every: self.step_every,
             step_timeout_ns: self.step_timeout,
             worker_name: self.worker_name.clone().unwrap_or_default(),
+            attach: self.attach,
+            profile_memory: self.profile_memory,
+            gpu_only: self.gpu_only,
             ..target
         };
         profd::api::check(&request).map_err(|problem| usage_error(&problem))?;

@@ -51,6 +51,7 @@ pub fn run(args: &RunArgs, engine: &Choice) -> anyhow::Result<ExitCode> {
     let mut child = Child::prepare(&args.command, variables)?;
     request.launch = Some(Launch {
         pid: child.pid(),
+        strict: args.strict,
         // Any word may be the real program, as in `taskset -c 0 ./train`.
         programs: args
             .command

@@ -104,11 +104,15 @@ impl State {
             return Err(Status::resource_exhausted(message));
         }
         let targets = targets(&plan, &caller)?;
+        self.collector.check(&plan)?;
         let now_ns = monotonic_ns();
         tracing::info!(session = id, uid = caller.uid, "session started");
         self.sessions
             .push(Session::new(id, plan, caller, client, now_ns)?);
         let index = self.sessions.len() - 1;
+        if let Some(why) = self.collector.why_no_ebpf() {
+            self.sessions[index].do_without_ebpf(why);
+        }
 
         let adopted = self.adopt_targets(index, &targets, now_ns);
         if adopted.is_err() {

@@ -28,7 +28,7 @@ impl State {
                 .into_iter()
                 .for_each(|session| session.stacks_started(monotonic_ns()));
         }
-        self.links.update_tracing(&self.sessions);
+        self.links.update_tracing(&mut self.sessions);
     }
 
     pub fn sync_all(&mut self, now_ns: u64) {
@@ -39,7 +39,7 @@ impl State {
             self.sync(pid, now_ns);
         }
         // The scheduler comes last, as attaching to it can wait for other tracers.
-        self.links.update_tracing(&self.sessions);
+        self.links.update_tracing(&mut self.sessions);
         let applied = self.collector.sample_every(period_ns);
         if let Err(error) = applied.and_then(|()| self.collector.follow_waits(waits)) {
             self.fail_all(now_ns, &error.to_string());
@@ -83,6 +83,8 @@ impl State {
         }
         if process.image.is_injected {
             self.links.open(process, &mut self.sessions, now_ns);
+        } else if process.image.has_cuda {
+            self.links.attach(process, &mut self.sessions);
         }
     }
 

@@ -13,7 +13,24 @@ use crate::stack;
 use crate::steps::ProbeId;
 
 impl State {
-    pub fn dispatch(
+    /// Also applies the markers that injection libraries have reported, each in its place in time.
+    pub fn dispatch_all(&mut self, events: Vec<Event>, now_ns: u64) {
+        let mut events = events.into_iter().peekable();
+        for (serial, hit) in self.links.take_markers(&mut self.sessions, now_ns) {
+            let is_earlier = |event: &Event| {
+                event.time_ns < hit.time_ns || matches!(event.what, What::Code { .. })
+            };
+            while let Some(event) = events.next_if(is_earlier) {
+                self.dispatch(event);
+            }
+            for session in &mut self.sessions {
+                session.gpu_marker(serial, &hit);
+            }
+        }
+        events.for_each(|event| _ = self.dispatch(event));
+    }
+
+    fn dispatch(
         &mut self,
         Event {
             time_ns,
@@ -102,7 +119,10 @@ impl State {
                 child,
                 child_inner_pid,
             } => self.fork(pid, child, child_inner_pid, time_ns),
-            What::ExecBegins { name } if time_ns > process.known_ns => process.begin_exec(name),
+            What::ExecBegins { name } if time_ns > process.known_ns => {
+                self.links.remember(process, u64::MAX);
+                process.begin_exec(name);
+            }
             What::Map(mapping) if time_ns > process.known_ns => {
                 self.map(pid, tid, &mapping, time_ns)
             }
@@ -199,6 +219,14 @@ impl State {
         let Some(process) = self.processes.get_mut(&pid) else {
             return;
         };
+        if process
+            .image
+            .space
+            .module_at(mapping.addresses.start)
+            .is_some()
+        {
+            self.links.remember(process, time_ns);
+        }
         let module = process.map(&mut self.modules, tid, mapping);
         // Whether the new program may be looked at is not known until its exec ends.
         if process.is_execing {
@@ -238,6 +266,7 @@ impl State {
         let Some(process) = self.processes.remove(&pid) else {
             return;
         };
+        self.links.remember(&process, u64::MAX);
         self.links
             .retire(process.serial, &mut self.sessions, time_ns);
         self.sessions

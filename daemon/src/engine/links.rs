@@ -1,52 +1,66 @@
 //! One link to each process's injection library, shared by the sessions that record it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use super::inbox::{Mailbox, Message};
-use crate::gpu::{Link, LinkEvent};
+use crate::gpu::{self, Link, LinkEvent, MarkerHit, Wishes};
 use crate::process::{Process, Serial};
 use crate::session::Session;
+use crate::stack::Resolved;
+
+/// Stacks come within milliseconds, so few changes of the address space can lie in between.
+const MOST_PASTS: usize = 32;
 
 struct Shared {
+    pid: u32,
     /// None once it has closed, so that a library that misbehaved is not tried again.
     link: Option<Link>,
-    is_tracing: bool,
     /// When its process went. The link stays until the records up to then are in.
     retired_ns: Option<u64>,
     /// For sessions that join later.
     problem: Option<LinkEvent>,
+    /// The process as it was until each time at which it lost code.
+    pasts: VecDeque<(u64, Process)>,
 }
 
 pub(super) struct Links {
     by_process: HashMap<Serial, Shared>,
+    /// Each process is tried once, while there are sessions.
+    attached: HashSet<Serial>,
+    /// Markers that are later than the kernel's events so far.
+    early_markers: Vec<(Serial, MarkerHit)>,
     mailbox: Mailbox,
 }
 
-fn is_traced(serial: Serial, sessions: &[Session]) -> bool {
-    let traces = |session: &Session| {
-        session.needs.gpu && session.records(serial) || session.awaits_gpu(serial)
-    };
-    sessions.iter().any(traces)
+fn wishes(serial: Serial, sessions: &[Session]) -> Wishes {
+    let mut wishes = Wishes::default();
+    sessions
+        .iter()
+        .for_each(|session| session.wish(serial, &mut wishes));
+    wishes
 }
 
 impl Links {
     pub fn new(mailbox: Mailbox) -> Self {
         Self {
             by_process: HashMap::new(),
+            attached: HashSet::new(),
+            early_markers: Vec::new(),
             mailbox,
         }
     }
 
     pub fn open(&mut self, process: &Process, sessions: &mut [Session], now_ns: u64) {
-        let serial = process.serial;
+        let (serial, pid) = (process.serial, process.info.pid);
         let shared = self.by_process.entry(serial).or_insert_with(|| {
-            let (mailbox, is_tracing) = (self.mailbox.clone(), is_traced(serial, sessions));
+            let mailbox = self.mailbox.clone();
             let sink = move |event| mailbox.send(Message::Gpu(serial, event));
             Shared {
-                link: Some(Link::open(process.info.pid, is_tracing, sink)),
-                is_tracing,
+                pid,
+                link: Some(Link::open(pid, wishes(serial, sessions), sink)),
                 retired_ns: None,
                 problem: None,
+                pasts: VecDeque::new(),
             }
         });
         if let Some(problem) = &shared.problem {
@@ -54,6 +68,70 @@ impl Links {
                 .iter_mut()
                 .for_each(|session| session.gpu_event(serial, problem, now_ns));
         }
+    }
+
+    /// Loads the library into a process that has CUDA without it, if a session asks for that.
+    pub fn attach(&mut self, process: &Process, sessions: &mut [Session]) {
+        let (serial, pid) = (process.serial, process.info.pid);
+        let mut askers = sessions
+            .iter_mut()
+            .filter(|session| session.wants_attach(serial))
+            .peekable();
+        if askers.peek().is_none() || !self.attached.insert(serial) {
+            return;
+        }
+        let mailbox = self.mailbox.clone();
+        let attach = move || mailbox.send(Message::Gpu(serial, gpu::attach(pid)));
+        if let Err(error) = std::thread::Builder::new()
+            .name("attach".into())
+            .spawn(attach)
+        {
+            askers.for_each(|session| {
+                session.note("gpu_attach_failed", || {
+                    format!("cannot attach to process {pid}: {error}")
+                })
+            });
+        }
+    }
+
+    /// Call this before a process loses code, in which stacks that are still to come may lie.
+    pub fn remember(&mut self, process: &Process, until_ns: u64) {
+        if let Some(shared) = self
+            .by_process
+            .get_mut(&process.serial)
+            .filter(|_| process.image.is_injected)
+        {
+            if shared.pasts.len() == MOST_PASTS {
+                shared.pasts.pop_front();
+            }
+            let copy = process.fork(shared.pid, process.info.inner_pid, until_ns);
+            shared.pasts.push_back((until_ns, copy));
+        }
+    }
+
+    /// The markers up to `now_ns`, in order.
+    pub fn take_markers(
+        &mut self,
+        sessions: &mut [Session],
+        now_ns: u64,
+    ) -> Vec<(Serial, MarkerHit)> {
+        for (&serial, shared) in &mut self.by_process {
+            let (hits, lost) = shared
+                .link
+                .as_mut()
+                .map(Link::take_markers)
+                .unwrap_or_default();
+            self.early_markers
+                .extend(hits.into_iter().map(|hit| (serial, hit)));
+            sessions
+                .iter_mut()
+                .for_each(|session| session.lost_markers(serial, lost));
+        }
+        self.early_markers.sort_by_key(|(_, hit)| hit.time_ns);
+        let due = self
+            .early_markers
+            .partition_point(|(_, hit)| hit.time_ns <= now_ns);
+        self.early_markers.drain(..due).collect()
     }
 
     /// Asks for the rest of the records of a window that has ended.
@@ -69,19 +147,31 @@ impl Links {
         }
     }
 
-    pub fn update_tracing(&mut self, sessions: &[Session]) {
+    pub fn update_tracing(&mut self, sessions: &mut [Session]) {
         for (&serial, shared) in &mut self.by_process {
-            let is_tracing = is_traced(serial, sessions);
-            if std::mem::replace(&mut shared.is_tracing, is_tracing) != is_tracing
-                && let Some(link) = &shared.link
-            {
-                link.set_tracing(is_tracing);
+            if let Some(link) = &mut shared.link {
+                link.wish(wishes(serial, sessions));
             }
         }
+        // So that another profiler can start as soon as `profctl` has returned.
+        let release = |session: &Session| {
+            let links = self
+                .by_process
+                .iter()
+                .filter_map(|(&serial, shared)| Some((serial, shared.link.as_ref()?)));
+            let own = links.filter(|&(serial, _)| session.records(serial));
+            own.inspect(|(_, link)| link.release())
+                .map(|(serial, _)| serial)
+                .collect()
+        };
+        sessions
+            .iter_mut()
+            .for_each(|session| session.release_gpu(release));
     }
 
     /// The process has gone. Call this before it leaves its sessions.
     pub fn retire(&mut self, serial: Serial, sessions: &mut [Session], time_ns: u64) {
+        self.attached.remove(&serial);
         let Some(shared) = self.by_process.get_mut(&serial) else {
             return;
         };
@@ -98,10 +188,12 @@ impl Links {
         recording.for_each(|session| session.await_gpu(serial, time_ns));
     }
 
-    pub fn deliver(
+    /// `process` finds a running process by its pid.
+    pub fn deliver<'a>(
         &mut self,
         serial: Serial,
         event: LinkEvent,
+        process: impl FnOnce(u32) -> Option<&'a Process>,
         sessions: &mut [Session],
         now_ns: u64,
     ) {
@@ -118,6 +210,21 @@ impl Links {
                 u64::MAX
             }
             LinkEvent::Problem { .. } => return shared.problem = Some(event),
+            LinkEvent::Stacks(stacks) => {
+                let present = process(shared.pid).filter(|process| process.serial == serial);
+                for stack in stacks {
+                    let past = shared
+                        .pasts
+                        .iter()
+                        .find(|(until_ns, _)| stack.time_ns < *until_ns);
+                    if let Some(process) = past.map(|(_, process)| process).or(present) {
+                        stack
+                            .resolved
+                            .get_or_init(|| Resolved::new(process, &stack));
+                    }
+                }
+                return;
+            }
             _ => return,
         };
         if shared

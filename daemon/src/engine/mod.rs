@@ -7,6 +7,8 @@ mod collectors;
 mod dispatch;
 mod inbox;
 mod links;
+mod polled;
+mod source;
 mod state;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -1,15 +1,16 @@
 //! The engine's loop, while there are sessions.
 
 use nix::poll::{PollFd, PollFlags, poll};
-use profd_ebpf::{Collector, Losses};
+use profd_ebpf::Losses;
 use rustc_hash::FxHashMap;
 use tonic::Status;
 
 use super::inbox::{Inbox, Mailbox, Message, Reply, Start};
 use super::links::Links;
+use super::source::Source;
 use crate::binary::Modules;
 use crate::process::Process;
-use crate::session::{Reason, Session};
+use crate::session::{Plan, Reason, Session};
 use crate::stack::Codes;
 use crate::steps::Prober;
 use crate::{MILLISECOND, SECOND};
@@ -46,7 +47,7 @@ pub(super) struct State {
     pub modules: Modules,
     pub links: Links,
     pub prober: Prober,
-    pub collector: Collector,
+    pub collector: Source,
     pub mailbox: Mailbox,
     /// Mappings were missed, so /proc must be read again.
     pub maps_are_stale: bool,
@@ -60,8 +61,8 @@ impl State {
     /// Runs from the start of one session until none is left.
     pub fn serve(inbox: &Inbox, next_session: &mut u64, start: Start, reply: Reply) -> Next {
         // A wrong pid deserves its own message, even where the programs could not be loaded.
-        let loaded =
-            super::admission::targets(&start.plan, &start.caller).and_then(|_| Self::load(inbox));
+        let loaded = super::admission::targets(&start.plan, &start.caller)
+            .and_then(|_| Self::load(inbox, &start.plan));
         let mut state = match loaded {
             Ok(state) => state,
             Err(status) => {
@@ -75,9 +76,7 @@ impl State {
             // Taken first, so that the boundaries around a GPU record are known when it is handled.
             let messages = inbox.take_all();
             let (events, now_ns) = state.collector.drain();
-            for event in events {
-                state.dispatch(event);
-            }
+            state.dispatch_all(events, now_ns);
             state
                 .sessions
                 .iter_mut()
@@ -94,9 +93,9 @@ impl State {
         }
     }
 
-    fn load(inbox: &Inbox) -> Result<Self, Status> {
-        let collector =
-            Collector::load().map_err(|error| Status::failed_precondition(error.to_string()))?;
+    fn load(inbox: &Inbox, plan: &Plan) -> Result<Self, Status> {
+        let collector = Source::load();
+        collector.check(plan)?;
         let mailbox = inbox.mailbox();
         let prober = Prober::start(collector.probes(), move |probed| {
             mailbox.send(Message::Probed(probed))
@@ -169,10 +168,13 @@ impl State {
                     }
                 }
             }
-            Message::Gpu(serial, event) => {
-                self.links
-                    .deliver(serial, event, &mut self.sessions, now_ns)
-            }
+            Message::Gpu(serial, event) => self.links.deliver(
+                serial,
+                event,
+                |pid| self.processes.get(&pid),
+                &mut self.sessions,
+                now_ns,
+            ),
         }
     }
 

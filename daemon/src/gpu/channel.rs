@@ -11,13 +11,13 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::socket::{
     self, AddressFamily, ControlMessage, MsgFlags, Shutdown, SockFlag, SockType, UnixAddr, sockopt,
 };
-use profd_inject_abi::{Command, MESSAGE_BYTES, Reply, socket_name};
+use profd_inject_abi::{Command, MESSAGE_BYTES, Reply, Topic, socket_name};
 
 use super::problem::Problem;
 
 pub(super) enum Received {
     Nothing,
-    Reply(Reply),
+    Reply(Reply, Topic),
     HungUp,
 }
 
@@ -130,7 +130,7 @@ impl Channel {
         match socket::recv(self.socket.as_raw_fd(), &mut message, MsgFlags::empty()) {
             Ok(0) => Ok(Received::HungUp),
             Ok(length) => Reply::decode(&message[..length])
-                .map(Received::Reply)
+                .map(|(reply, topic)| Received::Reply(reply, topic))
                 .ok_or(Problem::Corrupt),
             // A child made by a raw `clone` can keep the socket open after the process has ended.
             Err(Errno::EAGAIN) if has_ended => Ok(Received::HungUp),

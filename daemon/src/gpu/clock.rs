@@ -1,5 +1,8 @@
 //! Converts the library's wall-clock times to the monotonic clock of the samples.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use nix::time::ClockId;
 
 pub(super) const SECOND_NS: u64 = 1_000_000_000;
@@ -27,7 +30,7 @@ pub(super) struct Clock {
 
 impl Clock {
     pub fn new() -> Self {
-        let (offset_ns, _) = measure_offset();
+        let offset_ns = agreed_offset();
         Self {
             offset_ns,
             earlier_offset_ns: offset_ns,
@@ -37,9 +40,8 @@ impl Clock {
 
     /// Call this before converting a batch of times. Returns the monotonic time.
     pub fn refresh(&mut self) -> u64 {
-        let (offset_ns, error_ns) = measure_offset();
-        let change_ns = (offset_ns.wrapping_sub(self.offset_ns) as i64).unsigned_abs();
-        if change_ns > NOISE_NS + error_ns {
+        let offset_ns = agreed_offset();
+        if offset_ns != self.offset_ns {
             self.earlier_offset_ns = std::mem::replace(&mut self.offset_ns, offset_ns);
         }
         self.now_ns = now_ns();
@@ -58,6 +60,17 @@ impl Clock {
             current
         }
     }
+}
+
+/// All clocks use one offset, or a launch could fall just before the marker that it fired.
+fn agreed_offset() -> u64 {
+    static AGREED_NS: AtomicU64 = AtomicU64::new(0);
+    let (offset_ns, error_ns) = measure_offset();
+    let change_ns = (offset_ns.wrapping_sub(AGREED_NS.load(Relaxed)) as i64).unsigned_abs();
+    if change_ns > NOISE_NS + error_ns {
+        AGREED_NS.store(offset_ns, Relaxed);
+    }
+    AGREED_NS.load(Relaxed)
 }
 
 /// Reads the wall clock between two monotonic readings, and keeps the tightest of several tries,

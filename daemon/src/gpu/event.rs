@@ -1,8 +1,11 @@
 //! What a link reports. All times are `CLOCK_MONOTONIC`.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use profd_trace::model::{Api, GpuWork};
+use profd_trace::model::{Api, GpuWork, GraphNode, MemoryKind, SyncKind};
+use profd_unwind::native;
+
+use crate::stack::Resolved;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum LinkEvent {
@@ -12,9 +15,12 @@ pub enum LinkEvent {
     Started {
         time_ns: u64,
     },
-    Records {
-        calls: Vec<Call>,
-        operations: Vec<Operation>,
+    /// Comes before the records that have these stacks, and soon after they were taken.
+    Stacks(Vec<Arc<LaunchStack>>),
+    Records(Arc<Records>),
+    Device {
+        index: u32,
+        name: Arc<str>,
     },
     /// An increase of a row of the `quality` view.
     Count {
@@ -24,14 +30,35 @@ pub enum LinkEvent {
     Settled {
         through_ns: u64,
     },
+    /// The answer to [`Link::release`](super::Link::release).
+    Released,
     /// For the user: the cause, and what to do. Tracing goes on after the kinds
-    /// `gpu_slowdown_may_remain` and `gpu_unsettled`, and is off after any other.
+    /// `gpu_slowdown_may_remain`, `gpu_unsettled`, `gpu_detail_missing` and `gpu_attached`, and is off after any other.
     Problem {
         kind: &'static str,
         text: String,
     },
     /// The last event. Everything left in the ring has been delivered, even if the process died.
     Closed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Records {
+    pub calls: Vec<Call>,
+    pub operations: Vec<Operation>,
+    pub waits: Vec<Wait>,
+    pub allocations: Vec<Allocation>,
+    pub ranges: Vec<Range>,
+}
+
+impl Records {
+    pub(super) fn is_empty(&self) -> bool {
+        self.calls.is_empty()
+            && self.operations.is_empty()
+            && self.waits.is_empty()
+            && self.allocations.is_empty()
+            && self.ranges.is_empty()
+    }
 }
 
 /// A call into CUDA.
@@ -44,6 +71,8 @@ pub struct Call {
     pub api: Api,
     pub name: Arc<str>,
     pub correlation: u64,
+    /// The time that decides its step. If it is a marker, CUPTI's start may lie just before that.
+    pub place_ns: u64,
 }
 
 /// A kernel, copy or memset.
@@ -58,6 +87,70 @@ pub struct Operation {
     pub work: GpuWork,
     /// The start of the call that launched it, if there is any record of that call.
     pub launch_ns: Option<u64>,
+    pub graph: Option<GraphNode>,
+    pub stack: Option<Arc<LaunchStack>>,
+}
+
+/// A synchronisation.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wait {
+    pub tid: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub kind: SyncKind,
+    pub context: u32,
+    pub stream: Option<u32>,
+    pub cuda_event: Option<u32>,
+    pub correlation: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allocation {
+    pub time_ns: u64,
+    pub is_release: bool,
+    pub device: u32,
+    pub memory: MemoryKind,
+    pub address: u64,
+    pub bytes: u64,
+    pub stack: Option<Arc<LaunchStack>>,
+}
+
+/// An NVTX range or mark.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Range {
+    pub tid: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    /// Empty for the default one.
+    pub domain: Arc<str>,
+    pub name: Arc<str>,
+}
+
+/// A stack as the library took it. Frames go from the leaf to the root.
+#[derive(Debug)]
+pub struct LaunchStack {
+    pub(crate) time_ns: u64,
+    pub call: Arc<str>,
+    pub native: Vec<native::Frame>,
+    pub is_cut: bool,
+    /// Each frame's anchor, and what it runs.
+    pub(crate) python: Vec<(u64, Option<PythonLine>)>,
+    pub(crate) python_is_cut: bool,
+    /// The engine fills this in, from the address space of that moment.
+    pub(crate) resolved: OnceLock<Resolved>,
+}
+
+#[derive(Debug)]
+pub(crate) struct PythonLine {
+    pub function: Arc<str>,
+    pub file: Arc<str>,
+    pub line: u32,
+}
+
+impl PartialEq for LaunchStack {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
 }
 
 /// Where a link's events go.

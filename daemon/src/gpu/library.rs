@@ -9,7 +9,7 @@ use anyhow::{bail, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::{Uid, geteuid};
 
-const CONTENT: &[u8] = include_bytes!(env!("PROFD_INJECT_LIBRARY"));
+pub(super) const CONTENT: &[u8] = include_bytes!(env!("PROFD_INJECT_LIBRARY"));
 const FILE_NAME: &str = concat!("libprofd_inject-", env!("PROFD_INJECT_HASH"), ".so");
 
 /// Whether this is the path of any build of the injection library, even a deleted one.
@@ -18,7 +18,10 @@ pub fn is_injection_library(mapped_path: &Path) -> bool {
         .file_name()
         .and_then(|name| name.to_str())
         .unwrap_or_default();
-    name.starts_with("libprofd_inject") && name.trim_end_matches(" (deleted)").ends_with(".so")
+    // An attach loads it from memory.
+    name.trim_start_matches("memfd:")
+        .starts_with("libprofd_inject")
+        && name.trim_end_matches(" (deleted)").ends_with(".so")
 }
 
 /// Returns the library's path, having written it to the first usable directory if need be.

@@ -5,13 +5,24 @@ use std::sync::mpsc::{self, Sender};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use profd_inject_abi::{Markers, Reply};
+
 use super::LinkEvent;
 use super::event::Sink;
+use super::markers::{MarkerHit, MarkerRing};
 use super::problem::Problem;
 use super::worker::{Request, Worker};
 
 /// Demangling recurses deeply.
 const STACK_BYTES: usize = 16 << 20;
+
+/// What sessions want of a library.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Wishes {
+    pub tracing: bool,
+    pub allocations: bool,
+    pub markers: Markers,
+}
 
 /// One per process, shared by sessions. No method blocks.
 ///
@@ -20,12 +31,14 @@ const STACK_BYTES: usize = 16 << 20;
 pub struct Link {
     requests: Sender<Request>,
     wake: Option<Arc<EventFd>>,
+    wishes: Wishes,
+    markers: Option<MarkerRing>,
 }
 
 impl Link {
     /// `pid` is in the engine's PID namespace. If the library is not listening yet, the link keeps
-    /// trying until it is dropped or the process is gone. `tracing` is the first command.
-    pub fn open(pid: u32, tracing: bool, sink: impl FnMut(LinkEvent) + Send + 'static) -> Link {
+    /// trying until it is dropped or the process is gone.
+    pub fn open(pid: u32, wishes: Wishes, sink: impl FnMut(LinkEvent) + Send + 'static) -> Link {
         let (requests, inbox) = mpsc::channel();
         // The sink is handed over once the thread exists, so that a failure can still be told.
         let (hand_over, handed) = mpsc::channel::<Box<Sink>>();
@@ -39,13 +52,21 @@ impl Link {
                 .stack_size(STACK_BYTES);
             thread.spawn(move || {
                 if let Ok(sink) = handed.recv() {
-                    Worker::new(pid, tracing, inbox, woken, sink).run();
+                    Worker::new(pid, inbox, woken, sink).run();
                 }
             })?;
             Ok(wake)
         };
+        let mut link = Link {
+            requests,
+            wake: None,
+            wishes: Wishes::default(),
+            markers: None,
+        };
+        // Before the thread runs, since a job that waits in `cuInit` goes on at the first command.
+        link.wish(wishes);
         let mut sink = Box::new(sink);
-        let wake = match start() {
+        link.wake = match start() {
             Ok(wake) => hand_over.send(sink).ok().map(|()| wake),
             Err(error) => {
                 sink(Problem::Unreachable(error).event(pid));
@@ -53,11 +74,42 @@ impl Link {
                 None
             }
         };
-        Link { requests, wake }
+        link
     }
 
-    pub fn set_tracing(&self, on: bool) {
-        self.request(Request::Tracing(on));
+    pub fn wish(&mut self, wishes: Wishes) {
+        if std::mem::replace(&mut self.wishes, wishes) == wishes {
+            return;
+        }
+        if wishes.markers.any() && self.markers.is_none() {
+            match MarkerRing::new() {
+                Ok((ring, descriptor)) => {
+                    self.markers = Some(ring);
+                    self.request(Request::MarkerRing(descriptor));
+                }
+                Err(error) => {
+                    let errno = error.raw_os_error().unwrap_or(0) as u32;
+                    self.request(Request::Fail(Problem::Refused(Reply::RingFailed { errno })));
+                }
+            }
+        }
+        self.request(Request::Wish(wishes));
+    }
+
+    /// The markers that have come since the last call, and how many were lost.
+    pub fn take_markers(&mut self) -> (Vec<MarkerHit>, u32) {
+        let read = self.markers.as_mut().map(MarkerRing::read).transpose();
+        if read.is_err() {
+            self.markers = None;
+            self.request(Request::Fail(Problem::Corrupt));
+        }
+        read.ok().flatten().unwrap_or_default()
+    }
+
+    /// Asks for [`LinkEvent::Released`] once the library has let go of what is no longer wished
+    /// for. The answer, or [`LinkEvent::Closed`], comes within two seconds.
+    pub fn release(&self) {
+        self.request(Request::Release);
     }
 
     /// Asks for [`LinkEvent::Settled`] once every call begun and every operation launched before

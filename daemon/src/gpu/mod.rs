@@ -1,21 +1,29 @@
 //! The engine's side of GPU tracing: preparing a job's environment, and the link to the injection
 //! library in each of its processes.
 
+mod attach;
 mod channel;
 mod clock;
 mod correlation;
+mod counts;
 mod environment;
 mod event;
 mod join;
 mod library;
 mod link;
+mod markers;
 mod names;
 mod problem;
+mod stacks;
+mod timing;
 mod window;
 mod work;
 mod worker;
 
+pub use attach::attach;
 pub use environment::{Environment, SessionHold, environment};
-pub use event::{Call, LinkEvent, Operation};
+pub use event::{Allocation, Call, LaunchStack, LinkEvent, Operation, Range, Records, Wait};
 pub use library::is_injection_library;
-pub use link::Link;
+pub use link::{Link, Wishes};
+pub use markers::MarkerHit;
+pub use profd_inject_abi::{MarkerKind, Markers};

@@ -22,20 +22,29 @@ pub(super) struct Names {
 impl Names {
     /// Returns false if there is no room left for the name.
     pub fn define(&mut self, id: u64, text: &[u8]) -> bool {
-        if self.bytes > BUDGET_BYTES {
-            return false;
-        }
-        let name = demangle(text).unwrap_or_else(|| String::from_utf8_lossy(text).into_owned());
-        self.bytes += name.len() + OVERHEAD_BYTES;
-        self.by_id.insert(id, name.into());
-        true
+        self.by_id.contains_key(&id)
+            || self.define_as_is(id, demangle(text).as_ref().map_or(text, String::as_bytes))
     }
 
+    pub fn define_as_is(&mut self, id: u64, text: &[u8]) -> bool {
+        let has_room = self.bytes <= BUDGET_BYTES;
+        if has_room
+            && self
+                .by_id
+                .insert(id, String::from_utf8_lossy(text).into())
+                .is_none()
+        {
+            self.bytes += text.len() + OVERHEAD_BYTES;
+        }
+        has_room
+    }
+
+    /// The id 0 stands for the empty name.
     pub fn get(&self, id: u64) -> Arc<str> {
         self.by_id
             .get(&id)
             .cloned()
-            .unwrap_or_else(|| "[unknown]".into())
+            .unwrap_or_else(|| if id == 0 { "" } else { "[unknown]" }.into())
     }
 }
 
@@ -72,12 +81,12 @@ mod tests {
 
     #[test]
     fn only_mangled_names_are_changed() {
-        let mut names = Names::default();
         for (given, shown) in [
             ("_Z4fillIfEvPT_i", "void fill<float>(float*, int)"),
             ("f", "f"),
             ("_Z9cut", "_Z9cut"),
         ] {
+            let mut names = Names::default();
             assert!(names.define(1, given.as_bytes()));
             assert_eq!(&*names.get(1), shown);
         }

@@ -17,6 +17,14 @@ pub(super) enum Problem {
         waited_seconds: u64,
     },
     SlowdownMayRemain,
+    NotFinalized,
+    /// CUPTI refused this `CUpti_ActivityKind`.
+    Unavailable {
+        kind: u32,
+        result: u32,
+    },
+    Attached,
+    NotAttached(String),
 }
 
 impl Problem {
@@ -40,7 +48,7 @@ impl Problem {
                 "gpu_unreachable",
                 "another process listens on the socket of its injection library; `ss -xlp | grep profd-inject` shows which",
             ),
-            Self::Corrupt | Self::Refused(Reply::Stopped) => (
+            Self::Corrupt | Self::Refused(Reply::Stopped | Reply::Released { .. }) => (
                 "gpu_corrupt",
                 "GPU recording ended early, because the process sent data that makes no sense; it may be overwriting memory that is not its own".into(),
             ),
@@ -51,6 +59,23 @@ impl Problem {
             Self::SlowdownMayRemain => (
                 "gpu_slowdown_may_remain",
                 "its CUPTI is older than 12.6 and cannot be detached safely, so launches may stay slower after the recording, until the job restarts".into(),
+            ),
+            Self::NotFinalized => (
+                "gpu_slowdown_may_remain",
+                "CUPTI could not be detached, as the job was inside a CUDA call throughout, so launches may stay slower; a short recording while it is busy detaches it".into(),
+            ),
+            Self::Unavailable { kind, result } => {
+                const SYNCHRONIZATION: u32 = 38;
+                let what = if *kind == SYNCHRONIZATION { "synchronisations" } else { "allocations" };
+                ("gpu_detail_missing", format!("{what} are not recorded, because CUPTI gave error {result}; check that libcupti suits the driver"))
+            }
+            Self::Attached => (
+                "gpu_attached",
+                "the injection library was loaded into it; NVTX ranges are missing from modules that had already used NVTX, which `profctl run` or `profctl env` avoids".into(),
+            ),
+            Self::NotAttached(why) => missing(
+                "gpu_attach_failed",
+                &format!("the injection library could not be loaded into it: {why}; start the job with `profctl run`, or after `eval \"$(profctl env)\"`"),
             ),
             Self::Refused(Reply::Incompatible { version }) => missing(
                 "gpu_library_mismatch",

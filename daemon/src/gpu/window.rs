@@ -1,24 +1,28 @@
 //! One stretch of tracing: reads its ring, and turns the records into events.
 
+mod intake;
+
 use std::io;
 use std::mem::take;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use profd_inject_abi::ring::Reader;
-use profd_inject_abi::{Record, Span};
-use profd_trace::model::Api;
+use rustc_hash::FxHashMap;
 
+use super::LinkEvent;
 use super::clock::Clock;
 use super::correlation::Correlations;
-use super::event::Sink;
+use super::counts::Counts;
+use super::event::{Range, Sink};
 use super::join::Join;
 use super::names::Names;
 use super::problem::Problem;
-use super::work::describe;
-use super::{Call, LinkEvent, Operation};
+use super::stacks::Stacks;
+use super::timing::Timing;
 
 const RING_BYTES: usize = 16 << 20;
-const BATCH_RECORDS: usize = 8192;
+const BATCH_RECORDS: usize = 4096;
 
 /// Why no more records will come.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,11 +38,12 @@ pub(super) struct Window {
     clock: Clock,
     names: Names,
     join: Join,
-    calls: Vec<Call>,
+    stacks: Stacks,
+    /// NVTX ranges, by key.
+    open_ranges: FxHashMap<u64, Range>,
+    timing: Timing,
+    counts: Counts,
     has_started: bool,
-    untimed: u64,
-    mistimed: u64,
-    nameless: u64,
     pub correlations: Correlations,
     /// The library's latest watermark.
     pub watermark_ns: u64,
@@ -58,11 +63,11 @@ impl Window {
             clock: Clock::new(),
             names: Names::default(),
             join: Join::default(),
-            calls: Vec::new(),
+            stacks: Stacks::default(),
+            open_ranges: FxHashMap::default(),
+            timing: Timing::default(),
+            counts: Counts::default(),
             has_started: false,
-            untimed: 0,
-            mistimed: 0,
-            nameless: 0,
             correlations: earlier.for_next_window(),
             watermark_ns: 0,
             complete_ns: 0,
@@ -73,10 +78,15 @@ impl Window {
 
     /// Delivers a batch of records. Returns whether the ring may hold more.
     pub fn read(&mut self, sink: &mut Sink) -> Result<bool, Problem> {
+        self.ring.fetch();
+        self.read_fetched(sink)
+    }
+
+    fn read_fetched(&mut self, sink: &mut Sink) -> Result<bool, Problem> {
         let now_ns = self.clock.refresh();
         let mut taken = 0;
         while taken < BATCH_RECORDS
-            && let Some(record) = self.ring.read().map_err(|_| Problem::Corrupt)?
+            && let Some(record) = self.ring.take().map_err(|_| Problem::Corrupt)?
         {
             self.take_in(record, now_ns, sink)?;
             taken += 1;
@@ -85,7 +95,7 @@ impl Window {
         if lost > 0 {
             self.join.last_loss_ns = now_ns;
         }
-        count(sink, "gpu_records_lost", lost.into());
+        self.counts.add("gpu_records_lost", lost.into());
         self.complete_ns = self.join.advance(self.watermark_ns, now_ns);
         self.deliver(sink);
         Ok(taken == BATCH_RECORDS)
@@ -98,15 +108,30 @@ impl Window {
         self.deliver(sink);
     }
 
+    /// Delivers the ranges that are open as if they ended at this time and began again.
+    pub fn cut_ranges(&mut self, time_ns: u64, sink: &mut Sink) {
+        for range in self
+            .open_ranges
+            .values_mut()
+            .filter(|range| range.start_ns < time_ns)
+        {
+            self.join.ready.ranges.push(Range {
+                end_ns: time_ns,
+                ..range.clone()
+            });
+            range.start_ns = time_ns;
+        }
+        self.deliver(sink);
+    }
+
     /// Delivers all that is left.
     pub fn finish(mut self, end: End, sink: &mut Sink) -> Result<Correlations, Problem> {
         // No more than the ring can hold, or a process that goes on writing would keep us here.
-        let mut result = Ok(true);
-        for _ in 0..=RING_BYTES / 16 / BATCH_RECORDS {
-            if let Ok(true) = result {
-                result = self.read(sink);
-            }
+        let mut result = self.read(sink);
+        while let Ok(true) = result {
+            result = self.read_fetched(sink);
         }
+        self.cut_ranges(super::clock::now_ns(), sink);
         self.join.release_parked(u64::MAX);
         if end == End::Unasked {
             self.join.give_up_before(u64::MAX);
@@ -115,137 +140,24 @@ impl Window {
         result.map(|_| self.correlations)
     }
 
-    fn take_in(&mut self, record: Record, now_ns: u64, sink: &mut Sink) -> Result<(), Problem> {
-        match record {
-            Record::Started { .. } if self.has_started => return Err(Problem::Corrupt),
-            Record::Started {
-                time_ns,
-                from_first_call,
-                can_finalize,
-            } => {
-                self.has_started = true;
-                self.join.began_late = !from_first_call;
-                if !can_finalize {
-                    sink(Problem::SlowdownMayRemain.event(self.pid));
-                }
-                sink(LinkEvent::Started {
-                    time_ns: self.clock.monotonic(time_ns),
-                });
-            }
-            Record::Watermark { time_ns } => {
-                self.watermark_ns = self
-                    .watermark_ns
-                    .max(self.clock.monotonic(time_ns).min(now_ns));
-            }
-            Record::Name { id, text } => self.nameless += u64::from(!self.names.define(id, &text)),
-            Record::Launch {
-                correlation,
-                start_ns,
-            } => {
-                if correlation != 0 {
-                    self.join.launch(
-                        self.correlations.widen(correlation),
-                        self.clock.monotonic(start_ns),
-                    );
-                }
-            }
-            Record::Call {
-                correlation,
-                span,
-                tid,
-                is_driver,
-                name,
-            } => {
-                let correlation = self.correlations.widen(correlation);
-                if let Some(Span { start_ns, end_ns }) = self.timed(span) {
-                    if correlation != 0 {
-                        self.join.call(correlation, start_ns);
-                    }
-                    let api = if is_driver { Api::Driver } else { Api::Runtime };
-                    self.calls.push(Call {
-                        tid,
-                        start_ns,
-                        end_ns,
-                        api,
-                        name: self.names.get(name),
-                        correlation,
-                    });
-                }
-            }
-            Record::Operation {
-                correlation,
-                span,
-                device,
-                context,
-                stream,
-                work,
-            } => {
-                let correlation = self.correlations.widen(correlation);
-                match self.timed(span) {
-                    Some(Span { start_ns, end_ns }) => {
-                        let work = describe(work, &self.names);
-                        let operation = Operation {
-                            device,
-                            context,
-                            stream,
-                            start_ns,
-                            end_ns,
-                            correlation,
-                            work,
-                            launch_ns: None,
-                        };
-                        self.join.operation(operation, now_ns);
-                    }
-                    None => self.join.answer(correlation),
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Moves a span to the monotonic clock with its length unchanged, or counts why it has none.
-    fn timed(&mut self, span: Span) -> Option<Span> {
-        if span.start_ns == 0 && span.end_ns == 0 {
-            self.untimed += 1;
-            return None;
-        }
-        let start_ns = self.clock.monotonic(span.start_ns);
-        let end_ns = (span.end_ns.checked_sub(span.start_ns))
-            .and_then(|duration_ns| start_ns.checked_add(duration_ns))
-            // A time before the machine booted has wrapped around.
-            .filter(|&end_ns| i64::try_from(end_ns).is_ok());
-        self.mistimed += u64::from(end_ns.is_none());
-        Some(Span {
-            start_ns,
-            end_ns: end_ns?,
-        })
-    }
-
     fn deliver(&mut self, sink: &mut Sink) {
-        if !self.calls.is_empty() || !self.join.ready.is_empty() {
-            sink(LinkEvent::Records {
-                calls: take(&mut self.calls),
-                operations: take(&mut self.join.ready),
-            });
+        if !self.stacks.new.is_empty() {
+            sink(LinkEvent::Stacks(take(&mut self.stacks.new)));
         }
-        count(sink, "gpu_records_untimed", take(&mut self.untimed));
-        count(sink, "gpu_records_mistimed", take(&mut self.mistimed));
-        count(
-            sink,
+        let (mut records, counts) = (take(&mut self.join.ready), &mut self.counts);
+        if !records.is_empty() {
+            self.timing
+                .check(&mut records.operations, super::clock::now_ns(), counts);
+            sink(LinkEvent::Records(Arc::new(records)));
+        }
+        counts.add(
             "gpu_records_before_tracing",
             take(&mut self.join.from_before),
         );
-        count(
-            sink,
+        counts.add(
             "gpu_launches_without_record",
             take(&mut self.join.unanswered),
         );
-        count(sink, "gpu_names_lost", take(&mut self.nameless));
-    }
-}
-
-fn count(sink: &mut Sink, counter: &'static str, increase: u64) {
-    if increase > 0 {
-        sink(LinkEvent::Count { counter, increase });
+        counts.report(sink);
     }
 }

@@ -1,7 +1,7 @@
 //! Puts CUPTI's account of a piece of work into the capture's terms.
 
 use profd_inject_abi::Work;
-use profd_trace::model::{CopyDirection, GpuWork, MemoryKind};
+use profd_trace::model::{CopyDirection, GpuWork, MemoryKind, SyncKind};
 
 use super::names::Names;
 
@@ -25,12 +25,13 @@ pub(super) fn describe(work: Work, names: &Names) -> GpuWork {
             source,
             destination,
             bytes,
+            peers,
         } => GpuWork::Copy {
             direction: direction(kind),
             source: memory_kind(source),
             destination: memory_kind(destination),
             bytes,
-            peers: None,
+            peers,
         },
         Work::Memset { bytes } => GpuWork::Memset { bytes },
     }
@@ -49,7 +50,7 @@ fn direction(kind: u8) -> CopyDirection {
 }
 
 /// From `CUpti_ActivityMemoryKind`, which has separate values for static variables.
-fn memory_kind(kind: u8) -> MemoryKind {
+pub(super) fn memory_kind(kind: u8) -> MemoryKind {
     match kind {
         1 => MemoryKind::Pageable,
         2 => MemoryKind::Pinned,
@@ -57,5 +58,16 @@ fn memory_kind(kind: u8) -> MemoryKind {
         4 => MemoryKind::Array,
         5 | 7 => MemoryKind::Managed,
         _ => MemoryKind::Unknown,
+    }
+}
+
+/// From `CUpti_ActivitySynchronizationType`.
+pub(super) fn sync_kind(kind: u32) -> SyncKind {
+    match kind {
+        1 => SyncKind::Event,
+        2 => SyncKind::StreamWaitsForEvent,
+        3 => SyncKind::Stream,
+        4 => SyncKind::Context,
+        _ => SyncKind::Unknown,
     }
 }

@@ -1,20 +1,20 @@
 //! The thread behind a [`Link`](super::Link): connects, commands the library, and reads its ring.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::eventfd::EventFd;
-use profd_inject_abi::{Command, Reply};
+use profd_inject_abi::{Command, Markers, Reply, Topic};
 
-use super::LinkEvent;
 use super::channel::{Channel, Received};
 use super::correlation::Correlations;
 use super::event::Sink;
 use super::problem::Problem;
 use super::window::{End, Window};
+use super::{LinkEvent, Wishes};
 
 const READ_INTERVAL_MS: u16 = 10;
 const LONGEST_RETRY_MS: u16 = 50;
@@ -25,7 +25,11 @@ const SETTLE_LIMIT: Duration = Duration::from_secs(15);
 const ANSWER_LIMIT: Duration = Duration::from_secs(2);
 
 pub(super) enum Request {
-    Tracing(bool),
+    Wish(Wishes),
+    MarkerRing(OwnedFd),
+    Release,
+    /// Ends the link, for a problem that the engine's own thread has met.
+    Fail(Problem),
     Settle(u64),
     Close,
 }
@@ -42,7 +46,15 @@ pub(super) struct Worker {
     inbox: Receiver<Request>,
     wake: Arc<EventFd>,
     sink: Box<Sink>,
+    wishes: Wishes,
+    /// Unlike the wish, this turns false when the library refuses.
     wants_tracing: bool,
+    /// Whether to record allocations and which markers to report, as the library was last told.
+    told: (Option<bool>, Markers),
+    marker_ring: Option<OwnedFd>,
+    /// When a release was asked for, and whether the library has been told.
+    releasing: Option<(Instant, bool)>,
+    failure: Option<Problem>,
     /// Tracing was turned off, even if it has been turned on again since.
     must_stop: bool,
     closing_since: Option<Instant>,
@@ -54,19 +66,18 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub fn new(
-        pid: u32,
-        tracing: bool,
-        inbox: Receiver<Request>,
-        wake: Arc<EventFd>,
-        sink: Box<Sink>,
-    ) -> Self {
+    pub fn new(pid: u32, inbox: Receiver<Request>, wake: Arc<EventFd>, sink: Box<Sink>) -> Self {
         Self {
             pid,
             inbox,
             wake,
             sink,
-            wants_tracing: tracing,
+            wishes: Wishes::default(),
+            wants_tracing: false,
+            told: Default::default(),
+            marker_ring: None,
+            releasing: None,
+            failure: None,
             must_stop: false,
             closing_since: None,
             window: None,
@@ -101,20 +112,27 @@ impl Worker {
                 return Ok(Some(channel));
             }
             self.answer_settled();
+            self.answer_release();
             self.wait(&[], Some(pause_ms));
             pause_ms = LONGEST_RETRY_MS.min(pause_ms * 2);
         }
     }
 
     fn serve(&mut self, channel: &Channel) -> Result<(), Problem> {
+        self.tell_wishes(channel)?;
         if !self.wants_tracing {
             // The process may be waiting in `cuInit` for a first command.
             channel.send(Command::Stop, None)?;
         }
         loop {
             self.take_requests();
+            self.failure.take().map_or(Ok(()), Err)?;
             match self.closing_since {
-                None => self.steer(channel)?,
+                None => {
+                    self.tell_wishes(channel)?;
+                    self.steer(channel)?;
+                    self.await_release(channel)?;
+                }
                 Some(since) if since.elapsed() > ANSWER_LIMIT => return Ok(()),
                 Some(_) => channel.finish(),
             }
@@ -125,10 +143,12 @@ impl Worker {
             self.answer_settled();
             match channel.receive()? {
                 Received::HungUp => return Ok(()),
-                Received::Reply(reply) => self.hear(reply)?,
+                Received::Reply(reply, topic) => self.hear(reply, topic)?,
                 Received::Nothing if has_more => {}
                 Received::Nothing => {
-                    let is_busy = self.window.is_some() || self.closing_since.is_some();
+                    let is_busy = self.window.is_some()
+                        || self.closing_since.is_some()
+                        || self.releasing.is_some();
                     self.wait(&channel.watched(), is_busy.then_some(READ_INTERVAL_MS));
                 }
             }
@@ -140,10 +160,15 @@ impl Worker {
         let _ = self.wake.read();
         while self.closing_since.is_none() {
             match self.inbox.try_recv() {
-                Ok(Request::Tracing(on)) => {
-                    self.wants_tracing = on;
-                    self.must_stop |= !on;
+                Ok(Request::Wish(wishes)) => {
+                    if std::mem::replace(&mut self.wishes, wishes).tracing != wishes.tracing {
+                        self.wants_tracing = wishes.tracing;
+                        self.must_stop |= !wishes.tracing;
+                    }
                 }
+                Ok(Request::MarkerRing(ring)) => self.marker_ring = Some(ring),
+                Ok(Request::Release) => self.releasing = Some((Instant::now(), false)),
+                Ok(Request::Fail(problem)) => self.failure = Some(problem),
                 Ok(Request::Settle(through_ns)) => {
                     self.settling.push(Settling {
                         through_ns,
@@ -156,6 +181,42 @@ impl Worker {
                 }
                 Err(TryRecvError::Empty) => break,
             }
+        }
+    }
+
+    fn tell_wishes(&mut self, channel: &Channel) -> Result<(), Problem> {
+        let Wishes {
+            allocations,
+            markers,
+            ..
+        } = self.wishes;
+        let (told_allocations, told_markers) =
+            std::mem::replace(&mut self.told, (Some(allocations), markers));
+        if told_allocations != Some(allocations) {
+            channel.send(Command::Allocations(allocations), None)?;
+        }
+        if told_markers != markers {
+            let ring = self.marker_ring.as_ref().filter(|_| !told_markers.any());
+            channel.send(Command::Watch(markers), ring.map(AsFd::as_fd))?;
+        }
+        Ok(())
+    }
+
+    fn await_release(&mut self, channel: &Channel) -> Result<(), Problem> {
+        match &mut self.releasing {
+            Some((_, is_told @ false)) => {
+                *is_told = true;
+                channel.send(Command::Release, None)?;
+            }
+            Some((since, _)) if since.elapsed() > ANSWER_LIMIT => self.answer_release(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn answer_release(&mut self) {
+        if self.releasing.take().is_some() {
+            (self.sink)(LinkEvent::Released);
         }
     }
 
@@ -217,6 +278,7 @@ impl Worker {
                     self.settling.push(settling);
                     continue;
                 }
+                window.cut_ranges(settling.through_ns, &mut self.sink);
             }
             (self.sink)(LinkEvent::Settled {
                 through_ns: settling.through_ns,
@@ -224,13 +286,25 @@ impl Worker {
         }
     }
 
-    fn hear(&mut self, reply: Reply) -> Result<(), Problem> {
-        if matches!(
-            reply,
-            Reply::Incompatible { .. } | Reply::Denied | Reply::Panicked
-        ) {
-            return Err(Problem::Refused(reply));
+    fn hear(&mut self, reply: Reply, topic: Topic) -> Result<(), Problem> {
+        match (reply, topic) {
+            (Reply::Incompatible { .. } | Reply::Denied | Reply::Panicked, _) => {
+                return Err(Problem::Refused(reply));
+            }
+            (Reply::Released { is_still_attached }, _) => {
+                if is_still_attached {
+                    (self.sink)(Problem::NotFinalized.event(self.pid));
+                }
+                self.answer_release();
+            }
+            (Reply::Stopped, Topic::Markers) => {}
+            (_, Topic::Markers) => (self.sink)(Problem::Refused(reply).event(self.pid)),
+            (_, Topic::Tracing) => self.window_ended(reply)?,
         }
+        Ok(())
+    }
+
+    fn window_ended(&mut self, reply: Reply) -> Result<(), Problem> {
         let window = self.window.as_ref().ok_or(Problem::Corrupt)?;
         // The library refused, or the process is exiting: do not ask again unless told to.
         self.wants_tracing &= window.is_stopping;

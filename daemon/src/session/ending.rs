@@ -185,6 +185,12 @@ impl Session {
         let patience = Duration::from_nanos(self.plan.step_timeout_ns);
         let (outcome, cause): (_, Option<LateText>) = match ending.reason.clone() {
             Reason::Error(message) => (Outcome::Failed, Some(Box::new(|| message))),
+            _ if is_empty && let Some(why) = self.gpu.without_ebpf.take() => (
+                Outcome::Failed,
+                Some(Box::new(move || {
+                    format!("there was no GPU work, and {why}")
+                })),
+            ),
             _ if self.plan.schedule.counts_steps() && !has_stepped => {
                 let cause = self.why_no_boundary();
                 (
@@ -236,9 +242,13 @@ impl Session {
         let exited = ending.reason == Reason::TargetExited;
         let wait = self.longest_wait.take();
         let no_rank = !self.plan.ranks.is_empty() && !self.has_had_member;
+        let is_gpu_only = self.plan.is_gpu_only;
         Box::new(move || match wait {
             _ if no_rank => "nothing was kept: no process has a rank that --ranks names".into(),
             _ if !had_window => format!("nothing was kept: {early}, before anything was active"),
+            _ if is_gpu_only => {
+                "no GPU work was recorded, and --gpu-only takes no CPU samples".into()
+            }
             Some(wait) if !exited => {
                 let stack = wait.stack.name(Some(WaitState::Blocked));
                 let leaf = |kind| {

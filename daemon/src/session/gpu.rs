@@ -1,14 +1,17 @@
 //! A session's GPU records, which come late and belong to the step that launched them.
 
-use std::collections::HashMap;
+mod markers;
+mod records;
 
-use profd_trace::model::{ApiCall, Event, GpuOp};
-use profd_trace::proto::{Watermark, record::Kind};
+use std::collections::{HashMap, HashSet};
+
+use profd_trace::proto::{Device, Watermark, record::Kind};
 
 use super::Session;
 use super::member::Member;
-use crate::gpu::{Call, LinkEvent, Operation};
+use crate::gpu::{LinkEvent, Wishes};
 use crate::process::Serial;
+use crate::steps::Marker;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -23,6 +26,12 @@ pub(super) struct State {
     connected_ns: HashMap<Serial, u64>,
     /// Processes that use CUDA without the library. It is mapped after CUDA, so these can recover.
     uninjected: HashMap<Serial, String>,
+    /// Once it has ended and settled: the libraries that are still letting go of CUPTI.
+    releasing: Option<HashSet<Serial>>,
+    /// Why there is no eBPF, and so no CPU side.
+    pub without_ebpf: Option<String>,
+    /// Whether the marker matches each domain and name that has come.
+    verdicts: markers::Verdicts,
 }
 
 impl State {
@@ -30,8 +39,12 @@ impl State {
         self.unrequested_ns = Some(time_ns);
     }
 
-    pub fn is_settled(&self) -> bool {
+    fn has_all_records(&self) -> bool {
         self.unrequested_ns.is_none() && self.awaited.is_empty()
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.releasing.as_ref().is_some_and(HashSet::is_empty)
     }
 
     pub fn keep_until_settled(&mut self, serial: Serial, member: Member) {
@@ -67,13 +80,56 @@ impl Session {
         self.gpu.awaited.contains_key(&serial)
     }
 
+    /// Once it wants nothing more of the libraries, awaits the ones for which `release` asks.
+    pub fn release_gpu(&mut self, release: impl FnOnce(&Self) -> HashSet<Serial>) {
+        if self.ending.is_some() && self.gpu.has_all_records() && self.gpu.releasing.is_none() {
+            self.gpu.releasing = Some(release(self));
+        }
+    }
+
+    /// Adds what it wants of this process's library.
+    pub fn wish(&self, serial: Serial, wishes: &mut Wishes) {
+        let is_recording = self.ending.is_none() && self.records(serial);
+        wishes.tracing |= self.needs.gpu && self.records(serial) || self.awaits_gpu(serial);
+        wishes.allocations |= is_recording && self.plan.profiles_memory;
+        if let Marker::Gpu(marker) = &self.plan.marker
+            && is_recording
+        {
+            marker.add_to(&mut wishes.markers);
+        }
+    }
+
+    /// Whether the library should be loaded into this process, which has CUDA and lacks it.
+    pub fn wants_attach(&self, serial: Serial) -> bool {
+        self.plan.attaches
+            && !self.plan.is_launch()
+            && self.ending.is_none()
+            && self.records(serial)
+    }
+
+    /// Goes on with the GPU side alone, as eBPF could not be loaded for this reason.
+    pub fn do_without_ebpf(&mut self, why: &str) {
+        if !self.plan.is_gpu_only {
+            self.note("gpu_only", || {
+                format!("only GPU work is recorded, with no CPU samples: {why}")
+            });
+            self.gpu.without_ebpf = Some(why.into());
+        }
+    }
+
     pub fn gpu_event(&mut self, serial: Serial, event: &LinkEvent, now_ns: u64) {
+        if let (LinkEvent::Released | LinkEvent::Closed, Some(releasing)) =
+            (event, &mut self.gpu.releasing)
+        {
+            releasing.remove(&serial);
+        }
         if !self.records(serial) && !self.awaits_gpu(serial) {
             return;
         }
         match event {
             LinkEvent::Connected => {
                 self.gpu.connected_ns.insert(serial, now_ns);
+                self.library_connected(serial);
             }
             LinkEvent::Started { time_ns } => {
                 // A process that starts CUDA inside a window has had no work to miss.
@@ -91,63 +147,26 @@ impl Session {
                     });
                 }
             }
-            LinkEvent::Records { calls, operations } => {
-                self.keep_gpu(serial, calls, operations);
+            LinkEvent::Records(records) => _ = self.keep_gpu(serial, records),
+            LinkEvent::Device { index, name } => {
+                if let Some(member) = self.members.get(&serial).or(self.gpu.departed.get(&serial)) {
+                    let (process, index, name) = (member.id(), *index, name.to_string());
+                    self.output.record(Kind::Device(Device {
+                        process,
+                        index,
+                        name,
+                    }));
+                }
             }
+            LinkEvent::Stacks(_) | LinkEvent::Released => {}
             LinkEvent::Count { counter, increase } => self.count(counter, *increase),
-            LinkEvent::Problem { kind, text } => self.note(kind, || text.clone()),
+            LinkEvent::Problem { kind, text } => {
+                self.gpu.uninjected.remove(&serial);
+                self.note(kind, || text.clone());
+            }
             LinkEvent::Settled { through_ns } => self.settled(serial, *through_ns),
             LinkEvent::Closed => self.settled(serial, u64::MAX),
         }
-    }
-
-    fn keep_gpu(&mut self, serial: Serial, calls: &[Call], operations: &[Operation]) -> Option<()> {
-        let member = self
-            .members
-            .get_mut(&serial)
-            .or(self.gpu.departed.get_mut(&serial))?;
-        let cut = &self.running.as_ref()?.cut;
-        let mut events = Vec::new();
-        for operation in operations {
-            let time_ns = operation.launch_ns.unwrap_or(operation.start_ns);
-            events.extend(cut.place(&member.lineage, time_ns).map(|place| {
-                Event::GpuOp(GpuOp {
-                    process: member.id(),
-                    device: operation.device,
-                    context: operation.context,
-                    stream: operation.stream,
-                    start_ns: operation.start_ns,
-                    end_ns: operation.end_ns,
-                    correlation: operation.correlation,
-                    work: operation.work.clone(),
-                    graph: None,
-                    launch_stack: Default::default(),
-                    place,
-                })
-            }));
-        }
-        let kept = events.len() as u64;
-        for call in calls {
-            events.extend(cut.place(&member.lineage, call.start_ns).map(|place| {
-                Event::ApiCall(ApiCall {
-                    thread: member.inner_thread(&mut self.ids, &self.output, call.tid),
-                    start_ns: call.start_ns,
-                    end_ns: call.end_ns,
-                    api: call.api,
-                    name: call.name.clone(),
-                    correlation: call.correlation,
-                    place,
-                })
-            }));
-        }
-        events.first()?;
-        member.declare(&self.output);
-        if self.output.events(events) {
-            self.gpu.records += kept;
-        } else {
-            self.lost_to_backlog("gpu_records_lost", kept);
-        }
-        Some(())
     }
 
     fn settled(&mut self, serial: Serial, through_ns: u64) {
@@ -172,10 +191,14 @@ impl Session {
     pub(super) fn note_uninjected(&mut self) {
         let title = self.gpu.uninjected.values().min().cloned();
         if let Some(title) = title.filter(|_| self.gpu.records == 0) {
+            let attach = match self.plan.attaches {
+                true => "record for longer, as the attach had not finished",
+                false => "record it with --attach",
+            };
             self.note("gpu_not_injected", || {
                 format!(
                     "{title} has CUDA loaded but not profd's injection library, so no GPU work was recorded; \
-                     start the job with `profctl run`, or after `eval \"$(profctl env)\"`"
+                     {attach}, or start the job with `profctl run` or after `eval \"$(profctl env)\"`"
                 )
             });
         }

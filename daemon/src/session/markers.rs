@@ -98,6 +98,7 @@ impl Session {
         self.output.respond(Response::Ready(Ready {}));
         if self.plan.schedule.counts_steps()
             && !self.plan.is_launch()
+            && !self.gpu_marker_may_be_near()
             && self.markers.found_in.is_empty()
         {
             let cause = self.why_no_boundary();
@@ -164,10 +165,16 @@ impl Session {
             }
             (_, marker) => marker.to_string(),
         };
-        self.marker_fired(process.serial, name, hit)
+        member.thread(&mut self.ids, &self.output, hit.tid, hit.identity);
+        self.marker_fired(process.serial, name, hit.time_ns)
     }
 
-    fn marker_fired(&mut self, serial: Serial, name: String, hit: &Hit) -> Option<()> {
+    pub(super) fn marker_fired(
+        &mut self,
+        serial: Serial,
+        name: String,
+        time_ns: u64,
+    ) -> Option<()> {
         let member = self.members.get_mut(&serial)?;
         let closes_step = self.plan.marker.closes_step();
         let counts_from_process_start = closes_step && self.plan.is_launch();
@@ -182,17 +189,19 @@ impl Session {
                 counts_from_process_start,
             }));
         }
-        member.thread(&mut self.ids, &self.output, hit.tid, hit.identity);
         self.running
             .as_mut()?
             .cut
-            .boundary(&member.lineage, hit.time_ns);
-        self.schedule_moved(hit.time_ns);
+            .boundary(&member.lineage, time_ns);
+        self.schedule_moved(time_ns);
         Some(())
     }
 
     /// Why the marker has not fired, and what to try.
     pub(super) fn why_no_boundary(&self) -> LateText {
+        if let Marker::Gpu(marker) = &self.plan.marker {
+            return self.why_no_gpu_marker(marker);
+        }
         let marker = self.plan.marker.clone();
         let is_probed = !self.markers.found_in.is_empty();
         let modules = self.markers.unmatched.clone();
@@ -227,7 +236,7 @@ impl Session {
                     steps::most_alike(&glob.to_string(), labels.into_iter())
                 )
             ),
-            Marker::Auto => format!(
+            Marker::Auto | Marker::Gpu(_) => format!(
                 "no PyTorch optimizer took a step; name another marker with --step-on, or give the schedule in time{}",
                 list(
                     "these labels were seen",

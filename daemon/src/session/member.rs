@@ -37,6 +37,7 @@ pub(super) struct Member {
     pub is_recorded: bool,
     pub labels: Labels,
     pub markers_seen: u64,
+    pub last_marker_ns: u64,
     /// The ids of the modules that it has mapped.
     pub modules: FxHashSet<u64>,
     record: proto::Process,
@@ -60,6 +61,7 @@ impl Member {
             is_recorded: true,
             labels: Labels::default(),
             markers_seen: 0,
+            last_marker_ns: 0,
             modules: FxHashSet::default(),
             record: proto::Process {
                 id,

@@ -147,7 +147,8 @@ impl Session {
             Some(running) => running.cut.wants_collectors(now_ns, lead_ns),
             None => self.cut_from(now_ns).wants_collectors(now_ns, lead_ns),
         };
-        let stacks = wants(CPU_LEAD_NS);
+        let stacks =
+            wants(CPU_LEAD_NS) && !self.plan.is_gpu_only && self.gpu.without_ebpf.is_none();
         Needs {
             stacks,
             waits: stacks && !self.plan.is_broad(),

@@ -27,6 +27,8 @@ enum Item {
     Events(Vec<Event>),
     /// A sample or a wait, whose stack is still to be named.
     Unnamed(Event, Arc<RawStack>),
+    /// Events whose stacks are still to be named.
+    Late(Box<dyn FnOnce() -> Vec<Event> + Send>),
     Response(Response),
     /// With a kind, it also goes into the capture.
     Message(Option<&'static str>, LateText),
@@ -72,6 +74,15 @@ impl Output {
     pub fn events(&self, events: Vec<Event>) -> bool {
         let bytes = events.len() * size_of::<Event>();
         self.offer(Item::Events(events), bytes)
+    }
+
+    /// Returns whether there was room for the `count` events that `make` will give.
+    pub fn late_events(
+        &self,
+        count: usize,
+        make: impl FnOnce() -> Vec<Event> + Send + 'static,
+    ) -> bool {
+        self.offer(Item::Late(Box::new(make)), count * size_of::<Event>())
     }
 
     pub fn record(&self, record: Kind) {
@@ -163,6 +174,7 @@ impl Writer {
                 *stack = raw.name(state);
                 self.push(&event);
             }
+            Item::Late(make) => make().iter().for_each(|event| self.push(event)),
             Item::Response(response) => self.respond(response),
             Item::Message(kind, text) => {
                 let text = text();

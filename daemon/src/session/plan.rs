@@ -19,6 +19,7 @@ pub(crate) enum Scope {
     Launch {
         pid: u32,
         programs: Vec<PathBuf>,
+        is_strict: bool,
     },
     Cgroup(PathBuf),
     All,
@@ -35,6 +36,9 @@ pub(crate) struct Plan {
     pub step_every: u64,
     pub step_timeout_ns: u64,
     pub worker_name: String,
+    pub attaches: bool,
+    pub profiles_memory: bool,
+    pub is_gpu_only: bool,
 }
 
 impl Plan {
@@ -44,6 +48,7 @@ impl Plan {
             (!request.pids.is_empty()).then_some(Scope::Pids(request.pids)),
             request.launch.map(|launch| Scope::Launch {
                 pid: launch.pid,
+                is_strict: launch.strict,
                 programs: launch
                     .programs
                     .into_iter()
@@ -81,6 +86,9 @@ impl Plan {
             step_every: request.step_every.max(1).into(),
             step_timeout_ns: or_default(request.step_timeout_ns, DEFAULT_STEP_TIMEOUT_NS),
             worker_name: request.worker_name,
+            attaches: request.attach,
+            profiles_memory: request.profile_memory,
+            is_gpu_only: request.gpu_only,
         })
     }
 

@@ -5,12 +5,14 @@
 
 mod codes;
 mod kernel;
+mod launch;
 mod perf_map;
 mod unwind;
 
 use std::sync::{Arc, LazyLock, OnceLock};
 
 pub(crate) use codes::Codes;
+pub(crate) use launch::Resolved;
 pub(crate) use perf_map::PerfMap;
 use profd_trace::model::{Frame, FrameKind, Outcome, Stack, WaitState};
 use profd_unwind::python::Code;

@@ -111,7 +111,7 @@ pub(crate) fn unwind(process: &Process, codes: &mut Codes, tid: u32, stack: &Sta
     }
 }
 
-fn native_frame(process: &Process, address: u64) -> RawFrame {
+pub(super) fn native_frame(process: &Process, address: u64) -> RawFrame {
     match process.image.space.find(address) {
         Some(Backing::Module { module, bias }) => RawFrame::Native {
             module: Arc::clone(module),

@@ -1,5 +1,6 @@
 //! Step markers: what `--step-on` means, and the probes that watch for it.
 
+mod gpu;
 mod labels;
 mod prober;
 mod pytorch;
@@ -8,6 +9,7 @@ mod symbol;
 use std::fmt;
 use std::str::FromStr;
 
+pub(crate) use gpu::GpuMarker;
 pub(crate) use labels::{Labels, OpenLabel};
 pub(crate) use prober::{ProbeId, Probed, Prober, Role, Search};
 pub(crate) use symbol::{SymbolPattern, near_matches};
@@ -21,6 +23,8 @@ pub(crate) enum Marker {
     Label(WildMatch),
     /// The entry of a native function.
     Symbol(SymbolPattern),
+    /// Something that only the injection library sees.
+    Gpu(GpuMarker),
 }
 
 impl Marker {
@@ -40,8 +44,15 @@ impl FromStr for Marker {
             Some(("symbol", glob)) if !glob.is_empty() => {
                 Ok(Self::Symbol(SymbolPattern::new(glob)))
             }
+            Some(("nvtx", glob)) if !glob.is_empty() => {
+                Ok(Self::Gpu(GpuMarker::Range(WildMatch::new(glob))))
+            }
+            Some(("kernel", glob)) if !glob.is_empty() => {
+                Ok(Self::Gpu(GpuMarker::Kernel(WildMatch::new(glob))))
+            }
+            None if text == "graph" => Ok(Self::Gpu(GpuMarker::Graph)),
             _ => Err(format!(
-                "{text:?} is not a marker that this version knows; use auto, label:GLOB or symbol:GLOB"
+                "{text:?} is not a marker that this version knows; use auto, label:GLOB, symbol:GLOB, nvtx:GLOB, kernel:GLOB or graph"
             )),
         }
     }
@@ -53,6 +64,7 @@ impl fmt::Display for Marker {
             Self::Auto => out.write_str("auto"),
             Self::Label(glob) => write!(out, "label:{glob}"),
             Self::Symbol(pattern) => write!(out, "symbol:{pattern}"),
+            Self::Gpu(marker) => marker.fmt(out),
         }
     }
 }

@@ -79,14 +79,14 @@ pub(crate) struct Prober {
 
 impl Prober {
     pub fn start(
-        probes: Probes,
+        probes: Option<Probes>,
         report: impl Fn(Probed) + Send + 'static,
     ) -> std::io::Result<Self> {
         let (requests, queue) = mpsc::channel();
         let thread = thread::Builder::new().name("prober".into());
         Ok(Self {
             requests: Some(requests),
-            thread: Some(thread.spawn(move || serve(&probes, &queue, &report))?),
+            thread: Some(thread.spawn(move || serve(probes.as_ref(), &queue, &report))?),
         })
     }
 
@@ -127,7 +127,7 @@ struct Placed {
     probes: Vec<(Probe, Arc<Module>, Role)>,
 }
 
-fn serve(probes: &Probes, queue: &mpsc::Receiver<Request>, report: &dyn Fn(Probed)) {
+fn serve(probes: Option<&Probes>, queue: &mpsc::Receiver<Request>, report: &dyn Fn(Probed)) {
     thread::scope(|scope| {
         let mut sessions: HashMap<u64, Placed> = HashMap::new();
         // The kernel waits for a grace period after each removal, and can wait for many at once.
@@ -140,7 +140,8 @@ fn serve(probes: &Probes, queue: &mpsc::Receiver<Request>, report: &dyn Fn(Probe
             match request {
                 Request::Search(search) => {
                     let placed = sessions.entry(search.session).or_default();
-                    placed.search(probes, &search).into_iter().for_each(report);
+                    let probed = probes.and_then(|probes| placed.search(probes, &search));
+                    probed.into_iter().for_each(report);
                 }
                 Request::Release(session) => sessions.remove(&session).into_iter().for_each(remove),
                 Request::Call(call) => call(),
@@ -167,6 +168,7 @@ impl Placed {
         let sites = match search.marker.as_ref()? {
             Marker::Auto | Marker::Label(_) => pytorch::sites(module),
             Marker::Symbol(pattern) => self.function_sites(pattern, module),
+            Marker::Gpu(_) => return None,
         };
         if sites.as_ref().is_ok_and(Vec::is_empty) {
             return None;

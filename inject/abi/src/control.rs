@@ -1,6 +1,6 @@
 //! The messages of the control socket, a `SOCK_SEQPACKET`. Each is two little-endian words.
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 pub const MESSAGE_BYTES: usize = 8;
 
 /// The abstract name on which a process listens, within its network namespace. Containers may
@@ -9,34 +9,88 @@ pub fn socket_name(pid_namespace: u64, pid: u32) -> String {
     format!("profd-inject/{pid_namespace}/{pid}")
 }
 
+/// The kinds of event that may be a session's step marker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Markers {
+    /// The opening of NVTX ranges, which takes no CUPTI.
+    pub ranges: bool,
+    pub kernels: bool,
+    pub graphs: bool,
+}
+
+impl Markers {
+    pub fn need_cupti(self) -> bool {
+        self.kernels || self.graphs
+    }
+
+    pub fn any(self) -> bool {
+        self.ranges || self.need_cupti()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     /// Trace into the ring whose descriptor comes with this message.
-    Start = 1,
+    Start,
     /// Stop tracing, if this engine was. Answered by [`Reply::Stopped`] if it was.
-    Stop = 2,
+    Stop,
     /// Collect finished records now, and not at the next tick.
-    Flush = 3,
+    Flush,
     /// Collect all records, at the price of the times of work that is still running.
-    ForceFlush = 4,
+    ForceFlush,
+    /// Whether this and later windows also record allocations.
+    Allocations(bool),
+    /// Report these markers, and no others. The first such command brings their ring.
+    Watch(Markers),
+    /// Answered by [`Reply::Released`] once CUPTI is not in the middle of being let go.
+    Release,
 }
 
 impl Command {
     pub fn encode(self) -> [u8; MESSAGE_BYTES] {
-        join(self as u32, VERSION)
+        let (verb, flags) = match self {
+            Self::Start => (1, [false; 3]),
+            Self::Stop => (2, [false; 3]),
+            Self::Flush => (3, [false; 3]),
+            Self::ForceFlush => (4, [false; 3]),
+            Self::Allocations(on) => (5, [on, false, false]),
+            Self::Watch(markers) => (6, [markers.ranges, markers.kernels, markers.graphs]),
+            Self::Release => (7, [false; 3]),
+        };
+        let [a, b, c] = flags.map(u8::from);
+        join(u32::from_le_bytes([verb, a, b, c]), VERSION)
     }
 
     pub fn decode(message: &[u8]) -> Option<Self> {
-        let (verb, VERSION) = split(message)? else {
+        let (word, VERSION) = split(message)? else {
             return None;
         };
-        [Self::Start, Self::Stop, Self::Flush, Self::ForceFlush]
-            .into_iter()
-            .find(|&command| command as u32 == verb)
+        let [verb, flags @ ..] = word.to_le_bytes();
+        Some(match (verb, flags.map(|flag| flag != 0)) {
+            (1, _) => Self::Start,
+            (2, _) => Self::Stop,
+            (3, _) => Self::Flush,
+            (4, _) => Self::ForceFlush,
+            (5, [on, ..]) => Self::Allocations(on),
+            (6, [ranges, kernels, graphs]) => Self::Watch(Markers {
+                ranges,
+                kernels,
+                graphs,
+            }),
+            (7, _) => Self::Release,
+            _ => return None,
+        })
     }
 }
 
-/// Every reply means that the library is not tracing for this engine, and says why.
+/// What a reply is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Topic {
+    Tracing,
+    Markers,
+}
+
+/// All but `Released` mean that the library is not doing what was asked, and say why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reply {
     /// As asked, or because the process is exiting. The ring is complete.
@@ -60,10 +114,15 @@ pub enum Reply {
     },
     /// The library panicked, and hangs up for good.
     Panicked,
+    Released {
+        /// CUPTI could have been finalized, but no CUDA call gave the chance.
+        is_still_attached: bool,
+    },
 }
 
 impl Reply {
-    pub fn encode(self) -> [u8; MESSAGE_BYTES] {
+    pub fn encode(self, topic: Topic) -> [u8; MESSAGE_BYTES] {
+        let join = |kind: u32, detail| join(kind | (topic as u32) << 16, detail);
         match self {
             Self::Stopped => join(1, 0),
             Self::Incompatible { version } => join(2, version),
@@ -75,11 +134,14 @@ impl Reply {
             Self::CuptiFailed { result } => join(8, result),
             Self::RingFailed { errno } => join(9, errno),
             Self::Panicked => join(10, 0),
+            Self::Released { is_still_attached } => join(11, is_still_attached.into()),
         }
     }
 
-    pub fn decode(message: &[u8]) -> Option<Self> {
-        Some(match split(message)? {
+    pub fn decode(message: &[u8]) -> Option<(Self, Topic)> {
+        let (word, detail) = split(message)?;
+        let topic = *[Topic::Tracing, Topic::Markers].get(word as usize >> 16)?;
+        let reply = match (word as u16, detail) {
             (1, 0) => Self::Stopped,
             (2, version) => Self::Incompatible { version },
             (3, 0) => Self::Denied,
@@ -90,8 +152,12 @@ impl Reply {
             (8, result) => Self::CuptiFailed { result },
             (9, errno) => Self::RingFailed { errno },
             (10, 0) => Self::Panicked,
+            (11, flag) => Self::Released {
+                is_still_attached: flag != 0,
+            },
             _ => return None,
-        })
+        };
+        Some((reply, topic))
     }
 }
 

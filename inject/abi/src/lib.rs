@@ -5,12 +5,19 @@
 //! [`Record`]s. A job keeps its library across upgrades of the engine, so a change to any layout
 //! here either stays readable by both or raises [`VERSION`].
 
+mod codec;
 mod control;
 mod record;
 pub mod ring;
 
-pub use control::{Command, MESSAGE_BYTES, Reply, VERSION, socket_name};
-pub use record::{Record, Span, Work};
+pub use control::{Command, MESSAGE_BYTES, Markers, Reply, Topic, VERSION, socket_name};
+pub use record::{Expected, MarkerKind, PythonFrame, Record, Span, Stack, Work};
+
+/// The library's soname, by which it can be found again once it is loaded.
+pub const SONAME: &std::ffi::CStr = c"libprofd_inject.so";
+
+/// What `--attach` calls in a library that it has loaded.
+pub const ATTACH_FUNCTION: &std::ffi::CStr = c"profd_attach";
 
 /// Set by `profctl run` to the abstract name of a datagram socket that exists for as long as its
 /// session does. While it exists, `cuInit` waits for the engine's first command.

@@ -5,6 +5,7 @@
 //! is accessed as atomic words at masked indices, so whatever the other side writes there can
 //! spoil records, and nothing else.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -21,6 +22,9 @@ const RESERVED: usize = 0;
 const CONSUMED: usize = 8;
 const LOST: usize = 16;
 const COUNTER_WORDS: usize = 512;
+
+const PIECE_WORDS: usize = 1 << 15;
+const LARGEST_BACKLOG_WORDS: usize = (256 << 20) / 8;
 
 struct Mapping {
     base: *const AtomicU64,
@@ -68,15 +72,18 @@ impl Mapping {
         Ok(mapping)
     }
 
+    #[inline]
     fn words(&self) -> &[AtomicU64] {
         // SAFETY: this many words are mapped until `drop`, and the file cannot shrink.
         unsafe { std::slice::from_raw_parts(self.base, COUNTER_WORDS + self.capacity) }
     }
 
+    #[inline]
     fn counter(&self, index: usize) -> &AtomicU64 {
         &self.words()[index]
     }
 
+    #[inline]
     fn at(&self, position: u64) -> &AtomicU64 {
         &self.words()[COUNTER_WORDS + (position as usize & (self.capacity - 1))]
     }
@@ -115,6 +122,7 @@ impl Writer {
 
     /// Never waits. Returns false, having written nothing, if the ring is full.
     #[must_use]
+    #[inline]
     pub fn write(&self, record: &Record) -> bool {
         record.encode(|kind, first, second| {
             let Ok(length) = u16::try_from(first.len() + second.len()) else {
@@ -154,7 +162,13 @@ pub struct Reader {
     ring: Mapping,
     position: u64,
     lost: u64,
-    body: Vec<u64>,
+    /// Whole records that have left the ring. Copying is much faster than handling them, so this
+    /// is where a burst waits.
+    backlog: VecDeque<Vec<u64>>,
+    /// How much of the first piece of the backlog has been handed out.
+    taken_words: usize,
+    backlog_words: usize,
+    is_corrupt: bool,
 }
 
 impl Reader {
@@ -173,37 +187,73 @@ impl Reader {
             ring: Mapping::new(&file)?,
             position: 0,
             lost: 0,
-            body: Vec::new(),
+            backlog: VecDeque::new(),
+            taken_words: 0,
+            backlog_words: 0,
+            is_corrupt: false,
         };
         Ok((reader, file.into()))
     }
 
-    pub fn read(&mut self) -> Result<Option<Record<'static>>, Corrupt> {
+    /// Makes room in the ring, by moving at most one ring's worth of records to the backlog.
+    pub fn fetch(&mut self) {
+        let limit = self.position + self.ring.capacity as u64;
+        while self.position < limit && self.backlog_words < LARGEST_BACKLOG_WORDS {
+            let mut piece = Vec::new();
+            while piece.len() < PIECE_WORDS && self.fetch_record(&mut piece) {}
+            if piece.is_empty() {
+                return;
+            }
+            self.ring.counter(CONSUMED).store(self.position, Release);
+            self.backlog_words += piece.len();
+            self.backlog.push_back(piece);
+        }
+    }
+
+    fn fetch_record(&mut self, piece: &mut Vec<u64>) -> bool {
         let ring = &self.ring;
         let word = ring.at(self.position).load(Acquire);
         if word == 0 {
-            let used = ring
-                .counter(RESERVED)
-                .load(Relaxed)
-                .wrapping_sub(self.position);
-            return if used <= ring.capacity as u64 {
-                Ok(None)
-            } else {
-                Err(Corrupt)
-            };
+            let reserved = ring.counter(RESERVED).load(Relaxed);
+            self.is_corrupt |= reserved.wrapping_sub(self.position) > ring.capacity as u64;
+            return false;
         }
         let (kind, length) = (word as u8, (word >> 8) as u16);
-        if word != header(self.position, kind, length) {
-            return Err(Corrupt);
+        self.is_corrupt |= word != header(self.position, kind, length);
+        if self.is_corrupt {
+            return false;
         }
         let end = self.position + 1 + u64::from(length);
-        self.body.clear();
-        self.body
-            .extend((self.position + 1..end).map(|position| ring.at(position).load(Relaxed)));
+        piece.push(word);
+        piece.extend((self.position + 1..end).map(|position| ring.at(position).load(Relaxed)));
         (self.position..end).for_each(|position| ring.at(position).store(0, Relaxed));
         self.position = end;
-        ring.counter(CONSUMED).store(end, Release);
-        Record::decode(kind, &self.body).map(Some).ok_or(Corrupt)
+        true
+    }
+
+    /// The next record that has been fetched.
+    pub fn take(&mut self) -> Result<Option<Record<'static>>, Corrupt> {
+        let Some(piece) = self.backlog.front() else {
+            return if self.is_corrupt {
+                Err(Corrupt)
+            } else {
+                Ok(None)
+            };
+        };
+        let word = piece[self.taken_words];
+        let end = self.taken_words + 1 + usize::from((word >> 8) as u16);
+        let record = Record::decode(word as u8, &piece[self.taken_words + 1..end]);
+        self.taken_words = end % piece.len();
+        if self.taken_words == 0 {
+            self.backlog_words -= piece.len();
+            self.backlog.pop_front();
+        }
+        record.map(Some).ok_or(Corrupt)
+    }
+
+    pub fn read(&mut self) -> Result<Option<Record<'static>>, Corrupt> {
+        self.fetch();
+        self.take()
     }
 
     /// How many records the writers have counted as lost since the last call.
@@ -250,14 +300,11 @@ mod tests {
         let (mut reader, writer, _) = small_ring();
         let mut next = [0; 4];
         std::thread::scope(|scope| {
-            for correlation in 0..4 {
+            for key in 0..4 {
                 let writer = &writer;
                 scope.spawn(move || {
-                    for start_ns in 0..5000 {
-                        while !writer.write(&Record::Launch {
-                            correlation,
-                            start_ns,
-                        }) {
+                    for time_ns in 0..5000 {
+                        while !writer.write(&Record::RangeEnd { key, time_ns }) {
                             std::thread::yield_now();
                         }
                     }
@@ -265,12 +312,9 @@ mod tests {
             }
             while next != [5000; 4] {
                 match reader.read().unwrap() {
-                    Some(Record::Launch {
-                        correlation,
-                        start_ns,
-                    }) => {
-                        assert_eq!(start_ns, next[correlation as usize]);
-                        next[correlation as usize] += 1;
+                    Some(Record::RangeEnd { key, time_ns }) => {
+                        assert_eq!(time_ns, next[key as usize]);
+                        next[key as usize] += 1;
                     }
                     Some(other) => panic!("nobody wrote {other:?}"),
                     None => std::thread::yield_now(),

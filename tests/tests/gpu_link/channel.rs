@@ -50,7 +50,7 @@ fn send(socket: &OwnedFd, message: &[u8], extras: &[ControlMessage]) {
 fn reply(socket: &OwnedFd) -> Option<Reply> {
     let mut message = [0; abi::MESSAGE_BYTES];
     socket::recv(socket.as_raw_fd(), &mut message, MsgFlags::empty()).unwrap();
-    Reply::decode(&message)
+    Reply::decode(&message).map(|(reply, _)| reply)
 }
 
 fn start_bare(job: &Job, ring_bytes: usize) -> (OwnedFd, Reader) {
@@ -74,7 +74,7 @@ fn a_second_engine_is_turned_away_while_the_first_goes_on() {
     let mut first = Recording::started(&job);
     let mut second = Recording::open(job.child.id(), true);
     second.await_problem("gpu_other_engine");
-    second.link().set_tracing(false);
+    second.set_tracing(false);
     second.close();
     job.steps(1);
     first.settle(now_ns());
@@ -110,7 +110,7 @@ fn tracing_stops_when_the_engine_is_killed_and_a_later_one_can_record() {
 #[test]
 fn a_full_ring_drops_and_counts() {
     let standin = Standin::new(Cuda::V13);
-    let mut job = Job::prepared(&mut standin.job());
+    let mut job = Job::prepared(standin.job().env("STANDIN_NO_DEVICES", "1"));
     let (_socket, mut ring) = start_bare(&job, 4096);
     job.steps(100);
     job.finish();
@@ -119,7 +119,8 @@ fn a_full_ring_drops_and_counts() {
         .filter(|record| matches!(record, Record::Call { .. } | Record::Operation { .. }))
         .count();
     assert!(kept < 100);
-    assert_eq!(kept + ring.newly_lost().unwrap() as usize, 1600);
+    // The names of the two devices are lost too.
+    assert_eq!(kept + ring.newly_lost().unwrap() as usize, 1602);
 }
 
 #[test]

@@ -97,7 +97,7 @@ fn cupti_is_finalized_where_that_is_safe_and_works_again_afterwards() {
         // Finalizing needs a CUDA call soon after the window, which a starved job may not make.
         eventually("enough windows end well", || {
             let mut recording = Recording::started(&job);
-            recording.until(|event| matches!(event, LinkEvent::Records { operations, .. } if !operations.is_empty()));
+            recording.until(|event| matches!(event, LinkEvent::Records(records) if !records.operations.is_empty()));
             recording.close();
             windows += 1;
             windows >= 3 && standin.truth().count_cupti_calls("cuptiFinalize") >= finalizations
@@ -118,7 +118,8 @@ fn another_profiler_is_left_alone_and_named() {
         assert_eq!(standin.truth().cupti_calls.len(), 1);
 
         assert_eq!(job.ask("other-profiler 0"), 0);
-        recording.link().set_tracing(true);
+        recording.set_tracing(false);
+        recording.set_tracing(true);
         recording.await_start();
         job.steps(1);
         recording.settle(now_ns());
@@ -178,7 +179,7 @@ fn descriptors_that_the_job_has_taken_over_are_left_to_it() {
     let mut job = Job::prepared(&mut standin.job());
     let mut recording = Recording::started(&job);
     // Stopped, so that the stand-in is not writing its truth through a descriptor meanwhile.
-    recording.link().set_tracing(false);
+    recording.set_tracing(false);
     await_unsubscription(&standin);
     job.ask("replace-descriptors 8");
     recording.close();
@@ -196,4 +197,37 @@ fn descriptors_that_the_job_has_taken_over_are_left_to_it() {
         8
     );
     job.finish();
+}
+
+#[test]
+fn an_idle_job_is_finalized_and_one_that_is_stuck_in_a_call_is_reported() {
+    for (command, finalizations, problems) in [
+        ("steps 0", 1, &[][..]),
+        ("synchronize", 0, &["gpu_slowdown_may_remain"]),
+    ] {
+        let standin = Standin::new(Cuda::V13);
+        let mut job = Job::prepared(standin.job().env("STANDIN_LATENCY_MS", "3600000"));
+        let mut recording = Recording::started(&job);
+        job.steps(1);
+        job.tell(command);
+        let call = format!("/proc/{}/syscall", job.child.id());
+        let awaited = if finalizations == 0 {
+            nix::libc::SYS_clock_nanosleep
+        } else {
+            nix::libc::SYS_read
+        };
+        eventually("the job sleeps", || {
+            fs::read_to_string(&call)
+                .unwrap()
+                .starts_with(&format!("{awaited} "))
+        });
+        recording.set_tracing(false);
+        recording.link().release();
+        recording.until(|event| *event == LinkEvent::Released);
+        assert_eq!(
+            standin.truth().count_cupti_calls("cuptiFinalize"),
+            finalizations
+        );
+        assert_eq!(recording.problems, problems);
+    }
 }

@@ -9,7 +9,7 @@ use crate::rig::{Job, Recording, assert_is_true, eventually, now_ns};
 
 #[test]
 fn a_run_is_recorded_exactly_from_its_first_launch_to_its_exit() {
-    for cuda in Cuda::ALL {
+    for cuda in Cuda::EVERY_LAYOUT {
         let standin = Standin::new(cuda);
         let environment = gpu::environment(true).unwrap();
         let mut job = Job::spawn(
@@ -23,7 +23,7 @@ fn a_run_is_recorded_exactly_from_its_first_launch_to_its_exit() {
         job.finish();
         recording.await_closed();
         recording.assert_holds_steps(&standin, &Vec::from_iter(0..40));
-        let expected: &[&str] = if cuda == Cuda::V12 {
+        let expected: &[&str] = if matches!(cuda, Cuda::V11 | Cuda::V12) {
             &["gpu_slowdown_may_remain"]
         } else {
             &[]
@@ -40,11 +40,17 @@ fn nvidias_own_walker_agrees_with_the_standins_buffers() {
         let mut job = Job::prepared(standin.job().env("STANDIN_DUMP", dump.path()));
         let _recording = Recording::started(&job);
         job.steps(20);
+        job.ask("synchronize");
         job.finish();
         let kinds = standin.walk_with_real_cupti(dump.path());
         let count = |kind| kinds.iter().filter(|&&found| found == kind).count();
-        // Copies, memsets, driver calls, runtime calls, kernels and peer copies.
-        assert_eq!([1, 2, 4, 5, 10, 22].map(count), [60, 20, 20, 140, 60, 20]);
+        // Copies, memsets, runtime calls, devices, kernels, peer copies and waits.
+        assert_eq!(
+            [1, 2, 5, 8, 10, 22, 38].map(count),
+            [60, 20, 141, 2, 60, 20, 1]
+        );
+        // The library may ask the driver for the two devices' names.
+        assert!((20..=22).contains(&count(4)));
     }
 }
 
@@ -130,13 +136,13 @@ fn repeated_windows_hold_their_own_steps_and_no_others() {
         let mut recording = Recording::open(job.child.id(), false);
         for window in 1..=3 {
             job.steps(2);
-            recording.link().set_tracing(true);
+            recording.set_tracing(true);
             recording.await_start();
             job.steps(2);
             recording.settle(now_ns());
-            recording.link().set_tracing(false);
+            recording.set_tracing(false);
             eventually("tracing stops", || {
-                standin.truth().count_cupti_calls("cuptiActivityDisable") == 5 * window
+                standin.truth().count_cupti_calls("cuptiActivityDisable") == 7 * window
             });
         }
         recording.close();
@@ -160,7 +166,7 @@ fn a_process_that_never_listens_settles_and_closes() {
 
 #[test]
 fn a_job_without_cupti_gets_one_from_the_loaders_path_or_the_variable() {
-    for cuda in Cuda::ALL {
+    for cuda in Cuda::EVERY_LAYOUT {
         for variable in ["LD_LIBRARY_PATH", "PROFD_CUPTI"] {
             let standin = Standin::new(cuda);
             let cupti = standin.cupti_path();
@@ -263,4 +269,15 @@ cuda.standin_synchronize()
     for (operation, true_one) in recording.operations.iter().zip(&truth) {
         assert_is_true(operation, true_one);
     }
+}
+
+#[test]
+fn an_empty_buffer_that_cupti_keeps_does_not_hold_up_settling() {
+    let standin = Standin::new(Cuda::V13);
+    let mut job = Job::prepared(standin.job().env("STANDIN_IDLE_BUFFER", "1"));
+    let mut recording = Recording::started(&job);
+    job.steps(1);
+    recording.settle(now_ns());
+    recording.assert_holds_steps(&standin, &[0]);
+    assert!(recording.problems.is_empty());
 }

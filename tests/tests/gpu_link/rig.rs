@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use nix::time::ClockId;
-use profd::gpu::{self, Call, Link, LinkEvent, Operation};
+use profd::gpu::{self, Call, Link, LinkEvent, Operation, Wishes};
 use profd_tests::standin::{Standin, TrueOperation, TrueWork, Truth, demangled};
 use profd_trace::model::{Api, CopyDirection, GpuWork, MemoryKind};
 
@@ -117,9 +117,14 @@ pub struct Recording {
 impl Recording {
     pub fn open(pid: u32, tracing: bool) -> Self {
         let (sender, events) = mpsc::channel();
-        let link = Some(Link::open(pid, tracing, move |event| {
-            _ = sender.send(event)
-        }));
+        let link = Some(Link::open(
+            pid,
+            Wishes {
+                tracing,
+                ..Wishes::default()
+            },
+            move |event| _ = sender.send(event),
+        ));
         Self {
             link,
             events,
@@ -140,6 +145,13 @@ impl Recording {
         self.link.as_ref().unwrap()
     }
 
+    pub fn set_tracing(&mut self, tracing: bool) {
+        self.link.as_mut().unwrap().wish(Wishes {
+            tracing,
+            ..Wishes::default()
+        });
+    }
+
     pub fn until(&mut self, is_awaited: impl Fn(&LinkEvent) -> bool) -> LinkEvent {
         loop {
             let event = self
@@ -147,10 +159,15 @@ impl Recording {
                 .recv_timeout(PATIENCE)
                 .unwrap_or_else(|error| panic!("{error}; problems: {:?}", self.problems));
             match &event {
-                LinkEvent::Records { calls, operations } => {
-                    self.calls.extend_from_slice(calls);
-                    self.operations.extend_from_slice(operations);
+                LinkEvent::Records(records) => {
+                    self.calls.extend_from_slice(&records.calls);
+                    self.operations.extend_from_slice(&records.operations);
                 }
+                // These say how records came, not that any is missing.
+                LinkEvent::Count {
+                    counter: "gpu_records_unordered" | "gpu_records_late",
+                    ..
+                } => {}
                 LinkEvent::Count { counter, increase } => {
                     *self.counts.entry(counter).or_default() += increase
                 }
@@ -261,7 +278,7 @@ pub fn assert_is_true(operation: &Operation, true_one: &TrueOperation) {
                 source,
                 destination,
                 bytes,
-                peers: None,
+                peers: (kind == 10).then_some([1, 0]),
             }
         }
         TrueWork::Memset { bytes } => GpuWork::Memset { bytes },
@@ -281,5 +298,7 @@ pub fn assert_is_true(operation: &Operation, true_one: &TrueOperation) {
         true_one.end_ns - true_one.start_ns
     );
     assert!(operation.start_ns.abs_diff(true_one.start_ns) < CLOCK_TOLERANCE_NS);
-    assert!(operation.launch_ns.unwrap().abs_diff(true_one.launch_ns) < CLOCK_TOLERANCE_NS);
+    let launching = true_one.launch_ns - CLOCK_TOLERANCE_NS..true_one.start_ns;
+    assert!(launching.contains(&operation.launch_ns.unwrap()));
+    assert!(!operation.stack.as_ref().unwrap().is_cut);
 }

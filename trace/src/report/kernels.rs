@@ -5,11 +5,12 @@ use std::sync::Arc;
 use super::table::{Column, Table, Value, data_only, shown};
 use super::timings::Timings;
 use super::{Analysis, Scope};
-use crate::model::{Event, GpuWork};
+use crate::model::{Event, GpuWork, is_communication};
 use crate::recording::Capture;
 
 const COLUMNS: &[Column] = &[
     shown("name", "kernel"),
+    shown("class", "class"),
     shown("count", "count"),
     shown("total_ns", "total"),
     data_only("self_ns"),
@@ -38,6 +39,11 @@ impl Analysis for Kernels {
             let total_ns = timing.total_ns.0;
             vec![
                 Value::text(name),
+                Value::text(if is_communication(name) {
+                    "communication"
+                } else {
+                    "compute"
+                }),
                 Value::Count(timing.count),
                 Value::Nanos(total_ns),
                 Value::Nanos(total_ns),

@@ -5,6 +5,7 @@ mod functions;
 mod gpu_time;
 mod html;
 mod kernels;
+mod memory;
 mod output;
 mod processes;
 mod quality;
@@ -32,6 +33,7 @@ pub enum View {
     Functions,
     Kernels,
     Copies,
+    Memory,
     Quality,
 }
 
@@ -56,6 +58,7 @@ pub fn build(recording: &Recording, view: View, step: Option<u64>) -> Result<Tab
         View::Functions => scope.compute::<functions::Functions>(),
         View::Kernels => scope.compute::<kernels::Kernels>(),
         View::Copies => scope.compute::<copies::Copies>(),
+        View::Memory => scope.compute::<memory::Memory>(),
         View::Quality => scope.compute::<quality::Quality>(),
     }
 }

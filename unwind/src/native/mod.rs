@@ -1,6 +1,7 @@
 //! Walks native frames from a thread's registers and a copy of its stack.
 
 mod eh_frame;
+mod evidence;
 mod expression;
 pub(crate) mod rule;
 mod scan;
@@ -8,6 +9,7 @@ mod scan;
 use std::sync::Arc;
 
 pub use eh_frame::UnwindTable;
+pub use evidence::evidence;
 pub use rule::Rule;
 
 use crate::x86_64::{call_before, trace_epilogue};

@@ -13,7 +13,7 @@ const MOST_LOADS: usize = 3;
 /// `base + offsets[0]`, and then for each load `*value + offsets[n]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Formula {
-    base: u8,
+    pub(super) base: u8,
     loads: u8,
     offsets: [i32; MOST_LOADS + 1],
 }
@@ -70,7 +70,7 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    fn evaluate(
+    pub(super) fn evaluate(
         &self,
         registers: &Registers,
         cfa: Option<u64>,
@@ -91,9 +91,9 @@ impl Source {
 /// The rule for one instruction.
 #[derive(Clone, Debug)]
 pub struct Rule {
-    cfa: Source,
+    pub(super) cfa: Source,
     /// Callee-saved registers that are not listed keep their values.
-    registers: Box<[(u8, Source)]>,
+    pub(super) registers: Box<[(u8, Source)]>,
     pub(crate) is_signal_frame: bool,
     /// How far the function reaches before and after the instruction.
     pub(crate) extent: (u64, u64),

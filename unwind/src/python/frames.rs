@@ -44,6 +44,14 @@ pub fn walk(memory: &impl Memory, layout: &Layout, runtime: u64, thread: u64) ->
     chain
 }
 
+/// Refills `chain` from the `PyThreadState` at `state`.
+pub fn walk_state(memory: &impl Memory, layout: &Layout, state: u64, chain: &mut Chain) {
+    chain.frames.clear();
+    chain.broken = Reader { memory, layout }
+        .frames(state, &mut chain.frames)
+        .is_none();
+}
+
 struct Reader<'a, M> {
     memory: &'a M,
     layout: &'a Layout,

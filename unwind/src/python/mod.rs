@@ -7,6 +7,6 @@ mod lines;
 mod weave;
 
 pub use code::{Code, decode_string};
-pub use frames::{Chain, Frame, MOST_FRAMES, walk};
+pub use frames::{Chain, Frame, MOST_FRAMES, walk, walk_state};
 pub use layout::{DEBUG_OFFSETS_SIZE, Layout};
 pub use weave::{Woven, weave};

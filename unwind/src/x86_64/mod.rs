@@ -35,6 +35,15 @@ impl Registers {
         }
     }
 
+    /// From rbx, rbp, r12 to r15, the stack pointer and the instruction pointer.
+    pub fn from_saved(words: &[u64; 8]) -> Self {
+        let mut registers = Self::default();
+        for (register, &word) in CALLEE_SAVED.into_iter().chain([SP, IP]).zip(words) {
+            registers.set(register, Some(word));
+        }
+        registers
+    }
+
     pub fn ip(&self) -> u64 {
         self.values[usize::from(IP)]
     }

@@ -1,0 +1,224 @@
+//! A thread of another process that is stopped, does our bidding, and is then put back as it was.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use nix::errno::Errno;
+
+use super::x86_64::{self, Saved};
+use crate::process::procfs;
+
+const SEARCH_LIMIT: Duration = Duration::from_secs(5);
+/// Left open, as the kernel would reset the job's handler for one that came while blocked.
+const FAULTS: [i32; 6] = [
+    libc::SIGSEGV,
+    libc::SIGBUS,
+    libc::SIGILL,
+    libc::SIGFPE,
+    libc::SIGTRAP,
+    libc::SIGSYS,
+];
+/// glibc's own, by which one thread has all others change their user.
+const SIGSETXID: i32 = 33;
+
+pub(super) fn ptrace(
+    request: libc::c_uint,
+    tid: u32,
+    address: usize,
+    data: usize,
+) -> nix::Result<libc::c_long> {
+    // SAFETY: callers pass what the request takes, and pointers only to memory that outlives the call.
+    Errno::result(unsafe { libc::ptrace(request, tid, address, data) })
+}
+
+#[derive(PartialEq)]
+enum Stop {
+    Interrupted,
+    SystemCall,
+}
+
+/// Dropping it detaches.
+struct Tracee {
+    tid: u32,
+    is_running_our_code: Cell<bool>,
+}
+
+impl Tracee {
+    /// Passes the job's own signals on meanwhile.
+    fn wait(&self, resume: libc::c_uint) -> anyhow::Result<Stop> {
+        loop {
+            let mut status = 0;
+            // SAFETY: the status is writable.
+            let waited = unsafe { libc::waitpid(self.tid as i32, &mut status, libc::__WALL) };
+            ensure!(waited > 0 && libc::WIFSTOPPED(status), "it has exited");
+            match (libc::WSTOPSIG(status), status >> 16) {
+                (_, libc::PTRACE_EVENT_STOP) => return Ok(Stop::Interrupted),
+                (signal, _) if signal == libc::SIGTRAP | 0x80 => return Ok(Stop::SystemCall),
+                (signal, _) if FAULTS.contains(&signal) && self.is_running_our_code.get() => {
+                    bail!("starting a thread raised signal {signal}")
+                }
+                (signal, _) => {
+                    // Any stop uses up a pending interruption.
+                    if resume == libc::PTRACE_CONT {
+                        ptrace(libc::PTRACE_INTERRUPT, self.tid, 0, 0)?;
+                    }
+                    ptrace(resume, self.tid, 0, signal as usize)?;
+                }
+            }
+        }
+    }
+
+    fn interrupt(&self) -> anyhow::Result<()> {
+        ptrace(libc::PTRACE_INTERRUPT, self.tid, 0, 0)?;
+        // After our own code it is stopped already, but in another kind of stop.
+        if self.is_running_our_code.take() {
+            ptrace(libc::PTRACE_CONT, self.tid, 0, 0)?;
+        }
+        self.wait(libc::PTRACE_CONT).map(drop)
+    }
+
+    /// Runs to the end of the next system call, which stops once as it begins and once as it ends.
+    fn finish_system_call(&self) -> anyhow::Result<libc::user_regs_struct> {
+        let mut stops = 0;
+        while stops < 2 {
+            ptrace(libc::PTRACE_SYSCALL, self.tid, 0, 0)?;
+            stops += u8::from(self.wait(libc::PTRACE_SYSCALL)? == Stop::SystemCall);
+        }
+        Ok(x86_64::registers(self.tid)?)
+    }
+}
+
+impl Drop for Tracee {
+    fn drop(&mut self) {
+        // This fails only if the thread has gone.
+        let _ = ptrace(libc::PTRACE_DETACH, self.tid, 0, 0);
+    }
+}
+
+pub(super) struct Borrowed {
+    tracee: Tracee,
+    saved: Saved,
+    signal_mask: u64,
+}
+
+impl Borrowed {
+    /// Takes a thread that is asleep in a call in which it holds no lock of malloc or the loader.
+    pub fn from(pid: u32) -> anyhow::Result<Self> {
+        let start = Instant::now();
+        while start.elapsed() < SEARCH_LIMIT {
+            ensure!(procfs::live_thread(pid).is_some(), "it has exited");
+            let mut sleepers =
+                Vec::from_iter(procfs::tids(pid).filter_map(|tid| Some((rank(tid)?, tid))));
+            sleepers.sort_unstable();
+            for (_, tid) in sleepers {
+                if let Some(thread) = Self::try_take(tid)? {
+                    return Ok(thread);
+                }
+            }
+            std::thread::sleep(Duration::from_micros(300));
+        }
+        bail!(
+            "for {SEARCH_LIMIT:?} none of its threads slept in a system call in which it is safe to borrow one"
+        )
+    }
+
+    fn try_take(tid: u32) -> anyhow::Result<Option<Self>> {
+        match ptrace(
+            libc::PTRACE_SEIZE,
+            tid,
+            0,
+            libc::PTRACE_O_TRACESYSGOOD as usize,
+        ) {
+            Err(_) if procfs::Status::of(tid).is_none_or(|status| status.is_zombie) => {
+                return Ok(None);
+            }
+            seized => seized
+                .context("it cannot be traced; that takes CAP_SYS_PTRACE, and no debugger on it")?,
+        };
+        let tracee = Tracee {
+            tid,
+            is_running_our_code: Cell::new(false),
+        };
+        if tracee.interrupt().is_err() {
+            return Ok(None);
+        }
+        let Some(saved) = Saved::if_asleep(tid)? else {
+            return Ok(None);
+        };
+        let mut signal_mask = 0u64;
+        ptrace(
+            libc::PTRACE_GETSIGMASK,
+            tid,
+            8,
+            (&raw mut signal_mask).addr(),
+        )?;
+        let thread = Self {
+            tracee,
+            saved,
+            signal_mask,
+        };
+        // The new thread inherits this, and so takes none of the job's signals either.
+        let open = FAULTS.into_iter().chain([SIGSETXID]);
+        thread
+            .block(signal_mask | open.fold(u64::MAX, |mask, signal| mask & !(1 << (signal - 1))))?;
+        Ok(Some(thread))
+    }
+
+    pub fn tid(&self) -> u32 {
+        self.tracee.tid
+    }
+
+    fn block(&self, signals: u64) -> nix::Result<()> {
+        ptrace(
+            libc::PTRACE_SETSIGMASK,
+            self.tid(),
+            8,
+            (&raw const signals).addr(),
+        )
+        .map(drop)
+    }
+
+    pub fn system_call(&mut self, number: libc::c_long, arguments: &[u64]) -> anyhow::Result<u64> {
+        self.tracee.is_running_our_code.set(true);
+        self.saved
+            .prepare_system_call(self.tid(), number, arguments)?;
+        loop {
+            let registers = self.tracee.finish_system_call()?;
+            if let Some(result) = self.saved.result_of(number, &registers) {
+                return Ok(result?);
+            }
+        }
+    }
+
+    /// Runs [`x86_64::code`], which is at `code`. Returns the result of `pthread_create`.
+    pub fn run(&mut self, code: u64, block: u64, stack_end: u64) -> anyhow::Result<i32> {
+        self.tracee.is_running_our_code.set(true);
+        self.saved
+            .prepare_code(self.tid(), code, block, stack_end)?;
+        loop {
+            if let Some(result) = x86_64::code_result(code, &self.tracee.finish_system_call()?) {
+                return Ok(result);
+            }
+        }
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        // Only from the kind of stop in which we found it does the kernel restart its system call.
+        if !self.tracee.is_running_our_code.get() || self.tracee.interrupt().is_ok() {
+            // These fail only if the thread has gone.
+            let _ = (self.saved.restore(self.tid()), self.block(self.signal_mask));
+        }
+    }
+}
+
+/// None unless the thread sleeps in a call that will do. Lower is better.
+fn rank(tid: u32) -> Option<u8> {
+    let line = std::fs::read_to_string(procfs::directory(tid).join("syscall")).ok()?;
+    let mut fields = line.split_whitespace();
+    let number = fields.next()?.parse().ok()?;
+    let second_argument = u64::from_str_radix(fields.nth(1)?.strip_prefix("0x")?, 16).ok()?;
+    x86_64::rank_of_sleep(number, second_argument)
+}

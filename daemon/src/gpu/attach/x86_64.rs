@@ -1,0 +1,303 @@
+//! All that an attach knows of the processor: registers, system calls, and the code that it plants.
+
+use std::mem::offset_of;
+
+use bytemuck::{Pod, Zeroable};
+use libc::user_regs_struct;
+use nix::errno::Errno;
+
+use super::thread::ptrace;
+
+pub const AUDIT_ARCH: u32 = 0xc000_003e;
+/// Every call that the borrowed thread, the loader and the library's own thread may make.
+#[rustfmt::skip]
+pub const SYSTEM_CALLS: &[libc::c_long] = {
+    use libc::*;
+    &[
+        SYS_mmap, SYS_munmap, SYS_mprotect, SYS_madvise, SYS_mremap, SYS_brk, SYS_memfd_create,
+        SYS_read, SYS_pread64, SYS_write, SYS_openat, SYS_close, SYS_fcntl, SYS_fstat, SYS_newfstatat,
+        SYS_statx, SYS_readlink, SYS_clone, SYS_clone3, SYS_exit, SYS_futex, SYS_set_robust_list,
+        SYS_rseq, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_prctl, SYS_getpid, SYS_gettid,
+        SYS_geteuid, SYS_getrandom, SYS_prlimit64, SYS_sched_getaffinity, SYS_clock_nanosleep,
+        SYS_restart_syscall, SYS_socket, SYS_setsockopt, SYS_bind, SYS_listen, SYS_accept4,
+        SYS_poll, SYS_recvmsg, SYS_sendto, SYS_shutdown,
+    ]
+};
+
+const SYSCALL_BYTES: u64 = 2;
+const DIRECTION_FLAG: u64 = 1 << 10;
+const NT_X86_XSTATE: usize = 0x202;
+/// What the kernel puts in `rax` for a call that it will restart, or that it will unless a signal
+/// handler runs first.
+const RESTARTS: [i64; 4] = [-512, -513, RESTART_WITHOUT_HANDLER, -516];
+const RESTART_WITHOUT_HANDLER: i64 = -514;
+
+/// None unless a thread may be borrowed in this call. Lower is better.
+pub fn rank_of_sleep(number: libc::c_long, second_argument: u64) -> Option<u8> {
+    match number {
+        libc::SYS_poll
+        | libc::SYS_ppoll
+        | libc::SYS_select
+        | libc::SYS_pselect6
+        | libc::SYS_nanosleep
+        | libc::SYS_clock_nanosleep
+        | libc::SYS_pause => Some(0),
+        libc::SYS_read | libc::SYS_readv | libc::SYS_wait4 | libc::SYS_waitid => Some(1),
+        // Conditions, semaphores and joins wait like this. The locks of malloc and the loader do not.
+        libc::SYS_futex => (second_argument & 0x7f == libc::FUTEX_WAIT_BITSET as u64).then_some(2),
+        libc::SYS_restart_syscall => Some(3),
+        // A timeout of these starts again.
+        libc::SYS_accept
+        | libc::SYS_accept4
+        | libc::SYS_recvfrom
+        | libc::SYS_recvmsg
+        | libc::SYS_epoll_wait
+        | libc::SYS_epoll_pwait
+        | libc::SYS_rt_sigtimedwait => Some(4),
+        _ => None,
+    }
+}
+
+pub fn registers(tid: u32) -> nix::Result<user_regs_struct> {
+    // SAFETY: all zeroes is a valid value.
+    let mut registers: user_regs_struct = unsafe { std::mem::zeroed() };
+    ptrace(libc::PTRACE_GETREGS, tid, 0, (&raw mut registers).addr()).map(|_| registers)
+}
+
+fn set_registers(tid: u32, registers: user_regs_struct) -> nix::Result<()> {
+    ptrace(libc::PTRACE_SETREGS, tid, 0, (&raw const registers).addr()).map(drop)
+}
+
+pub struct Saved {
+    registers: user_regs_struct,
+    /// Vector registers and the like.
+    extended: Vec<u8>,
+}
+
+impl Saved {
+    /// None if the stopped thread was not woken from a call that will do.
+    pub fn if_asleep(tid: u32) -> nix::Result<Option<Self>> {
+        let mut registers = registers(tid)?;
+        if rank_of_sleep(registers.orig_rax as i64, registers.rsi).is_none() {
+            return Ok(None);
+        }
+        // A few calls fail with EINTR after a mere stop, which the job must not see.
+        if registers.rax as i64 == -i64::from(libc::EINTR)
+            && rank_of_sleep(registers.orig_rax as i64, registers.rsi) == Some(4)
+        {
+            registers.rax = RESTART_WITHOUT_HANDLER as u64;
+            set_registers(tid, registers)?;
+        }
+        if !RESTARTS.contains(&(registers.rax as i64)) {
+            return Ok(None);
+        }
+        let mut extended = vec![0; 32 << 10];
+        let mut span = libc::iovec {
+            iov_base: extended.as_mut_ptr().cast(),
+            iov_len: extended.len(),
+        };
+        ptrace(
+            libc::PTRACE_GETREGSET,
+            tid,
+            NT_X86_XSTATE,
+            (&raw mut span).addr(),
+        )?;
+        extended.truncate(span.iov_len);
+        Ok(Some(Self {
+            registers,
+            extended,
+        }))
+    }
+
+    pub fn restore(&self, tid: u32) -> nix::Result<()> {
+        set_registers(tid, self.registers)?;
+        let span = libc::iovec {
+            iov_base: self.extended.as_ptr().cast_mut().cast(),
+            iov_len: self.extended.len(),
+        };
+        ptrace(
+            libc::PTRACE_SETREGSET,
+            tid,
+            NT_X86_XSTATE,
+            (&raw const span).addr(),
+        )
+        .map(drop)
+    }
+
+    /// Points the thread at the instruction with which it made its own call.
+    pub fn prepare_system_call(
+        &self,
+        tid: u32,
+        number: libc::c_long,
+        arguments: &[u64],
+    ) -> nix::Result<()> {
+        let [rdi, rsi, rdx, r10, r8, r9] =
+            std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
+        let (rip, rax) = (self.registers.rip - SYSCALL_BYTES, number as u64);
+        set_registers(
+            tid,
+            user_regs_struct {
+                rip,
+                rax,
+                orig_rax: u64::MAX,
+                rdi,
+                rsi,
+                rdx,
+                r10,
+                r8,
+                r9,
+                ..self.registers
+            },
+        )
+    }
+
+    /// None unless the call that has just returned is that one.
+    pub fn result_of(
+        &self,
+        number: libc::c_long,
+        now: &user_regs_struct,
+    ) -> Option<nix::Result<u64>> {
+        let is_ours = now.rip == self.registers.rip && now.orig_rax == number as u64;
+        (is_ours && !RESTARTS.contains(&(now.rax as i64))).then(|| match now.rax as i64 {
+            errno @ -4095..0 => Err(Errno::from_raw(-errno as i32)),
+            _ => Ok(now.rax),
+        })
+    }
+
+    pub fn prepare_code(&self, tid: u32, code: u64, block: u64, stack_end: u64) -> nix::Result<()> {
+        let eflags = self.registers.eflags & !DIRECTION_FLAG;
+        set_registers(
+            tid,
+            user_regs_struct {
+                rip: code,
+                rbx: block,
+                rsp: stack_end,
+                rax: 0,
+                orig_rax: u64::MAX,
+                eflags,
+                ..self.registers
+            },
+        )
+    }
+}
+
+/// None unless the call that has just returned is the one with which the borrowed thread's part of [`code`] ends.
+pub fn code_result(start: u64, now: &user_regs_struct) -> Option<i32> {
+    let is_ours = now.rip.wrapping_sub(start) < code().len() as u64;
+    is_ours.then_some(now.rdi as i32)
+}
+
+pub const LOADING: u64 = 0;
+pub const LOADED: u64 = 1;
+const FAILED: u64 = 2;
+
+/// What the planted code works from.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Block {
+    /// `__errno_location`, `pthread_create`, `pthread_self`, `pthread_detach`, `dlopen`, `dlsym`,
+    /// `dlerror` and `close`.
+    pub functions: [u64; 8],
+    pub thread: u64,
+    pub file: u64,
+    pub state: u64,
+    pub soname: [u8; 32],
+    pub entry: [u8; 32],
+    pub path: [u8; 64],
+    pub error: [u8; 512],
+}
+
+// It is never run here, only copied. `rbx` points to the block throughout.
+std::arch::global_asm!(
+    ".pushsection .rodata",
+    ".globl profd_planted_start, profd_planted_end",
+    ".hidden profd_planted_start, profd_planted_end",
+    "profd_planted_start:",
+    // The borrowed thread: starts the new one, keeps its errno, and ends in a call that we catch.
+    "call [rbx]",
+    "mov r12, rax",
+    "mov r13d, [rax]",
+    "lea rdi, [rbx + {thread}]",
+    "xor esi, esi",
+    "lea rdx, [rip + 2f]",
+    "mov rcx, rbx",
+    "call [rbx + 8]",
+    "mov [r12], r13d",
+    "mov edi, eax",
+    "mov eax, {getpid}",
+    "syscall",
+    "ud2",
+    // The new thread: detaches itself, and loads the library unless it is there.
+    "2: endbr64",
+    "push rbx",
+    "push r12",
+    "push r13",
+    "mov rbx, rdi",
+    "call [rbx + 16]",
+    "mov rdi, rax",
+    "call [rbx + 24]",
+    "lea rdi, [rbx + {soname}]",
+    "mov esi, {if_loaded}",
+    "call [rbx + 32]",
+    "test rax, rax",
+    "jnz 3f",
+    "lea rdi, [rbx + {path}]",
+    "mov esi, {now}",
+    "call [rbx + 32]",
+    "3: mov r12, rax",
+    "mov edi, [rbx + {file}]",
+    "call [rbx + 56]",
+    "test r12, r12",
+    "jz 4f",
+    "mov rdi, r12",
+    "lea rsi, [rbx + {entry}]",
+    "call [rbx + 40]",
+    "test rax, rax",
+    "jz 4f",
+    "call rax",
+    "mov r13d, {loaded}",
+    "jmp 6f",
+    // It failed: copies the loader's message, which goes with the thread.
+    "4: call [rbx + 48]",
+    "mov r13d, {failed}",
+    "xor ecx, ecx",
+    "test rax, rax",
+    "jz 6f",
+    "5: mov dl, [rax + rcx]",
+    "mov [rbx + {error} + rcx], dl",
+    "inc ecx",
+    "cmp ecx, 511",
+    "je 6f",
+    "test dl, dl",
+    "jnz 5b",
+    "6: mov [rbx + {state}], r13",
+    "pop r13",
+    "pop r12",
+    "pop rbx",
+    "xor eax, eax",
+    "ret",
+    "profd_planted_end:",
+    ".popsection",
+    thread = const offset_of!(Block, thread),
+    file = const offset_of!(Block, file),
+    state = const offset_of!(Block, state),
+    soname = const offset_of!(Block, soname),
+    entry = const offset_of!(Block, entry),
+    path = const offset_of!(Block, path),
+    error = const offset_of!(Block, error),
+    getpid = const libc::SYS_getpid,
+    now = const libc::RTLD_NOW,
+    if_loaded = const libc::RTLD_NOW | libc::RTLD_NOLOAD,
+    loaded = const LOADED,
+    failed = const FAILED,
+);
+
+pub fn code() -> &'static [u8] {
+    unsafe extern "C" {
+        static profd_planted_start: u8;
+        static profd_planted_end: u8;
+    }
+    let (start, end) = (&raw const profd_planted_start, &raw const profd_planted_end);
+    // SAFETY: the two labels are the ends of one run of constant bytes.
+    unsafe { std::slice::from_raw_parts(start, end.addr() - start.addr()) }
+}

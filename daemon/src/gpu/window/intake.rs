@@ -1,0 +1,247 @@
+//! What a window does with each kind of record.
+
+use profd_inject_abi::{Record, Span};
+use profd_trace::model::{Api, GraphNode};
+
+use super::Window;
+use crate::gpu::event::{Allocation, Call, LinkEvent, Operation, Range, Sink, Wait};
+use crate::gpu::join::Dependent;
+use crate::gpu::problem::Problem;
+use crate::gpu::work::{describe, memory_kind, sync_kind};
+
+const MOST_OPEN_RANGES: usize = 100_000;
+
+impl Window {
+    pub(super) fn take_in(
+        &mut self,
+        record: Record,
+        now_ns: u64,
+        sink: &mut Sink,
+    ) -> Result<(), Problem> {
+        match record {
+            Record::Marker { .. } => return Err(Problem::Corrupt),
+            Record::Started { .. } if self.has_started => return Err(Problem::Corrupt),
+            Record::Started {
+                time_ns,
+                from_first_call,
+                can_finalize,
+            } => {
+                self.has_started = true;
+                self.join.began_late = !from_first_call;
+                if !can_finalize {
+                    sink(Problem::SlowdownMayRemain.event(self.pid));
+                }
+                sink(LinkEvent::Started {
+                    time_ns: self.clock.monotonic(time_ns),
+                });
+            }
+            Record::Unavailable { kind, result } => {
+                sink(Problem::Unavailable { kind, result }.event(self.pid))
+            }
+            Record::Watermark { time_ns } => {
+                self.watermark_ns = self
+                    .watermark_ns
+                    .max(self.clock.monotonic(time_ns).min(now_ns));
+            }
+            Record::Name { id, text } => self
+                .counts
+                .add("gpu_names_lost", (!self.names.define(id, &text)).into()),
+            Record::Stack(stack) => {
+                self.stacks
+                    .define(&stack, self.clock.monotonic(stack.time_ns), &self.names)
+            }
+            Record::Device { index, name } => sink(LinkEvent::Device {
+                index,
+                name: self.names.get(name),
+            }),
+            Record::RangeStart { .. } if self.open_ranges.len() >= MOST_OPEN_RANGES => {
+                self.counts.add("ranges_lost", 1)
+            }
+            Record::RangeStart {
+                key,
+                time_ns,
+                tid,
+                domain,
+                name,
+            } => {
+                let start_ns = self.clock.monotonic(time_ns);
+                let (domain, name) = (self.names.get(domain), self.names.get(name));
+                self.open_ranges.insert(
+                    key,
+                    Range {
+                        tid,
+                        start_ns,
+                        end_ns: start_ns,
+                        domain,
+                        name,
+                    },
+                );
+            }
+            Record::RangeEnd { key, time_ns } => {
+                // If it is unknown, it began before the window.
+                if let Some(range) = self.open_ranges.remove(&key) {
+                    let end_ns = self.clock.monotonic(time_ns).max(range.start_ns);
+                    self.join.ready.ranges.push(Range { end_ns, ..range });
+                }
+            }
+            Record::Launch { correlation: 0, .. } => {}
+            Record::Launch {
+                correlation,
+                start_ns,
+                stack,
+                expected,
+            } => {
+                let (correlation, stack) =
+                    (self.correlations.widen(correlation), self.stacks.get(stack));
+                self.join
+                    .launch(correlation, self.clock.monotonic(start_ns), stack, expected);
+            }
+            Record::Withdrawal { correlation } => {
+                _ = self.join.withdraw(self.correlations.widen(correlation))
+            }
+            activity => _ = self.take_activity(activity, now_ns),
+        }
+        Ok(())
+    }
+
+    fn take_activity(&mut self, record: Record, now_ns: u64) -> Option<()> {
+        match record {
+            Record::Call {
+                correlation,
+                span,
+                tid,
+                is_driver,
+                name,
+            } => {
+                let correlation = self.correlations.widen(correlation);
+                let Span { start_ns, end_ns } = self.timed(span)?;
+                let place_ns = match correlation {
+                    0 => start_ns,
+                    _ => self.join.call(correlation, start_ns, tid),
+                };
+                let api = if is_driver { Api::Driver } else { Api::Runtime };
+                self.join.ready.calls.push(Call {
+                    tid,
+                    start_ns,
+                    end_ns,
+                    api,
+                    name: self.names.get(name),
+                    correlation,
+                    place_ns,
+                });
+            }
+            Record::Operation {
+                correlation,
+                span,
+                device,
+                context,
+                stream,
+                graph,
+                graph_node: node,
+                work,
+            } => {
+                let correlation = self.correlations.widen(correlation);
+                let Some(Span { start_ns, end_ns }) = self.timed(span) else {
+                    self.join.answer(correlation, now_ns);
+                    return None;
+                };
+                let operation = Operation {
+                    device,
+                    context,
+                    stream,
+                    start_ns,
+                    end_ns,
+                    correlation,
+                    work: describe(work, &self.names),
+                    launch_ns: None,
+                    graph: (graph != 0).then_some(GraphNode { graph, node }),
+                    stack: None,
+                };
+                self.join.add(
+                    correlation,
+                    Dependent::Operation(operation),
+                    start_ns,
+                    now_ns,
+                );
+            }
+            Record::Synchronization {
+                correlation,
+                span,
+                kind,
+                context,
+                stream,
+                event,
+            } => {
+                let correlation = self.correlations.widen(correlation);
+                let Span { start_ns, end_ns } = self.timed(span)?;
+                let [stream, cuda_event] = [stream, event].map(|id| (id != u32::MAX).then_some(id));
+                let wait = Wait {
+                    tid: 0,
+                    start_ns,
+                    end_ns,
+                    kind: sync_kind(kind),
+                    context,
+                    stream,
+                    cuda_event,
+                    correlation,
+                };
+                self.join
+                    .add(correlation, Dependent::Wait(wait), start_ns, now_ns);
+            }
+            Record::Allocation {
+                correlation,
+                time_ns,
+                is_release,
+                device,
+                memory,
+                address,
+                bytes,
+            } => {
+                let correlation = self.correlations.widen(correlation);
+                let time_ns = self
+                    .timed(Span {
+                        start_ns: time_ns,
+                        end_ns: time_ns,
+                    })?
+                    .start_ns;
+                let allocation = Allocation {
+                    time_ns,
+                    is_release,
+                    device,
+                    memory: memory_kind(memory),
+                    address,
+                    bytes,
+                    stack: None,
+                };
+                self.join.add(
+                    correlation,
+                    Dependent::Allocation(allocation),
+                    time_ns,
+                    now_ns,
+                );
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    /// Moves a span to the monotonic clock with its length unchanged, or counts why it has none.
+    fn timed(&mut self, span: Span) -> Option<Span> {
+        if span.start_ns == 0 && span.end_ns == 0 {
+            self.counts.add("gpu_records_untimed", 1);
+            return None;
+        }
+        let start_ns = self.clock.monotonic(span.start_ns);
+        let end_ns = (span.end_ns.checked_sub(span.start_ns))
+            .and_then(|duration_ns| start_ns.checked_add(duration_ns))
+            // A time before the machine booted has wrapped around.
+            .filter(|&end_ns| i64::try_from(end_ns).is_ok());
+        if end_ns.is_none() {
+            self.counts.add("gpu_records_mistimed", 1);
+        }
+        Some(Span {
+            start_ns,
+            end_ns: end_ns?,
+        })
+    }
+}

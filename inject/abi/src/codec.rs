@@ -1,0 +1,331 @@
+//! Records as words.
+
+use crate::{Expected, MarkerKind, PythonFrame, Record, Span, Stack, Work};
+
+const STARTED: u8 = 1;
+const WATERMARK: u8 = 2;
+const NAME: u8 = 3;
+const LAUNCH: u8 = 4;
+const CALL: u8 = 5;
+const KERNEL: u8 = 6;
+const COPY: u8 = 7;
+const MEMSET: u8 = 8;
+const STACK: u8 = 9;
+const WITHDRAWAL: u8 = 10;
+const SYNCHRONIZATION: u8 = 11;
+const ALLOCATION: u8 = 12;
+const DEVICE: u8 = 13;
+const RANGE_START: u8 = 14;
+const RANGE_END: u8 = 15;
+const MARKER: u8 = 16;
+const UNAVAILABLE: u8 = 17;
+
+impl Record<'_> {
+    /// Calls `write` with the record's kind and two runs of words that together are its body.
+    #[inline]
+    pub(crate) fn encode<R>(&self, write: impl FnOnce(u8, &[u64], &[u64]) -> R) -> R {
+        match *self {
+            Self::Started {
+                time_ns,
+                from_first_call,
+                can_finalize,
+            } => {
+                let flags = pair(from_first_call.into(), can_finalize.into());
+                write(STARTED, &[time_ns, flags], &[])
+            }
+            Self::Watermark { time_ns } => write(WATERMARK, &[time_ns], &[]),
+            Self::Name { id, ref text } => {
+                let word = |chunk: &[u8]| {
+                    chunk
+                        .iter()
+                        .rfold(0, |word, &byte| word << 8 | u64::from(byte))
+                };
+                let words: Vec<u64> = text.chunks(8).map(word).collect();
+                write(NAME, &[id, text.len() as u64], &words)
+            }
+            Self::Stack(ref stack) => {
+                let flags = pair(stack.native_is_cut.into(), stack.python_is_cut.into());
+                let python = stack.python.iter().flat_map(|frame| {
+                    [frame.anchor, frame.function, frame.file, frame.line.into()]
+                });
+                let frames = stack.native.iter().flatten().copied().chain(python);
+                let head = [
+                    stack.id,
+                    stack.time_ns,
+                    stack.call,
+                    flags,
+                    stack.native.len() as u64,
+                ];
+                write(STACK, &head, &Vec::from_iter(frames))
+            }
+            Self::Launch {
+                correlation,
+                start_ns,
+                stack,
+                expected,
+            } => write(
+                LAUNCH,
+                &[pair(correlation, expected as u32), start_ns, stack],
+                &[],
+            ),
+            Self::Withdrawal { correlation } => write(WITHDRAWAL, &[correlation.into()], &[]),
+            Self::Synchronization {
+                correlation,
+                span,
+                kind,
+                context,
+                stream,
+                event,
+            } => {
+                let ids = [pair(correlation, kind), context.into(), pair(stream, event)];
+                write(SYNCHRONIZATION, &[span.start_ns, span.end_ns], &ids)
+            }
+            Self::Allocation {
+                correlation,
+                time_ns,
+                is_release,
+                device,
+                memory,
+                address,
+                bytes,
+            } => {
+                let ids = [
+                    pair(correlation, device),
+                    pair(is_release.into(), memory.into()),
+                ];
+                write(ALLOCATION, &[time_ns, address, bytes], &ids)
+            }
+            Self::Unavailable { kind, result } => write(UNAVAILABLE, &[pair(kind, result)], &[]),
+            Self::Device { index, name } => write(DEVICE, &[index.into(), name], &[]),
+            Self::RangeStart {
+                key,
+                time_ns,
+                tid,
+                domain,
+                name,
+            } => write(RANGE_START, &[key, time_ns, tid.into(), domain, name], &[]),
+            Self::RangeEnd { key, time_ns } => write(RANGE_END, &[key, time_ns], &[]),
+            Self::Marker {
+                kind,
+                time_ns,
+                domain,
+                name,
+            } => write(MARKER, &[kind as u64, time_ns, domain, name], &[]),
+            Self::Call {
+                correlation,
+                span,
+                tid,
+                is_driver,
+                name,
+            } => {
+                let ids = pair(correlation, tid);
+                write(
+                    CALL,
+                    &[span.start_ns, span.end_ns, ids, is_driver.into(), name],
+                    &[],
+                )
+            }
+            Self::Operation {
+                correlation,
+                span,
+                device,
+                context,
+                stream,
+                graph,
+                graph_node,
+                work,
+            } => {
+                let common = [
+                    span.start_ns,
+                    span.end_ns,
+                    pair(correlation, device),
+                    pair(context, stream),
+                    graph.into(),
+                    graph_node,
+                ];
+                match work {
+                    Work::Kernel {
+                        name,
+                        grid,
+                        block,
+                        registers_per_thread,
+                        shared_memory_bytes,
+                    } => {
+                        let [x, y, z] = [0, 1, 2].map(|axis| pair(grid[axis], block[axis]));
+                        let resources = pair(registers_per_thread, shared_memory_bytes);
+                        write(KERNEL, &common, &[name, x, y, z, resources])
+                    }
+                    Work::Copy {
+                        kind,
+                        source,
+                        destination,
+                        bytes,
+                        peers,
+                    } => {
+                        let kinds =
+                            u32::from_le_bytes([kind, source, destination, peers.is_some().into()]);
+                        let [from, to] = peers.unwrap_or_default();
+                        write(COPY, &common, &[bytes, kinds.into(), pair(from, to)])
+                    }
+                    Work::Memset { bytes } => write(MEMSET, &common, &[bytes]),
+                }
+            }
+        }
+    }
+
+    pub(crate) fn decode(kind: u8, words: &[u64]) -> Option<Record<'static>> {
+        Some(match (kind, words) {
+            (STARTED, &[time_ns, flags]) => Record::Started {
+                time_ns,
+                from_first_call: low(flags) != 0,
+                can_finalize: high(flags) != 0,
+            },
+            (WATERMARK, &[time_ns]) => Record::Watermark { time_ns },
+            (NAME, &[id, length, ref text @ ..]) if length.div_ceil(8) == text.len() as u64 => {
+                let bytes = text.iter().flat_map(|word| word.to_le_bytes());
+                Record::Name {
+                    id,
+                    text: bytes.take(length as usize).collect(),
+                }
+            }
+            (STACK, &[id, time_ns, call, flags, native_count, ref frames @ ..]) => {
+                let (native, python) =
+                    frames.split_at_checked((native_count as usize).checked_mul(2)?)?;
+                let frame = |&[anchor, function, file, line]: &[u64; 4]| PythonFrame {
+                    anchor,
+                    function,
+                    file,
+                    line: low(line),
+                };
+                Record::Stack(Stack {
+                    id,
+                    time_ns,
+                    call,
+                    native: native.as_chunks().0.into(),
+                    native_is_cut: low(flags) != 0,
+                    python: python.as_chunks().0.iter().map(frame).collect(),
+                    python_is_cut: high(flags) != 0,
+                })
+            }
+            (LAUNCH, &[ids, start_ns, stack]) => Record::Launch {
+                correlation: low(ids),
+                start_ns,
+                stack,
+                expected: *[Expected::Nothing, Expected::Operation, Expected::Graph]
+                    .get(high(ids) as usize)?,
+            },
+            (WITHDRAWAL, &[ids]) => Record::Withdrawal {
+                correlation: low(ids),
+            },
+            (SYNCHRONIZATION, &[start_ns, end_ns, ids, context, awaited]) => {
+                Record::Synchronization {
+                    correlation: low(ids),
+                    span: Span { start_ns, end_ns },
+                    kind: high(ids),
+                    context: low(context),
+                    stream: low(awaited),
+                    event: high(awaited),
+                }
+            }
+            (ALLOCATION, &[time_ns, address, bytes, ids, kinds]) => Record::Allocation {
+                correlation: low(ids),
+                time_ns,
+                is_release: low(kinds) != 0,
+                device: high(ids),
+                memory: high(kinds) as u8,
+                address,
+                bytes,
+            },
+            (UNAVAILABLE, &[word]) => Record::Unavailable {
+                kind: low(word),
+                result: high(word),
+            },
+            (DEVICE, &[index, name]) => Record::Device {
+                index: low(index),
+                name,
+            },
+            (RANGE_START, &[key, time_ns, tid, domain, name]) => Record::RangeStart {
+                key,
+                time_ns,
+                tid: low(tid),
+                domain,
+                name,
+            },
+            (RANGE_END, &[key, time_ns]) => Record::RangeEnd { key, time_ns },
+            (MARKER, &[kind, time_ns, domain, name]) => Record::Marker {
+                kind: *[MarkerKind::Range, MarkerKind::Kernel, MarkerKind::Graph]
+                    .get(kind as usize)?,
+                time_ns,
+                domain,
+                name,
+            },
+            (CALL, &[start_ns, end_ns, ids, is_driver, name]) => Record::Call {
+                correlation: low(ids),
+                span: Span { start_ns, end_ns },
+                tid: high(ids),
+                is_driver: is_driver != 0,
+                name,
+            },
+            (
+                _,
+                &[
+                    start_ns,
+                    end_ns,
+                    ids,
+                    queue,
+                    graph,
+                    graph_node,
+                    ref work @ ..,
+                ],
+            ) => Record::Operation {
+                correlation: low(ids),
+                span: Span { start_ns, end_ns },
+                device: high(ids),
+                context: low(queue),
+                stream: high(queue),
+                graph: low(graph),
+                graph_node,
+                work: Work::decode(kind, work)?,
+            },
+            _ => return None,
+        })
+    }
+}
+
+impl Work {
+    fn decode(kind: u8, words: &[u64]) -> Option<Self> {
+        Some(match (kind, words) {
+            (KERNEL, &[name, x, y, z, resources]) => Self::Kernel {
+                name,
+                grid: [x, y, z].map(low),
+                block: [x, y, z].map(high),
+                registers_per_thread: low(resources),
+                shared_memory_bytes: high(resources),
+            },
+            (COPY, &[bytes, kinds, peers]) => {
+                let [kind, source, destination, has_peers] = low(kinds).to_le_bytes();
+                Self::Copy {
+                    kind,
+                    source,
+                    destination,
+                    bytes,
+                    peers: (has_peers != 0).then_some([low(peers), high(peers)]),
+                }
+            }
+            (MEMSET, &[bytes]) => Self::Memset { bytes },
+            _ => return None,
+        })
+    }
+}
+
+fn pair(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+fn low(word: u64) -> u32 {
+    word as u32
+}
+
+fn high(word: u64) -> u32 {
+    (word >> 32) as u32
+}

@@ -1,0 +1,190 @@
+//! CUPTI's activity records during one window: turning them on, flushing them, turning them off.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::Duration;
+
+use profd_inject_abi::{Record, Reply};
+
+use crate::activity::{self, CALL_KINDS, FREQUENT_CALLS, WORK_KINDS};
+use crate::buffers::{self, Mark};
+use crate::cupti::Cupti;
+use crate::window::{Window, device_bit};
+use crate::{callbacks, driver, host};
+
+/// How long CUPTI's own thread gets to hand back the buffers of a forced flush.
+const RETURN_LIMIT: Duration = Duration::from_millis(200);
+const MAX_CHECKPOINTS: usize = 1024;
+
+pub struct Collection {
+    cupti: &'static Cupti,
+    window: Arc<Window>,
+    enabled_kinds: Vec<u32>,
+    /// Every call begun before this had returned by the last flush.
+    returned_before_ns: u64,
+    /// Times that become the watermark when the buffers lent by then are back.
+    checkpoints: VecDeque<(u64, Mark)>,
+}
+
+impl Collection {
+    pub fn new(cupti: &'static Cupti, window: Arc<Window>) -> Self {
+        Self {
+            cupti,
+            window,
+            enabled_kinds: Vec::new(),
+            returned_before_ns: host::wall_clock_ns(),
+            checkpoints: VecDeque::new(),
+        }
+    }
+
+    pub fn enable(&mut self, is_inside_init: bool, with_allocations: bool) -> Result<(), Reply> {
+        let (cupti, window) = (self.cupti, self.window.clone());
+        window.skew_ns.store(measure_skew(cupti), Relaxed);
+        window.stacks.prepare();
+        cupti.use_kernel_thread_ids()?;
+        cupti.register(buffers::requested, buffers::completed)?;
+        // Calls come first, so that traced work has a traced launch.
+        CALL_KINDS
+            .into_iter()
+            .try_for_each(|kind| self.enable_kind(kind))?;
+        window.has_calls.store(true, Release);
+        WORK_KINDS
+            .into_iter()
+            .try_for_each(|kind| self.enable_kind(kind))?;
+        window.has_work.store(true, Release);
+        self.optional(activity::SYNCHRONIZATION);
+        // Devices are reported as the driver starts. After that they must be asked for.
+        if !is_inside_init && cupti.enable_and_dump(activity::DEVICE) {
+            self.enabled_kinds.push(activity::DEVICE);
+        } else if is_inside_init {
+            // The driver is asked for the names that do not come this way.
+            let _ = self.enable_kind(activity::DEVICE);
+        }
+        if with_allocations {
+            self.enable_allocations();
+        }
+        FREQUENT_CALLS
+            .into_iter()
+            .for_each(|(domain, id)| cupti.leave_out_call(domain, id));
+        let started = Record::Started {
+            time_ns: host::wall_clock_ns(),
+            from_first_call: is_inside_init,
+            can_finalize: cupti.can_finalize(),
+        };
+        let errno = libc::ENOSPC as u32;
+        window
+            .outlet
+            .ring
+            .write(&started)
+            .then_some(())
+            .ok_or(Reply::RingFailed { errno })
+    }
+
+    pub fn enable_allocations(&mut self) {
+        if !self.window.has_allocations.swap(true, Relaxed) {
+            self.optional(activity::ALLOCATION);
+        }
+    }
+
+    fn enable_kind(&mut self, kind: u32) -> Result<(), Reply> {
+        self.cupti
+            .enable(kind)
+            .map(|()| self.enabled_kinds.push(kind))
+    }
+
+    /// The rest is worth having without it.
+    fn optional(&mut self, kind: u32) {
+        if let Err(Reply::CuptiFailed { result }) = self.enable_kind(kind) {
+            self.window
+                .outlet
+                .send(Some(Record::Unavailable { kind, result }));
+        }
+    }
+
+    pub fn flush(&mut self) {
+        // CUPTI may write a call's record just after its exit callback. So a time is paired with the
+        // buffers lent by the next flush, and not with those lent by the time itself.
+        let checkpoint = (self.returned_before_ns, Mark::now());
+        let now_ns = host::wall_clock_ns();
+        self.returned_before_ns =
+            callbacks::oldest_call_in_progress_ns().map_or(now_ns, |start_ns| start_ns.min(now_ns));
+        // A failure shows as a watermark that stands still.
+        if self.cupti.flush(false).is_ok() && self.checkpoints.len() < MAX_CHECKPOINTS {
+            self.checkpoints.push_back(checkpoint);
+        }
+        self.after_flush();
+        let passed = self
+            .checkpoints
+            .iter()
+            .take_while(|(_, mark)| mark.is_returned())
+            .count();
+        let latest = self.checkpoints.drain(..passed).next_back();
+        if let Some((time_ns, _)) = latest {
+            self.publish_watermark(time_ns);
+        }
+    }
+
+    pub fn force_flush(&mut self) {
+        let (time_ns, mark) = (host::wall_clock_ns(), Mark::now());
+        if self.cupti.flush(true).is_ok() {
+            host::wait_until(RETURN_LIMIT, || mark.is_returned());
+            self.after_flush();
+            self.publish_watermark(time_ns);
+        }
+        mark.write_off();
+    }
+
+    fn after_flush(&self) {
+        let window = &self.window;
+        window.outlet.ring.count_lost(self.cupti.take_dropped());
+        let used = window.devices_used.load(Relaxed);
+        let nameless = used & !window.devices_named.fetch_or(used, Relaxed);
+        for index in (0..u64::BITS).filter(|&index| nameless & device_bit(index) != 0) {
+            if let Some(name) = driver::device_name(index) {
+                window.name_device(index, &name);
+            }
+        }
+    }
+
+    fn publish_watermark(&self, time_ns: u64) {
+        // If the ring is full, the next watermark says the same and more.
+        let _ = self
+            .window
+            .outlet
+            .ring
+            .write(&Record::Watermark { time_ns });
+    }
+
+    /// Returns whether anything was on.
+    pub fn disable(&mut self) -> bool {
+        self.window.has_work.store(false, Release);
+        let kinds = std::mem::take(&mut self.enabled_kinds);
+        let (calls, others) = kinds.split_at(kinds.len().min(CALL_KINDS.len()));
+        others
+            .iter()
+            .rev()
+            .for_each(|&kind| self.cupti.disable(kind));
+        self.window.has_calls.store(false, Release);
+        calls
+            .iter()
+            .rev()
+            .for_each(|&kind| self.cupti.disable(kind));
+        !kinds.is_empty()
+    }
+}
+
+/// CUPTI's clock is the wall clock, except under WSL or after another profiler has replaced it.
+fn measure_skew(cupti: &Cupti) -> u64 {
+    const TOLERANCE_NS: u64 = 100_000;
+    let attempt = |_| {
+        let before = host::wall_clock_ns();
+        let theirs = cupti.timestamp()?;
+        let error = host::wall_clock_ns().abs_diff(before) / 2;
+        Some(((before + error).wrapping_sub(theirs), error))
+    };
+    match (0..5).filter_map(attempt).min_by_key(|&(_, error)| error) {
+        Some((skew, error)) if (skew as i64).unsigned_abs() > TOLERANCE_NS + error => skew,
+        _ => 0,
+    }
+}

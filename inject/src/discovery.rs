@@ -1,0 +1,144 @@
+//! Finds libraries in the process, and a libcupti if it has none.
+
+use std::ffi::{CStr, CString, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use profd_inject_abi::CUPTI_VARIABLE;
+
+/// Each series of CUDA: the first driver that runs it, its runtime and its CUPTI.
+const SERIES: [(u32, &str, &str); 3] = [
+    (580, "libcudart.so.13", "libcupti.so.13"),
+    (525, "libcudart.so.12", "libcupti.so.12"),
+    (450, "libcudart.so.11", "libcupti.so.11.8"),
+];
+/// Where CUPTI is, seen from the runtime's directory: in wheels, and in the toolkit.
+const BESIDE_RUNTIME: [&str; 4] = [
+    ".",
+    "../../cuda_cupti/lib",
+    "../extras/CUPTI/lib64",
+    "../../../extras/CUPTI/lib64",
+];
+
+/// What the environment says. It is read early, as the host may change it while our thread runs.
+pub struct Search {
+    configured: Option<PathBuf>,
+    toolkits: Vec<PathBuf>,
+}
+
+impl Search {
+    pub fn from_environment() -> Self {
+        let path = |name| {
+            std::env::var_os(name)
+                .filter(|path| !path.is_empty())
+                .map(PathBuf::from)
+        };
+        let toolkits = [
+            path("CUDA_HOME"),
+            path("CUDA_PATH"),
+            Some("/usr/local/cuda".into()),
+        ];
+        Self {
+            configured: path(CUPTI_VARIABLE),
+            toolkits: toolkits.into_iter().flatten().collect(),
+        }
+    }
+
+    /// Two CUPTIs in one process would not see each other's subscriber, so one that is there wins.
+    pub fn open(&self) -> Option<*mut c_void> {
+        // Wheels rename their libraries, as in `libcupti-1a2b3c4d.so.12`, and some link CUPTI in.
+        if let Some(library) = loaded_with("libcupti", c"cuptiActivityEnable") {
+            return Some(library);
+        }
+        if let Some(path) = &self.configured {
+            return load(path, 0);
+        }
+        let driver = driver_release();
+        let mut series = Vec::from_iter(
+            SERIES
+                .iter()
+                .filter(|(first, ..)| driver.is_none_or(|driver| driver >= *first)),
+        );
+        // The driver is known to suit the runtime that the job uses, so that version goes first.
+        series.sort_by_key(|(_, runtime, _)| loaded(runtime).is_empty());
+        let runtimes = loaded("libcudart");
+        let homes = runtimes
+            .iter()
+            .filter_map(|path| Some(path.parent()?.to_owned()));
+        let homes = homes.chain(self.toolkits.iter().map(|toolkit| toolkit.join("lib64")));
+        let directories = homes.flat_map(|home| BESIDE_RUNTIME.map(|relative| home.join(relative)));
+        // The empty one stands for the loader's own search.
+        let directories = Vec::from_iter([PathBuf::new()].into_iter().chain(directories));
+        series.into_iter().find_map(|(.., soname)| {
+            directories
+                .iter()
+                .find_map(|directory| load(&directory.join(soname), 0))
+        })
+    }
+}
+
+/// The 580 of `libcuda.so.580.65.06`. No CUDA call may be made inside `cuInit` to ask.
+fn driver_release() -> Option<u32> {
+    let file = loaded("libcuda.so").first()?.canonicalize().ok()?;
+    let version = file.file_name()?.to_str()?.strip_prefix("libcuda.so.")?;
+    version.split_once('.')?.0.parse().ok()
+}
+
+/// A library that is loaded and defines `symbol`: one whose name starts so, or the global scope.
+pub fn loaded_with(prefix: &str, symbol: &CStr) -> Option<*mut c_void> {
+    let named = loaded(prefix)
+        .into_iter()
+        .filter_map(|path| load(&path, libc::RTLD_NOLOAD));
+    // SAFETY: the address is not used.
+    named
+        .chain([libc::RTLD_DEFAULT])
+        .find(|&library| unsafe { function::<usize>(library, symbol) }.is_some())
+}
+
+fn load(path: &Path, flags: c_int) -> Option<*mut c_void> {
+    let name = CString::new(path.as_os_str().as_bytes()).ok()?;
+    // SAFETY: the name is a C string, and the handle is never closed.
+    let library = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | flags) };
+    (!library.is_null()).then_some(library)
+}
+
+fn loaded(prefix: &str) -> Vec<PathBuf> {
+    let paths = loaded_libraries()
+        .into_iter()
+        .map(|path| PathBuf::from(OsStr::from_bytes(path.to_bytes())));
+    paths
+        .filter(|path| {
+            path.file_name()
+                .is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
+        })
+        .collect()
+}
+
+/// # Safety
+/// `F` is the type of a pointer to the function called `name`.
+pub unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Option<F> {
+    // SAFETY: the handle is from `dlopen`, or is `RTLD_DEFAULT`.
+    let address = unsafe { libc::dlsym(library, name.as_ptr()) };
+    // SAFETY: the caller vouches for the type.
+    (!address.is_null()).then(|| unsafe { std::mem::transmute_copy(&address) })
+}
+
+fn loaded_libraries() -> Vec<CString> {
+    unsafe extern "C" fn note(
+        library: *mut libc::dl_phdr_info,
+        _: usize,
+        paths: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid entry, and `paths` is the vector below.
+        let (path, paths) = unsafe { ((*library).dlpi_name, &mut *paths.cast::<Vec<CString>>()) };
+        if !path.is_null() {
+            // SAFETY: the loader's names are C strings.
+            paths.push(unsafe { CStr::from_ptr(path) }.to_owned());
+        }
+        0
+    }
+    let mut paths = Vec::<CString>::new();
+    // SAFETY: the callback is used only during this call, while `paths` is alive.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
+    paths
+}

@@ -1,0 +1,155 @@
+//! Native stacks that have been walked before. Checking one is a hundred times cheaper than walking.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use profd_unwind::native::{self, Frame};
+use profd_unwind::{Memory, Registers};
+use rustc_hash::FxHashMap;
+
+use super::code::{Learned, OwnCode};
+use super::loader::Witness;
+use super::{memory, x86_64};
+use crate::hash;
+
+/// For all threads together.
+const BUDGET_BYTES: usize = 8 << 20;
+/// A cache that is smaller than this is not the one to blame.
+const SMALL_BYTES: usize = 64 << 10;
+const RULE_BYTES: usize = 320;
+const MOST_AT_ONE_DEPTH: usize = 256;
+
+#[derive(Default)]
+pub struct Cache {
+    /// By stack pointer, and then from the most recently used.
+    known: FxHashMap<u64, Vec<Box<Native>>>,
+    /// The last walk, if it could not be kept.
+    unkept: Option<Box<Native>>,
+    learned: Learned,
+    bytes: usize,
+}
+
+pub struct Native {
+    pub id: u64,
+    pub is_cut: bool,
+    frames: Box<[Frame]>,
+    /// Where the words that the walk rests on are, from the stack pointer, and what they held.
+    offsets: Box<[u32]>,
+    words: Box<[u64]>,
+    witnesses: Box<[Witness]>,
+}
+
+impl Native {
+    pub fn frames(&self) -> Vec<[u64; 2]> {
+        self.frames
+            .iter()
+            .map(|frame| [frame.address, frame.sp])
+            .collect()
+    }
+
+    fn is_on_stack(&self, sp: u64) -> bool {
+        let mut checks = self.offsets.iter().zip(&self.words);
+        // SAFETY: the words are in the order of the walk. While those before it match, each is one
+        // that a walk of the live stack would read.
+        checks.all(|(&offset, &word)| unsafe { ((sp + u64::from(offset)) as *const u64).read_unaligned() } == word)
+            && self.witnesses.iter().all(Witness::holds)
+    }
+
+    fn bytes(&self) -> usize {
+        size_of::<Self>()
+            + size_of_val(&*self.frames)
+            + 12 * self.words.len()
+            + size_of_val(&*self.witnesses)
+    }
+}
+
+impl Cache {
+    /// `registers` is on the stack, in the frame that it describes.
+    #[inline]
+    pub fn walk(&mut self, registers: &[u64; 8], all_bytes: &AtomicUsize) -> Option<&Native> {
+        let sp = registers[x86_64::SP];
+        let known = self.known.get_mut(&sp);
+        if let Some(known) = known
+            && let Some(index) = known.iter().position(|native| native.is_on_stack(sp))
+        {
+            known[..=index].rotate_right(1);
+            return self.known.get(&sp).map(|known| &*known[0]);
+        }
+        self.learn(registers, all_bytes)
+    }
+
+    #[cold]
+    fn learn(&mut self, registers: &[u64; 8], all_bytes: &AtomicUsize) -> Option<&Native> {
+        if all_bytes.load(Relaxed) > BUDGET_BYTES && self.bytes > SMALL_BYTES {
+            all_bytes.fetch_sub(std::mem::take(self).bytes, Relaxed);
+        }
+        let rules_before = self.learned.rules.len();
+        let (native, can_be_checked) = walk_afresh(&mut self.learned, registers)?;
+        let mut grow = |bytes: isize| {
+            self.bytes = self.bytes.wrapping_add_signed(bytes);
+            all_bytes.fetch_add(bytes.cast_unsigned(), Relaxed);
+        };
+        grow(((self.learned.rules.len() - rules_before) * RULE_BYTES).cast_signed());
+        if !can_be_checked {
+            return Some(self.unkept.insert(Box::new(native)));
+        }
+        let known = self.known.entry(registers[x86_64::SP]).or_default();
+        grow(native.bytes().cast_signed());
+        if known.len() == MOST_AT_ONE_DEPTH {
+            grow(-known.pop()?.bytes().cast_signed());
+        }
+        known.insert(0, Box::new(native));
+        Some(&known[0])
+    }
+}
+
+/// Also says whether the result can be checked later.
+fn walk_afresh(learned: &mut Learned, registers: &[u64; 8]) -> Option<(Native, bool)> {
+    let sp = registers[x86_64::SP];
+    let stack = memory::copy_stack(sp)?;
+    let code = OwnCode::new(learned);
+    let walk = native::walk(&code, &stack, Registers::from_saved(registers), 0);
+    let is_cut = walk.failure.is_some();
+    let evidence = native::evidence(&code, &stack, registers.as_ptr() as u64, &walk);
+    let check = |address: u64| {
+        Some((
+            u32::try_from(address.checked_sub(sp)?).ok()?,
+            stack.word(address)?,
+        ))
+    };
+    let checks: Option<(Vec<_>, Vec<_>)> =
+        evidence.and_then(|addresses| addresses.into_iter().map(check).collect());
+    let can_be_checked = checks.is_some() && !(is_cut && code.used_old_mappings());
+    let (offsets, words) = checks.unwrap_or_default();
+
+    let (mut id, mut witnesses) = (0, Vec::new());
+    for frame in &walk.frames {
+        let module = code.module_at(frame.address);
+        id = hash::mix(
+            hash::mix(id, frame.address),
+            module.as_ref().map_or(0, |module| module.id),
+        );
+        // The leaf is in our own library, and the root in the C library or the main program.
+        let is_permanent = |end: Option<&Frame>| {
+            module
+                .as_ref()
+                .zip(end)
+                .is_some_and(|(module, end)| module.addresses.contains(&end.address))
+        };
+        let is_permanent =
+            is_permanent(walk.frames.first()) || !is_cut && is_permanent(walk.frames.last());
+        let witness = module
+            .and_then(|module| module.witness)
+            .filter(|_| !is_permanent);
+        witnesses.extend(witness.filter(|witness| !witnesses.contains(witness)));
+    }
+    let native = Native {
+        id,
+        is_cut,
+        frames: walk.frames.into(),
+        offsets: offsets.into(),
+        words: words.into(),
+        witnesses: witnesses.into(),
+    };
+    Some((native, can_be_checked))
+}

@@ -1,0 +1,161 @@
+//! What the dynamic loader knows of the module at an address.
+//!
+//! glibc 2.35 and later answer without a lock. Older ones take the lock that `dlopen` takes for a
+//! moment, as they do for every C++ exception.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use crate::discovery::function;
+use crate::hash;
+
+/// `struct dl_find_object`
+#[repr(C)]
+struct Found {
+    flags: u64,
+    start: u64,
+    end: u64,
+    link_map: *const LinkMap,
+    eh_frame_header: u64,
+    reserved: [u64; 7],
+}
+
+/// The public start of `struct link_map`.
+#[repr(C)]
+struct LinkMap {
+    bias: u64,
+    name: *const c_char,
+}
+
+type FindObject = unsafe extern "C" fn(u64, *mut Found) -> c_int;
+
+static FIND_OBJECT: OnceLock<Option<FindObject>> = OnceLock::new();
+
+pub fn prepare() {
+    // SAFETY: this is the signature in dlfcn.h.
+    FIND_OBJECT.get_or_init(|| unsafe { function(libc::RTLD_DEFAULT, c"_dl_find_object") });
+}
+
+#[derive(Clone)]
+pub struct Module {
+    pub addresses: Range<u64>,
+    /// 0 if it has none.
+    pub eh_frame_header: u64,
+    /// Differs from that of another file that is later loaded in its place.
+    pub id: u64,
+    /// None for the main program, which is never unloaded.
+    pub witness: Option<Witness>,
+}
+
+/// Tells cheaply whether a module, in which there is a live frame, is still the same one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Witness {
+    /// The end of its path, which stands at this offset.
+    Name {
+        address: u64,
+        name: u64,
+        offset: u32,
+        tail: u128,
+    },
+    /// How many modules had been unloaded.
+    Unloads(u64),
+}
+
+impl Witness {
+    pub fn holds(&self) -> bool {
+        match *self {
+            // SAFETY: the loader's name is in the same allocation as before, which had these bytes.
+            Self::Name {
+                address,
+                name,
+                offset,
+                tail,
+            } => find_object(address).is_some_and(|found| unsafe {
+                (*found.link_map).name as u64 == name
+                    && ((name + u64::from(offset)) as *const u128).read_unaligned() == tail
+            }),
+            Self::Unloads(count) => iterate(|module| Some(module.dlpi_subs)) == Some(count),
+        }
+    }
+}
+
+fn find_object(address: u64) -> Option<Found> {
+    let mut found = MaybeUninit::zeroed();
+    // SAFETY: the result is writable, and all zeroes is a valid one.
+    unsafe {
+        ((*FIND_OBJECT.get()?)?(address, found.as_mut_ptr()) == 0).then(|| found.assume_init())
+    }
+}
+
+pub fn module_at(address: u64) -> Option<Module> {
+    if FIND_OBJECT.get()?.is_none() {
+        return iterate(|module| by_headers(module, address));
+    }
+    let found = find_object(address)?;
+    // SAFETY: a loaded module has a link map, whose name is a C string.
+    let name = unsafe { CStr::from_ptr((*found.link_map).name) }.to_bytes_with_nul();
+    // A shorter name is the main program's or the vDSO's, or else it is looked at in the slow way.
+    let witness = match name.last_chunk() {
+        Some(tail) => Some(Witness::Name {
+            address: found.start,
+            name: name.as_ptr() as u64,
+            offset: (name.len() - tail.len()) as u32,
+            tail: u128::from_ne_bytes(*tail),
+        }),
+        None if name.contains(&b'/') => iterate(|module| Some(Witness::Unloads(module.dlpi_subs))),
+        None => None,
+    };
+    Some(Module {
+        addresses: found.start..found.end,
+        eh_frame_header: found.eh_frame_header,
+        id: hash::mix(hash::of_text(name), found.eh_frame_header),
+        witness,
+    })
+}
+
+fn by_headers(module: &libc::dl_phdr_info, address: u64) -> Option<Module> {
+    // SAFETY: the loader gives this many headers.
+    let headers = unsafe { std::slice::from_raw_parts(module.dlpi_phdr, module.dlpi_phnum.into()) };
+    let of_type = |kind| {
+        let matching = headers.iter().filter(move |header| header.p_type == kind);
+        matching.map(|header| {
+            module.dlpi_addr.wrapping_add(header.p_vaddr)
+                ..module.dlpi_addr.wrapping_add(header.p_vaddr) + header.p_memsz
+        })
+    };
+    let addresses = of_type(libc::PT_LOAD).find(|segment| segment.contains(&address))?;
+    let eh_frame_header = of_type(libc::PT_GNU_EH_FRAME)
+        .next()
+        .map_or(0, |segment| segment.start);
+    // SAFETY: the loader's names are C strings.
+    let name = unsafe { CStr::from_ptr(module.dlpi_name) }.to_bytes_with_nul();
+    Some(Module {
+        addresses,
+        eh_frame_header,
+        id: hash::mix(hash::of_text(name), eh_frame_header),
+        witness: Some(Witness::Unloads(module.dlpi_subs)),
+    })
+}
+
+/// The first answer that `visit` gives for a loaded module.
+fn iterate<R>(mut visit: impl FnMut(&libc::dl_phdr_info) -> Option<R>) -> Option<R> {
+    type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> bool;
+    unsafe extern "C" fn call(
+        module: *mut libc::dl_phdr_info,
+        _: usize,
+        visit: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid entry, and `visit` is the closure below.
+        unsafe { (*visit.cast::<Visit>())(&*module).into() }
+    }
+    let mut answer = None;
+    let mut stop_at_answer: Visit = &mut |module| {
+        answer = visit(module);
+        answer.is_some()
+    };
+    // SAFETY: the closure is used only during this call.
+    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut stop_at_answer).cast()) };
+    answer
+}

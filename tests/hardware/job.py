@@ -1,0 +1,172 @@
+"""The jobs of check.py, on PyTorch or on the CUDA stand-in: job.py torch|standin JOB
+
+train      ten steps, each in the NVTX range `step`
+reference  the same under torch.profiler; prints the kernels of the steps in KEPT
+graphs     replays a CUDA graph, once a step
+serve      obeys commands on standard input, and answers each with a line
+"""
+
+import ctypes
+import json
+import os
+import select
+import sys
+import time
+
+STEPS = 10
+KEPT = range(4, 9)
+GRAPH_KERNELS = 3
+GRAPH_STEPS = 100
+PAUSE_S = 0.05
+BATCH = 200
+
+
+class Torch:
+    def __init__(self):
+        import torch
+
+        self.torch = torch
+        torch.manual_seed(0)
+        # Large enough that kernels last hundreds of microseconds, and so are timed steadily.
+        layers = [torch.nn.Linear(4096, 4096) for _ in range(4)]
+        self.model = torch.nn.Sequential(*layers).cuda()
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-4)
+        self.batch = torch.randn(4096, 4096, device="cuda")
+        self.small = torch.zeros(64, device="cuda")
+        self.push, self.pop = torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop
+        self.synchronize = torch.cuda.synchronize
+
+    def train_step(self):
+        self.optimizer.zero_grad()
+        self.model(self.batch).square().mean().backward()
+        self.optimizer.step()
+
+    def launch(self):
+        self.small.add_(1)
+
+    def capture(self):
+        graph = self.torch.cuda.CUDAGraph()
+        with self.torch.cuda.graph(graph):
+            for _ in range(GRAPH_KERNELS):
+                self.launch()
+        return graph.replay
+
+    def profile(self, work):
+        """The duration in nanoseconds of each kernel that `work` launches."""
+        import tempfile
+
+        profiler = self.torch.profiler
+        with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
+            work()
+        with tempfile.TemporaryDirectory() as directory:
+            profile.export_chrome_trace(f"{directory}/trace.json")
+            with open(f"{directory}/trace.json") as file:
+                events = json.load(file)["traceEvents"]
+        return [round(event["dur"] * 1000) for event in events if event.get("cat") == "kernel"]
+
+
+class Standin:
+    def __init__(self):
+        self.truth = os.environ["STANDIN_TRUTH"]
+        driver = os.environ["STANDIN_DRIVER"]
+        self.cuda = ctypes.CDLL(driver)
+        self.cupti = ctypes.CDLL(os.environ["STANDIN_CUPTI"])
+        nvtx = ctypes.CDLL(os.path.join(os.path.dirname(driver), "libranges.so"))
+        self.push, self.pop = lambda name: nvtx.range_push(name.encode()), nvtx.range_pop
+        self.synchronize = self.cuda.standin_synchronize
+        del os.environ["STANDIN_TRUTH"]
+        self.cuda.cuInit(0)
+
+    def train_step(self):
+        for layer in range(12):
+            self.cuda.standin_kernel(b"gemm", 7, 300_000 + layer, 1, 1)
+
+    def launch(self):
+        self.cuda.standin_kernel(b"add", 7, 100, 1, 1)
+
+    def capture(self):
+        self.cuda.standin_begin_capture()
+        for _ in range(GRAPH_KERNELS):
+            self.launch()
+        graph = self.cuda.standin_end_capture()
+        return lambda: self.cuda.standin_graph(graph)
+
+    def profile(self, work):
+        """Like torch.profiler, it sees nothing unless it can subscribe."""
+        if self.cupti.standin_other_profiler(1) != 0:
+            return []
+        os.environ["STANDIN_TRUTH"] = self.truth
+        open(self.truth, "w").close()
+        work()
+        del os.environ["STANDIN_TRUTH"]
+        self.cupti.standin_other_profiler(0)
+        with open(self.truth) as file:
+            lines = [json.loads(line) for line in file]
+        return [line["end_ns"] - line["start_ns"] for line in lines if line["what"] == "kernel"]
+
+
+def run_steps(gpu, steps):
+    for _ in steps:
+        gpu.push("step")
+        gpu.train_step()
+        gpu.synchronize()
+        gpu.pop()
+        time.sleep(PAUSE_S)
+
+
+def train(gpu):
+    run_steps(gpu, range(STEPS))
+
+
+def reference(gpu):
+    run_steps(gpu, range(KEPT.start))
+    print(json.dumps(gpu.profile(lambda: run_steps(gpu, KEPT))))
+
+
+def graphs(gpu):
+    gpu.launch()
+    replay = gpu.capture()
+    for _ in range(GRAPH_STEPS):
+        replay()
+        gpu.synchronize()
+        time.sleep(PAUSE_S)
+
+
+def launch_batch(gpu):
+    """The time that one launch takes, in nanoseconds."""
+    start_ns = time.perf_counter_ns()
+    for _ in range(BATCH):
+        gpu.launch()
+    took_ns = time.perf_counter_ns() - start_ns
+    gpu.synchronize()
+    return took_ns / BATCH
+
+
+def measure(gpu, seconds):
+    """The tenth percentile, which neither an interruption nor one lucky batch moves."""
+    end, batches = time.monotonic() + seconds, []
+    while time.monotonic() < end or len(batches) < 10:
+        batches.append(launch_batch(gpu))
+    return sorted(batches)[len(batches) // 10]
+
+
+def serve(gpu):
+    """Between commands it keeps launching."""
+    launch_batch(gpu)
+    print("ready", flush=True)
+    while True:
+        launch_batch(gpu)
+        if not select.select([sys.stdin], [], [], 0.01)[0]:
+            continue
+        words = sys.stdin.readline().split()
+        if not words:
+            return
+        if words[0] == "measure":
+            print(measure(gpu, float(words[1])), flush=True)
+        else:
+            print(len(gpu.profile(lambda: launch_batch(gpu))), flush=True)
+
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (train, reference, graphs, serve)}
+    jobs[sys.argv[2]]({"torch": Torch, "standin": Standin}[sys.argv[1]]())

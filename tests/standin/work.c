@@ -1,0 +1,200 @@
+/* The stand-in's GPU: it gives work a place on its stream's timeline, and writes that down. */
+#include "internal.h"
+#include "standin.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { STREAMS = 64, STREAM_GAP_NS = 1500, GRAPHS = 8, NODES = 64, ALLOCATIONS = 4096 };
+
+static pthread_mutex_t timeline = PTHREAD_MUTEX_INITIALIZER;
+static uint64_t latency_ns, stream_end_ns[STREAMS], device_end_ns;
+static _Thread_local int current_device;
+
+static struct graph {
+    int count;
+    struct activity nodes[NODES];
+} graphs[GRAPHS];
+static atomic_int last_graph, last_allocation;
+static _Thread_local int capturing;
+static struct activity allocations[ALLOCATIONS];
+
+__attribute__((constructor)) static void read_latency(void) {
+    const char *latency_ms = getenv("STANDIN_LATENCY_MS");
+    latency_ns = (latency_ms ? strtoull(latency_ms, NULL, 10) : 30) * 1000000;
+}
+
+void standin_set_device(int device) { current_device = device; }
+
+/* Until it is submitted, the work's `end_ns` is its duration. */
+static CUresult submit(const struct activity *call, void *given) {
+    struct activity work = *(struct activity *)given;
+    if (work.name && work.grid[0] == 0)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (capturing) {
+        struct graph *graph = &graphs[capturing];
+        standin_forbid(graph->count == NODES, "a graph too large for the stand-in");
+        work.name = work.name ? strdup(work.name) : NULL;
+        work.graph = capturing;
+        work.graph_node = (uint64_t)capturing << 32 | graph->count;
+        graph->nodes[graph->count++] = work;
+        return CUDA_SUCCESS;
+    }
+    uint64_t duration_ns = work.end_ns, *stream_end = &stream_end_ns[work.stream % STREAMS];
+    pthread_mutex_lock(&timeline);
+    work.start_ns = standin_now_ns() + latency_ns;
+    if (work.start_ns < *stream_end + STREAM_GAP_NS)
+        work.start_ns = *stream_end + STREAM_GAP_NS;
+    *stream_end = work.end_ns = work.start_ns + duration_ns;
+    if (device_end_ns < work.end_ns)
+        device_end_ns = work.end_ns;
+    pthread_mutex_unlock(&timeline);
+
+    work.correlation = call->correlation;
+    work.device += current_device;
+    work.context = 1 + current_device;
+    const char *what = work.name ? "kernel" : work.copy_kind ? "copy" : "memset";
+    standin_truth(what,
+                  "\"traced\":%s,\"step\":%d,\"correlation\":%u,\"name\":\"%s\",\"device\":%u,"
+                  "\"stream\":%u,\"launch_ns\":%" PRIu64 ",\"start_ns\":%" PRIu64
+                  ",\"end_ns\":%" PRIu64 ",\"bytes\":%" PRIu64
+                  ",\"copy_kind\":%d,\"grid\":[%d,%d,%d],\"block\":[%d,%d,%d]",
+                  standin_offer(&work), standin_current_step(), work.correlation,
+                  work.name ? work.name : "", work.device, work.stream, call->start_ns,
+                  work.start_ns, work.end_ns, work.bytes, work.copy_kind, work.grid[0], work.grid[1],
+                  work.grid[2], work.block[0], work.block[1], work.block[2]);
+    return CUDA_SUCCESS;
+}
+
+static void launch(enum layer layer, const char *name, int stream, int duration_ns, int grid,
+                   int block) {
+    standin_call(LAUNCH, layer, name, submit,
+                 &(struct activity){.kind = CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL,
+                                    .name = name,
+                                    .stream = stream,
+                                    .end_ns = duration_ns,
+                                    .grid = {grid, 2, 3},
+                                    .block = {block, 4, 1}});
+}
+
+void standin_kernel(const char *name, int stream, int duration_ns, int grid_x, int block_x) {
+    launch(RUNTIME_LAYER, name, stream, duration_ns, grid_x, block_x);
+}
+
+void standin_driver_kernel(const char *name, int stream, int duration_ns, int grid_x, int block_x) {
+    launch(DRIVER_LAYER, name, stream, duration_ns, grid_x, block_x);
+}
+
+static void copy(int kind, bool is_pageable, int stream, int duration_ns, int bytes) {
+    bool is_peer = kind == CUPTI_ACTIVITY_MEMCPY_KIND_PTOP;
+    CUpti_ActivityKind record = is_peer ? CUPTI_ACTIVITY_KIND_MEMCPY2 : CUPTI_ACTIVITY_KIND_MEMCPY;
+    standin_call(is_peer ? PEER_COPY : COPY, RUNTIME_LAYER, NULL, submit,
+                 &(struct activity){.kind = record,
+                                    .copy_kind = kind,
+                                    .is_pageable = is_pageable,
+                                    .device = is_peer,
+                                    .stream = stream,
+                                    .end_ns = duration_ns,
+                                    .bytes = bytes});
+}
+
+void standin_copy(int kind, int stream, int duration_ns, int bytes) {
+    copy(kind, false, stream, duration_ns, bytes);
+}
+
+void standin_pageable_upload(int stream, int duration_ns, int bytes) {
+    copy(CUPTI_ACTIVITY_MEMCPY_KIND_HTOD, true, stream, duration_ns, bytes);
+}
+
+void standin_memset(int stream, int duration_ns, int bytes) {
+    standin_call(MEMSET, RUNTIME_LAYER, NULL, submit,
+                 &(struct activity){.kind = CUPTI_ACTIVITY_KIND_MEMSET,
+                                    .stream = stream,
+                                    .end_ns = duration_ns,
+                                    .bytes = bytes});
+}
+
+void standin_begin_capture(void) {
+    standin_call(BEGIN_CAPTURE, RUNTIME_LAYER, NULL, NULL, NULL);
+    capturing = ++last_graph;
+    standin_forbid(capturing >= GRAPHS, "too many graphs for the stand-in");
+}
+
+int standin_end_capture(void) {
+    int graph = capturing;
+    capturing = 0;
+    standin_call(END_CAPTURE, RUNTIME_LAYER, NULL, NULL, NULL);
+    return graph;
+}
+
+static CUresult submit_graph(const struct activity *call, void *given) {
+    struct graph *graph = given;
+    for (int node = 0; node < graph->count; node++)
+        submit(call, &graph->nodes[node]);
+    return CUDA_SUCCESS;
+}
+
+void standin_graph(int graph) {
+    standin_call(GRAPH_LAUNCH, RUNTIME_LAYER, NULL, submit_graph, &graphs[graph]);
+}
+
+static CUresult wait_for_work(const struct activity *call, void *given) {
+    struct activity *wait = given;
+    bool is_for_all = wait->stream == (uint32_t)CUPTI_SYNCHRONIZATION_INVALID_VALUE;
+    pthread_mutex_lock(&timeline);
+    uint64_t end_ns = is_for_all ? device_end_ns : stream_end_ns[wait->stream % STREAMS];
+    pthread_mutex_unlock(&timeline);
+    wait->start_ns = standin_now_ns();
+    struct timespec end = {end_ns / 1000000000, end_ns % 1000000000};
+    while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &end, NULL) == EINTR) {
+    }
+    wait->end_ns = standin_now_ns();
+    wait->kind = CUPTI_ACTIVITY_KIND_SYNCHRONIZATION;
+    wait->operation = is_for_all ? CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_CONTEXT_SYNCHRONIZE
+                                 : CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_STREAM_SYNCHRONIZE;
+    wait->correlation = call->correlation;
+    wait->context = 1 + current_device;
+    standin_offer(wait);
+    return CUDA_SUCCESS;
+}
+
+void standin_synchronize(void) {
+    standin_call(SYNCHRONIZE, RUNTIME_LAYER, NULL, wait_for_work,
+                 &(struct activity){.stream = CUPTI_SYNCHRONIZATION_INVALID_VALUE});
+}
+
+void standin_stream_synchronize(int stream) {
+    standin_call(STREAM_SYNCHRONIZE, RUNTIME_LAYER, NULL, wait_for_work,
+                 &(struct activity){.stream = stream});
+}
+
+static CUresult report_memory(const struct activity *call, void *given) {
+    struct activity *memory = given;
+    memory->correlation = call->correlation;
+    memory->start_ns = memory->end_ns = standin_now_ns();
+    standin_offer(memory);
+    return CUDA_SUCCESS;
+}
+
+int standin_malloc(int bytes) {
+    int handle = ++last_allocation % ALLOCATIONS;
+    allocations[handle] = (struct activity){
+        .kind = CUPTI_ACTIVITY_KIND_MEMORY2,
+        .operation = CUPTI_ACTIVITY_MEMORY_OPERATION_TYPE_ALLOCATION,
+        .device = current_device,
+        .address = (uint64_t)handle << 32,
+        .bytes = bytes,
+    };
+    standin_call(MALLOC, RUNTIME_LAYER, NULL, report_memory, &allocations[handle]);
+    return handle;
+}
+
+void standin_free(int handle) {
+    allocations[handle].operation = CUPTI_ACTIVITY_MEMORY_OPERATION_TYPE_RELEASE;
+    standin_call(FREE, RUNTIME_LAYER, NULL, report_memory, &allocations[handle]);
+}

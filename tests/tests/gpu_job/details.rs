@@ -1,0 +1,232 @@
+//! Waits, copies, allocations, devices, and records that are not as they should be.
+
+use profd_tests::Job;
+use profd_tests::standin::Cuda;
+use profd_trace::model::{Event, GpuWork, SyncKind};
+use profd_trace::proto::record::Kind;
+use serde_json::json;
+
+use crate::rig::{Rig, kernel_name};
+
+fn cells<const N: usize>(rig: &Rig, view: &str, columns: [&str; N]) -> serde_json::Value {
+    let rows = rig.scratch.results().rows(view);
+    json!(Vec::from_iter(
+        rows.iter()
+            .map(|row| Vec::from(columns.map(|column| &row[column])))
+    ))
+}
+
+fn device_names(rig: &Rig) -> Vec<(u32, String)> {
+    let mut names = Vec::from_iter(rig.scratch.results().records().filter_map(
+        |record| match record {
+            Kind::Device(device) => Some((device.index, device.name)),
+            _ => None,
+        },
+    ));
+    names.sort();
+    names.dedup();
+    names
+}
+
+#[test]
+fn every_layout_gives_copies_waits_allocations_and_devices() {
+    for cuda in Cuda::EVERY_LAYOUT {
+        let rig = Rig::with(cuda);
+        rig.run("--profile-memory", "details 2").succeeded();
+        assert_eq!(
+            cells(&rig, "copies", ["name", "count", "bytes_per_second"]),
+            json!([
+                ["Memcpy HtoD (Pageable -> Device)", 2, 5_000_000_000u64],
+                ["Memcpy HtoD (Pinned -> Device)", 2, 20_000_000_000u64],
+                ["Memcpy PtoP (Device -> Device)", 2, 40_000_000_000u64],
+            ])
+        );
+        assert_eq!(
+            cells(&rig, "kernels", ["name", "class", "count", "total_ns"]),
+            json!([
+                ["ncclKernel_AllGather", "communication", 2, 14002],
+                ["on_second", "compute", 1, 4001],
+                ["instant", "compute", 2, 0]
+            ])
+        );
+        assert_eq!(
+            cells(
+                &rig,
+                "memory",
+                ["name", "count", "bytes", "peak_bytes", "live_bytes"]
+            ),
+            json!([
+                ["allocate_weights", 1, 3 << 20, 3 << 20, 3 << 20],
+                ["allocate_scratch", 2, 2 << 20, 1 << 20, 0]
+            ])
+        );
+        assert_eq!(
+            device_names(&rig),
+            [(0, "Stand-in A".into()), (1, "Stand-in B".into())]
+        );
+        let operations = rig.operations();
+        let second = operations
+            .iter()
+            .find(|op| kernel_name(op) == "on_second")
+            .unwrap();
+        assert_eq!((second.device, second.context, second.stream), (1, 2, 33));
+        assert!(operations.iter().any(|op| matches!(
+            op.work,
+            GpuWork::Copy {
+                peers: Some([1, 0]),
+                ..
+            }
+        )));
+
+        let results = rig.scratch.results();
+        let tid = |id| {
+            results.records().find_map(|record| match record {
+                Kind::Thread(thread) if thread.id == id => Some(thread.tid),
+                _ => None,
+            })
+        };
+        let mut waits = Vec::from_iter(results.events().filter_map(|event| match event {
+            Event::Synchronization(wait) => Some((
+                wait.correlation,
+                tid(wait.thread).unwrap(),
+                wait.kind,
+                wait.stream,
+            )),
+            Event::ApiCall(call) if &*call.name == "cudaGetDevice" => panic!("a query was kept"),
+            _ => None,
+        }));
+        waits.sort_by_key(|wait| wait.0);
+        let truth = rig.standin.truth();
+        let [.., stream, all] = &truth.calls[..] else {
+            unreachable!()
+        };
+        assert_eq!(
+            waits,
+            [
+                (stream.correlation, stream.tid, SyncKind::Stream, Some(33)),
+                (all.correlation, all.tid, SyncKind::Context, None)
+            ]
+        );
+        assert!(stream.tid != all.tid && truth.queries.contains(&"cudaGetDevice".into()));
+        // The launch that failed is not waited for.
+        assert_eq!(results.count("gpu_launches_without_record"), 0);
+    }
+}
+
+#[test]
+fn allocations_are_off_unless_asked_for_and_the_driver_names_devices_that_cupti_does_not() {
+    const ALLOCATIONS: u32 = 49;
+    let rig = Rig::default();
+    Job::run(
+        rig.run_command("--strict", "details 1")
+            .env("STANDIN_NO_DEVICES", "1"),
+    )
+    .succeeded();
+    let calls = rig.standin.truth().cupti_calls;
+    assert!(
+        !calls
+            .iter()
+            .any(|call| call.name == "cuptiActivityEnable" && call.argument == ALLOCATIONS)
+    );
+    assert_eq!(
+        device_names(&rig),
+        [(0, "Stand-in A".into()), (1, "Stand-in B".into())]
+    );
+}
+
+#[test]
+fn a_gpu_clock_that_lags_is_mended_and_counted() {
+    let rig = Rig::default();
+    Job::run(
+        rig.run_command("--strict", "stacks 2")
+            .env("STANDIN_SKEW_MS", "5000"),
+    )
+    .succeeded();
+    rig.assert_callers_have_their_time();
+    let (truth, operations) = (rig.standin.truth().operations, rig.operations());
+    for op in &operations {
+        let true_one = truth
+            .iter()
+            .find(|true_one| true_one.correlation == op.correlation)
+            .unwrap();
+        assert!(op.start_ns + 4000 > true_one.launch_ns);
+    }
+    assert_eq!(
+        rig.scratch.results().count("gpu_records_skewed"),
+        operations.len() as u64
+    );
+}
+
+#[test]
+fn dropped_untimed_and_unordered_records_are_counted() {
+    let rig = Rig::default();
+    Job::run(
+        rig.run_command("--strict", "stacks 2")
+            .env("STANDIN_DROP_EVERY", "10"),
+    )
+    .succeeded();
+    let (results, launched) = (
+        rig.scratch.results(),
+        rig.standin.truth().operations.len() as u64,
+    );
+    assert_eq!(
+        (
+            results.count("gpu_records_lost"),
+            results.count("gpu_records")
+        ),
+        (launched / 10, launched - launched / 10)
+    );
+    assert!(results.count("gpu_records_unordered") > 0);
+
+    // The job exits with its work still to run.
+    let mut command = rig.scratch.run_command("", "python3", "-c");
+    command
+        .arg("import ctypes, os; ctypes.CDLL(os.environ['STANDIN_CUPTI']).standin_memset(7, 1, 1)");
+    Job::run(
+        command
+            .envs(rig.standin.variables())
+            .env("STANDIN_LATENCY_MS", "3600000"),
+    )
+    .succeeded();
+    assert_eq!(results.count("gpu_records_untimed"), 1);
+}
+
+#[test]
+fn records_that_cupti_holds_back_are_kept_and_counted_as_late() {
+    let rig = Rig::default();
+    let mut command = rig.scratch.run_command("--strict", "python3", "-c");
+    // The long kernel holds back the buffer that it shares with some of the short ones.
+    command.arg(
+        "import ctypes, os; cuda = ctypes.CDLL(os.environ['STANDIN_CUPTI'])
+for i in range(13): cuda.standin_kernel(b'k', i, 2_000_000_000 if i in (5, 6, 7) else 1, 1, 1)
+cuda.standin_synchronize()",
+    );
+    Job::run(command.envs(rig.standin.variables())).succeeded();
+    let results = rig.scratch.results();
+    assert_eq!(results.count("gpu_records"), 13);
+    assert!(results.count("gpu_records_late") > 0);
+}
+
+#[test]
+fn cupti_is_found_beside_the_runtime_and_in_the_toolkit() {
+    for (directory, variable, value) in [
+        (
+            "nvidia/cuda_cupti/lib",
+            "LD_PRELOAD",
+            "nvidia/cuda_runtime/lib/libcudart.so.13",
+        ),
+        ("cuda/extras/CUPTI/lib64", "CUDA_HOME", "cuda"),
+    ] {
+        let rig = Rig::default();
+        rig.scratch.shell(&format!(
+            "mkdir -p {directory} nvidia/cuda_runtime/lib cuda/lib64; ln -s {} {directory}
+             cc -shared -xc /dev/null -o nvidia/cuda_runtime/lib/libcudart.so.13",
+            rig.standin.cupti_path().display()
+        ));
+        let mut command =
+            rig.scratch
+                .run_command("--strict", rig.standin.job_path(), "--steps=1 --no-cupti");
+        Job::run(command.env(variable, rig.scratch.path(value))).succeeded();
+        assert_eq!(rig.operations().len(), 8);
+    }
+}

@@ -1,0 +1,57 @@
+//! A rehearsal of `make test-gpu`, whose checks are meant for a real GPU.
+
+use profd_tests::standin::Cuda;
+use profd_tests::{Finished, Job, program, repository, torch_python};
+
+use crate::rig::Rig;
+use crate::without_ebpf::without_capabilities;
+
+fn check(rig: &Rig, python: impl AsRef<std::ffi::OsStr>, options: &str) -> Finished {
+    let mut command = without_capabilities(python);
+    command
+        .arg(repository().join("tests/hardware/check.py"))
+        .arg(program("profctl"));
+    command
+        .args(options.split_whitespace())
+        .envs(rig.standin.variables());
+    Job::run(
+        command
+            .env("STANDIN_LINGERING_COST", "1")
+            .env("STANDIN_LATENCY_MS", "1")
+            .env("CUDA_VISIBLE_DEVICES", ""),
+    )
+}
+
+#[test]
+fn every_check_passes_on_the_standin() {
+    // Attached, the stand-in is over ten times slower, so this limit does not depend on the machine.
+    let finished = check(&Rig::default(), "python3", "--standin --slowdown-limit 400").succeeded();
+    assert_eq!(
+        finished.stdout.matches("PASS").count(),
+        6,
+        "{}",
+        finished.stdout
+    );
+}
+
+#[test]
+fn a_slowdown_that_remains_fails() {
+    let finished = check(
+        &Rig::with(Cuda::V12),
+        "python3",
+        "--standin --slowdown-limit 400 --only slowdown",
+    )
+    .exited(1);
+    assert!(
+        finished.stdout.contains("FAIL slowdown"),
+        "{}",
+        finished.stdout
+    );
+}
+
+#[test]
+fn no_gpu_is_a_failure_with_a_message() {
+    check(&Rig::default(), torch_python(), "")
+        .exited(1)
+        .said("no GPU");
+}

@@ -1,0 +1,10 @@
+//! `profctl` on jobs that use the CUDA stand-in, compared with the stand-in's truth.
+
+mod attach;
+mod details;
+mod hardware;
+mod harmless;
+mod markers;
+mod rig;
+mod stacks;
+mod without_ebpf;
