@@ -12,11 +12,12 @@ use crate::report::{self, View, escape};
 use crate::{Error, Recording, names};
 
 const MAX_ROWS: usize = 500;
-const TABLES: [(View, &str); 5] = [
+const TABLES: [(View, &str); 6] = [
     (View::Steps, "Steps"),
     (View::Functions, "Functions"),
     (View::Kernels, "Kernels"),
     (View::Copies, "Copies"),
+    (View::Memory, "Memory"),
     (View::Quality, "Quality"),
 ];
 
