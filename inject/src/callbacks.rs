@@ -116,33 +116,46 @@ pub unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *co
     };
     // SAFETY: in these domains CUPTI passes this struct, whose layout has never changed.
     let data = unsafe { &*data.cast::<CUpti_CallbackData>() };
-    host::shielded(|| {
-        OUTERMOST.with(|outermost| {
-            let subscription = SUBSCRIPTION.load(Relaxed);
-            let current = outermost
-                .get()
-                .filter(|call| call.subscription == subscription);
-            // SAFETY: this is a callback, with CUPTI's own data.
-            let effect = unsafe { Effect::of(domain, id, data) };
-            if data.callbackSite == CUpti_ApiCallbackSite::CUPTI_API_ENTER {
-                let mut call =
-                    current.unwrap_or_else(|| Outermost::begin(subscription, (domain, id)));
-                // SAFETY: as above.
-                unsafe {
+    let is_entry = data.callbackSite == CUpti_ApiCallbackSite::CUPTI_API_ENTER;
+    let subscription = SUBSCRIPTION.load(Relaxed);
+    OUTERMOST.with(|outermost| {
+        let current = outermost
+            .get()
+            .filter(|call| call.subscription == subscription);
+        // SAFETY: this is a callback, with CUPTI's own data.
+        let effect = || unsafe { Effect::of(domain, id, data) };
+        match current {
+            Some(call) if !is_entry && call.callback == (domain, id) => {
+                _ = host::shielded(|| {
+                    // SAFETY: at the exit this points to a `CUresult` or a `cudaError_t`, both 0 for success.
+                    let result = unsafe { data.functionReturnValue.cast::<u32>().as_ref() };
                     call.reported
-                        .enter(shared, effect, call.start_ns, current.is_none(), data)
-                };
-                outermost.set(Some(call));
-            } else if let Some(call) = current.filter(|call| call.callback == (domain, id)) {
-                // SAFETY: at the exit this points to a `CUresult` or a `cudaError_t`, both 0 for success.
-                let result = unsafe { data.functionReturnValue.cast::<u32>().as_ref() };
-                call.reported
-                    .exit(shared, effect, result.is_some_and(|&result| result != 0));
-                outermost.set(None);
-                call.end();
-                finalize_if_wanted();
+                        .exit(shared, effect(), result.is_some_and(|&result| result != 0));
+                    outermost.set(None);
+                    call.end();
+                    finalize_if_wanted();
+                })
             }
-        })
+            Some(call) if call.reported.covers(shared, data.correlationId) => {}
+            _ if is_entry => {
+                _ = host::shielded(|| {
+                    let mut call =
+                        current.unwrap_or_else(|| Outermost::begin(subscription, (domain, id)));
+                    // SAFETY: as above.
+                    unsafe {
+                        call.reported.enter(
+                            shared,
+                            effect(),
+                            call.start_ns,
+                            current.is_none(),
+                            data,
+                        )
+                    };
+                    outermost.set(Some(call));
+                })
+            }
+            _ => {}
+        }
     });
 }
 

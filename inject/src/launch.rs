@@ -27,6 +27,11 @@ pub struct Reported {
 }
 
 impl Reported {
+    /// Whether a call with this id, inside the outermost one, could add nothing.
+    pub fn covers(&self, shared: &Shared, correlation: u32) -> bool {
+        correlation == self.correlation && (self.has_marked || !shared.watch.is_set())
+    }
+
     /// # Safety
     /// `data` is what CUPTI passed to the entry callback that is running.
     #[inline]

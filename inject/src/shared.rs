@@ -84,10 +84,14 @@ impl<T> Published<T> {
         self.is_set.store(is_set, Release);
     }
 
+    pub fn is_set(&self) -> bool {
+        self.is_set.load(Relaxed)
+    }
+
     /// None also in the instant in which it is being set.
     #[inline]
     pub fn get(&self) -> Option<Arc<T>> {
-        self.is_set.load(Relaxed).then_some(())?;
+        self.is_set().then_some(())?;
         self.value.try_read().ok()?.clone()
     }
 }

@@ -18,6 +18,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -80,6 +81,14 @@ static int scribble(void) {
     return 0;
 }
 
+/* Writes into every connected socket, as if it were the job's own. */
+static int babble(void) {
+    int written = 0;
+    for (int descriptor = 3; descriptor < 64; descriptor++)
+        written += send(descriptor, "a line of the job's log\n", 24, MSG_NOSIGNAL) > 0;
+    return written > 0 ? 0 : -1;
+}
+
 /* Reuses every unknown descriptor for a file, as a daemonizing job may. */
 static int replace_descriptors(int count) {
     closefrom(3);
@@ -117,6 +126,8 @@ static int obey(const char *command, int number, const char *program) {
         return execl("/proc/self/exe", program, "--steps=0", "--script", NULL);
     else if (strcmp(command, "scribble") == 0)
         return scribble();
+    else if (strcmp(command, "babble") == 0)
+        return babble();
     else if (strcmp(command, "replace-descriptors") == 0)
         return replace_descriptors(number);
     else if (strcmp(command, "signal") == 0)

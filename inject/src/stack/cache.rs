@@ -22,9 +22,9 @@ const MOST_AT_ONE_DEPTH: usize = 256;
 #[derive(Default)]
 pub struct Cache {
     /// By stack pointer, and then from the most recently used.
-    known: FxHashMap<u64, Vec<Box<Native>>>,
+    known: FxHashMap<u64, Vec<Native>>,
     /// The last walk, if it could not be kept.
-    unkept: Option<Box<Native>>,
+    unkept: Option<Native>,
     learned: Learned,
     bytes: usize,
 }
@@ -36,6 +36,8 @@ pub struct Native {
     /// Where the words that the walk rests on are, from the stack pointer, and what they held.
     offsets: Box<[u32]>,
     words: Box<[u64]>,
+    /// The end of the furthest of them.
+    reach: u64,
     witnesses: Box<[Witness]>,
 }
 
@@ -47,11 +49,39 @@ impl Native {
             .collect()
     }
 
-    fn is_on_stack(&self, sp: u64) -> bool {
-        let mut checks = self.offsets.iter().zip(&self.words);
-        // SAFETY: the words are in the order of the walk. While those before it match, each is one
-        // that a walk of the live stack would read.
-        checks.all(|(&offset, &word)| unsafe { ((sp + u64::from(offset)) as *const u64).read_unaligned() } == word)
+    /// `room` bytes from `sp` up are mapped.
+    #[inline]
+    fn is_on_stack(&self, sp: u64, room: u64) -> bool {
+        const AT_ONCE: usize = 8;
+        let difference = |(&offset, &word): (&u32, &u64)| {
+            let place = (sp + u64::from(offset)) as *const u64;
+            // SAFETY: a word is read if it is within `room`, or else in the order of the walk. While
+            // those before it match, it is one that a walk of the live stack would read.
+            word ^ unsafe { place.read_unaligned() }
+        };
+        let grouped = if self.reach <= room {
+            self.words.len() / AT_ONCE * AT_ONCE
+        } else {
+            0
+        };
+        let ((offsets, last_offsets), (words, last_words)) =
+            (self.offsets.split_at(grouped), self.words.split_at(grouped));
+        let mut groups = offsets
+            .as_chunks::<AT_ONCE>()
+            .0
+            .iter()
+            .zip(words.as_chunks::<AT_ONCE>().0);
+        groups.all(|(offsets, words)| {
+            offsets
+                .iter()
+                .zip(words)
+                .map(difference)
+                .fold(0, |all, one| all | one)
+                == 0
+        }) && last_offsets
+            .iter()
+            .zip(last_words)
+            .all(|check| difference(check) == 0)
             && self.witnesses.iter().all(Witness::holds)
     }
 
@@ -68,12 +98,14 @@ impl Cache {
     #[inline]
     pub fn walk(&mut self, registers: &[u64; 8], all_bytes: &AtomicUsize) -> Option<&Native> {
         let sp = registers[x86_64::SP];
-        let known = self.known.get_mut(&sp);
+        let (known, room) = (self.known.get_mut(&sp), memory::room_above(sp));
         if let Some(known) = known
-            && let Some(index) = known.iter().position(|native| native.is_on_stack(sp))
+            && let Some(index) = known.iter().position(|native| native.is_on_stack(sp, room))
         {
-            known[..=index].rotate_right(1);
-            return self.known.get(&sp).map(|known| &*known[0]);
+            if index > 0 {
+                known[..=index].rotate_right(1);
+            }
+            return self.known.get(&sp).map(|known| &known[0]);
         }
         self.learn(registers, all_bytes)
     }
@@ -91,14 +123,14 @@ impl Cache {
         };
         grow(((self.learned.rules.len() - rules_before) * RULE_BYTES).cast_signed());
         if !can_be_checked {
-            return Some(self.unkept.insert(Box::new(native)));
+            return Some(self.unkept.insert(native));
         }
         let known = self.known.entry(registers[x86_64::SP]).or_default();
         grow(native.bytes().cast_signed());
         if known.len() == MOST_AT_ONE_DEPTH {
             grow(-known.pop()?.bytes().cast_signed());
         }
-        known.insert(0, Box::new(native));
+        known.insert(0, native);
         Some(&known[0])
     }
 }
@@ -147,6 +179,10 @@ fn walk_afresh(learned: &mut Learned, registers: &[u64; 8]) -> Option<(Native, b
         id,
         is_cut,
         frames: walk.frames.into(),
+        reach: offsets
+            .iter()
+            .max()
+            .map_or(0, |&offset| u64::from(offset) + 8),
         offsets: offsets.into(),
         words: words.into(),
         witnesses: witnesses.into(),

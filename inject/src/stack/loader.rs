@@ -31,6 +31,9 @@ struct LinkMap {
 
 type FindObject = unsafe extern "C" fn(u64, *mut Found) -> c_int;
 
+/// Libraries that are on every launch's stack, and cannot go while CUDA is in use.
+const PERMANENT: [&str; 3] = ["libc.so", "libcuda.so", "libcupti"];
+
 static FIND_OBJECT: OnceLock<Option<FindObject>> = OnceLock::new();
 
 pub fn prepare() {
@@ -45,7 +48,7 @@ pub struct Module {
     pub eh_frame_header: u64,
     /// Differs from that of another file that is later loaded in its place.
     pub id: u64,
-    /// None for the main program, which is never unloaded.
+    /// None for one that is never unloaded.
     pub witness: Option<Witness>,
 }
 
@@ -66,15 +69,15 @@ pub enum Witness {
 impl Witness {
     pub fn holds(&self) -> bool {
         match *self {
-            // SAFETY: the loader's name is in the same allocation as before, which had these bytes.
             Self::Name {
                 address,
                 name,
                 offset,
                 tail,
-            } => find_object(address).is_some_and(|found| unsafe {
-                (*found.link_map).name as u64 == name
-                    && ((name + u64::from(offset)) as *const u128).read_unaligned() == tail
+            } => find_object(address).is_some_and(|found| {
+                let place = (name + u64::from(offset)) as *const u128;
+                // SAFETY: the loader's name is read only where it was before, and had these bytes.
+                unsafe { (*found.link_map).name as u64 == name && place.read_unaligned() == tail }
             }),
             Self::Unloads(count) => iterate(|module| Some(module.dlpi_subs)) == Some(count),
         }
@@ -97,7 +100,14 @@ pub fn module_at(address: u64) -> Option<Module> {
     // SAFETY: a loaded module has a link map, whose name is a C string.
     let name = unsafe { CStr::from_ptr((*found.link_map).name) }.to_bytes_with_nul();
     // A shorter name is the main program's or the vDSO's, or else it is looked at in the slow way.
+    let file_name = name.rsplit(|&byte| byte == b'/').next().unwrap_or(name);
     let witness = match name.last_chunk() {
+        _ if PERMANENT
+            .iter()
+            .any(|start| file_name.starts_with(start.as_bytes())) =>
+        {
+            None
+        }
         Some(tail) => Some(Witness::Name {
             address: found.start,
             name: name.as_ptr() as u64,

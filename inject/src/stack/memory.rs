@@ -73,6 +73,16 @@ pub fn copy_stack(sp: u64) -> Option<StackCopy> {
     Some(copy)
 }
 
+/// How many bytes from `sp` up are sure to be mapped.
+pub fn room_above(sp: u64) -> u64 {
+    let (low, high) = stack_bounds();
+    if (low..high).contains(&sp) {
+        high - sp
+    } else {
+        0
+    }
+}
+
 fn stack_bounds() -> (u64, u64) {
     thread_local! {
         static BOUNDS: Cell<Option<(u64, u64)>> = const { Cell::new(None) };

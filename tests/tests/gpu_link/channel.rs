@@ -124,12 +124,16 @@ fn a_full_ring_drops_and_counts() {
 }
 
 #[test]
-fn garbage_in_the_ring_ends_the_recording_and_nothing_else() {
-    for cuda in Cuda::ALL {
+fn garbage_in_the_ring_or_the_socket_ends_the_recording_and_nothing_else() {
+    for (cuda, garbage) in [
+        (Cuda::V12, "scribble"),
+        (Cuda::V13, "scribble"),
+        (Cuda::V13, "babble"),
+    ] {
         let standin = Standin::new(cuda);
         let mut job = Job::prepared(&mut standin.job());
         let mut recording = Recording::started(&job);
-        assert_eq!(job.ask("scribble"), 0);
+        assert_eq!(job.ask(garbage), 0);
         job.steps(1);
         recording.await_problem("gpu_corrupt");
         recording.await_closed();
