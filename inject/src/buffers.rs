@@ -16,8 +16,8 @@ use crate::{activity, host};
 const FILL_TIME: Duration = Duration::from_millis(100);
 const FEWEST_RECORDS: usize = 16;
 const MOST_RECORDS: usize = 4096;
-/// No record that we enable is longer.
-const RECORD_BYTES: usize = 256;
+/// The mean of a kernel's record and its call's. CUPTI zeroes a whole buffer, so slack is not free.
+const RECORD_BYTES: usize = 128;
 const UNUSED_AFTER: Duration = Duration::from_secs(2);
 const FEWEST_BYTES: usize = 32 << 10;
 

@@ -2,7 +2,7 @@
 #include <cupti.h>
 #include <stdlib.h>
 
-enum { BUFFER_BYTES = 1 << 20, BUFFER_RECORDS = 4096 };
+enum { BUFFER_BYTES = 1 << 19, BUFFER_RECORDS = 4096 };
 
 static void on_call(void *, CUpti_CallbackDomain, CUpti_CallbackId, const void *) {}
 
