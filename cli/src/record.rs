@@ -60,7 +60,14 @@ pub async fn run(args: &RecordArgs, engine: &Choice) -> anyhow::Result<ExitCode>
     let mut session = recording::start(engine, &args.options, &args.subject(), request).await?;
     let ending = session.follow(interruptions, || {}, true).await;
     let verdict = session.conclude(ending, &args.options, |summary| {
-        let _ = std::io::stdout().write_all(summary.as_bytes());
+        match std::io::stdout().write_all(summary.as_bytes()) {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+                crate::say(format_args!(
+                    "cannot print the summary: {error}; `profctl report` gives it"
+                ));
+            }
+            _ => {}
+        }
     });
     Ok(match verdict {
         Verdict::Whole => ExitCode::SUCCESS,

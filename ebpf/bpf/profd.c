@@ -26,23 +26,46 @@ int tick(struct tick_context *ctx)
 
 // Waiting.
 
-// Each thread may send a stack at 200 switches a second, and at 200 more in a burst.
+// Each thread may send a stack at 200 switches a second, and at 200 more in a burst. A place that
+// has sent none lately may go further, so that frequent waits cannot crowd out a rare, long one.
 #define NS_PER_SWITCH_STACK 5000000ULL
 #define SWITCH_STACK_BURST_NS 1000000000ULL
+#define LATELY_NS 500000000ULL
+#define SITE_WORDS 32
 
 MAP(switch_budgets, LRU_HASH, u32, u64, 8192);
+MAP(sites_sent, LRU_HASH, u64, u64, 16384);
 MAP(sleepers, PERCPU_ARRAY, u32, struct stack_record, 1);
 
-INLINE int may_send_switch_stack(struct header *header)
+// A digest of the instruction, the depth, and the program's own return addresses near the top.
+GLOBAL u64 native_site(u64 ip, u64 sp)
 {
-	u64 now = header->time_ns;
-	u64 *spent_until = map_lookup(&switch_budgets, &header->tid);
+	struct mm_struct *mm = current_task()->mm;
+	u64 start = mm->start_code, size = mm->end_code - start;
+	u64 site = mix(ip, sp), words[SITE_WORDS];
+	read_user(words, sizeof words, sp);
+	for (int i = 0; i < SITE_WORDS; i++) {
+		// Without a branch, which would make the verifier try each combination.
+		u64 offset = words[i] - start, is_code = (s64)((offset - size) & ~offset) >> 63;
+		OPAQUE(is_code);
+		site = site * 1000003 + (offset & is_code);
+	}
+	return site;
+}
+
+INLINE int may_send_switch_stack(struct switch_record *departure)
+{
+	u64 now = departure->header.time_ns, key = mix(departure->site, departure->header.tid);
+	u64 *sent = map_lookup(&sites_sent, &key);
+	u64 burst_ns = sent && now - *sent < LATELY_NS ? SWITCH_STACK_BURST_NS : 2 * SWITCH_STACK_BURST_NS;
+	u64 *spent_until = map_lookup(&switch_budgets, &departure->header.tid);
 	if (!spent_until)
-		map_update(&switch_budgets, &header->tid, &now, 0);
-	else if (*spent_until > now + SWITCH_STACK_BURST_NS)
+		map_update(&switch_budgets, &departure->header.tid, &now, 0);
+	else if (*spent_until > now + burst_ns)
 		return 0;
 	else
 		*spent_until = (*spent_until > now ? *spent_until : now) + NS_PER_SWITCH_STACK;
+	map_update(&sites_sent, &key, &now, 0);
 	return 1;
 }
 
@@ -78,7 +101,9 @@ int context_switch(u64 *ctx)
 	if (preempted || !from->__state)
 		departure->header.flags |= FLAG_RUNNABLE;
 	describe(&sample->record, from);
-	if (!may_send_switch_stack(&departure->header) || !send_stack(ctx, sample, from))
+	u64 *registers = sample->record.registers;
+	departure->site = mix(native_site(registers[REGISTER_IP], registers[REGISTER_SP]), python_site());
+	if (!may_send_switch_stack(departure) || !send_stack(ctx, sample, from))
 		send_switch(departure, sizeof *departure);
 	return 0;
 }

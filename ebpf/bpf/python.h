@@ -6,6 +6,8 @@
 
 #define PYTHON_THREADS 2048
 #define FIRST_ENTRY_OWNER 3
+#define SITE_FRAMES 12
+#define DIGEST_WORDS 32
 #define POINTER_TAGS 3ULL
 #define STRING_HASH_AFTER_LENGTH 8
 
@@ -22,6 +24,7 @@ struct walk {
 	struct python python;
 	u64 interpreter, state, frame, cframe;
 	u32 has_code;
+	u64 words[DIGEST_WORDS];
 	struct code_record code;
 	u8 line_table[LINE_TABLE_BYTES];
 };
@@ -91,6 +94,23 @@ GLOBAL int send_code(u64 id, u64 code)
 	return 0;
 }
 
+// A digest of up to 256 bytes, the last of those given.
+GLOBAL u64 digest(u64 address, u64 size)
+{
+	struct walk *walk = scratch(&walks);
+	if (!walk)
+		return 0;
+	u64 result = size, length = size < sizeof walk->words ? size : sizeof walk->words;
+	u64 start = address + size - length;
+	__builtin_memset(walk->words, 0, sizeof walk->words);
+	OPAQUE(length);
+	if (length <= sizeof walk->words)
+		read_user(walk->words, length, start);
+	for (int i = 0; i < DIGEST_WORDS; i++)
+		result = result * 1000003 + (walk->words[i] ^ walk->words[i] >> 32);
+	return result;
+}
+
 // A new code object often gets a dead one's address, and its strings the dead strings' too.
 // So the id also digests what they hold.
 GLOBAL u64 code_id(u64 code)
@@ -103,14 +123,13 @@ GLOBAL u64 code_id(u64 code)
 	u64 file = user_word(code + layout->code_file);
 	u64 table = user_word(code + layout->code_lines);
 	u32 width;
-	u64 size, ending[2] = {}, path = string_data(layout, file, &width, &size);
-	read_user(ending, sizeof ending, path + size - sizeof ending);
+	u64 size, path = string_data(layout, file, &width, &size);
 
 	u64 id = mix(walk->python.generation, code);
 	id = mix(id, user_word(name + layout->string_length + STRING_HASH_AFTER_LENGTH));
 	id = mix(id, user_word(code + layout->code_qualified_name));
-	id = mix(mix(mix(id, size), ending[0]), ending[1]);
-	id = mix(mix(id, table), user_word(table + layout->bytes_length));
+	id = mix(id, digest(path, size));
+	id = mix(id, digest(table + layout->bytes_data, user_word(table + layout->bytes_length)));
 	id = mix(id, user_int(code + layout->code_first_line)) | 1;
 	if (!map_lookup(&codes_sent, &id))
 		send_code(id, code);
@@ -218,20 +237,41 @@ GLOBAL int find_thread_state(u32 tid, u64 thread)
 	return 1;
 }
 
-GLOBAL int add_python_frames(void)
+// Stands the walk at the current frame of the thread being sampled, if it has one.
+INLINE int begin_walk(struct walk *walk, struct stack_record *record)
 {
-	struct sample *sample = scratch(&samples);
-	struct walk *walk = scratch(&walks);
-	if (!sample || !walk)
-		return 0;
-	struct header *header = &sample->record.base.header;
-	struct python *python = map_lookup(&pythons, &header->pid);
+	struct python *python = map_lookup(&pythons, &record->base.header.pid);
 	if (!python)
 		return 0;
 	walk->python = *python;
 	walk->has_code = 0;
-	if (!find_thread_state(header->tid, sample->record.thread_pointer))
+	return find_thread_state(record->base.header.tid, record->thread_pointer);
+}
+
+// A digest of where the innermost frames are, at a fraction of the cost of sending them.
+GLOBAL u64 python_site(void)
+{
+	struct sample *sample = scratch(&samples);
+	struct walk *walk = scratch(&walks);
+	if (!sample || !walk || !begin_walk(walk, &sample->record))
 		return 0;
+	struct python_layout *layout = &walk->python.layout;
+	u64 site = 0, frame = walk->frame;
+	for (int i = 0; i < SITE_FRAMES && frame; i++) {
+		site = mix(site, user_word(frame + layout->frame_code));
+		site = mix(site, user_int(frame + layout->frame_instruction));
+		frame = user_word(frame + layout->frame_previous);
+	}
+	return site;
+}
+
+GLOBAL int add_python_frames(void)
+{
+	struct sample *sample = scratch(&samples);
+	struct walk *walk = scratch(&walks);
+	if (!sample || !walk || !begin_walk(walk, &sample->record))
+		return 0;
+	struct header *header = &sample->record.base.header;
 	for (int i = 0; i < PYTHON_FRAMES && add_frame(); i++)
 		;
 	if (walk->frame)

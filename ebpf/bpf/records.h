@@ -65,7 +65,7 @@ struct python_frame {
 struct switch_record {
 	struct header header;
 	struct identity identity;
-	// A digest of the user registers that say where the thread is.
+	// A digest of where the thread is.
 	u64 site;
 };
 

@@ -1,14 +1,17 @@
 // Sends a thread's registers and the used part of its stack, for the loader to unwind.
 #pragma once
 
+#include "go.h"
 #include "python.h"
 
-#define STACK_PAGES 128
+// Untouched pages count only towards the larger limit.
+#define STACK_PAGES_SENT 192
+#define STACK_PAGES_TRIED 512
 // For a stack whose end is unknown, such as a coroutine's.
 #define FOREIGN_STACK_PAGES 16
 #define LARGEST_STACK (1ULL << 28)
 
-// Sends one page, and returns whether the ring had room. An untouched page is left out.
+// Returns how many pages it sent, which is 0 for an untouched one, or -1 if the ring is full.
 GLOBAL int send_page(u64 address)
 {
 	struct sample *sample = scratch(&samples);
@@ -16,23 +19,30 @@ GLOBAL int send_page(u64 address)
 		return 0;
 	struct page_record *page = ring_reserve(&stacks, sizeof *page, 0);
 	if (!page)
-		return 0;
+		return -1;
 	page->header = sample->record.base.header;
 	page->header.kind = KIND_PAGE;
 	page->address = address;
-	if (read_user(page->bytes, PAGE_SIZE, address))
+	if (read_user(page->bytes, PAGE_SIZE, address)) {
 		ring_discard(page, RING_NO_WAKEUP);
-	else
-		ring_submit(page, RING_NO_WAKEUP);
+		return 0;
+	}
+	ring_submit(page, RING_NO_WAKEUP);
 	return 1;
 }
 
 GLOBAL int send_pages(u64 sp, u64 end)
 {
 	u64 address = (sp - RED_ZONE) & ~(PAGE_SIZE - 1);
-	for (int i = 0; i < STACK_PAGES && address < end; i++, address += PAGE_SIZE)
-		if (!send_page(address))
+	int sent = 0;
+	for (int i = 0; i < STACK_PAGES_TRIED && address < end; i++, address += PAGE_SIZE) {
+		int result = send_page(address);
+		if (result < 0)
 			return 0;
+		sent += result;
+		if (sent >= STACK_PAGES_SENT)
+			break;
+	}
 	return 1;
 }
 
@@ -63,14 +73,23 @@ INLINE int send_user_stack(struct stack_record *record, struct task_struct *task
 			return 0;
 		sp = interrupted_sp(top);
 	}
-	return !sp || send_pages(sp, stack_end(record, sp));
+	if (!sp)
+		return 1;
+	u64 goroutine = current_goroutine(record->thread_pointer);
+	if (!goroutine)
+		return send_pages(sp, stack_end(record, sp));
+	// For the vDSO, C and its own runtime, Go moves to the thread's stack.
+	u64 low = user_word(goroutine + GO_STACK_LOW), high = user_word(goroutine + GO_STACK_HIGH);
+	if (sp >= low && sp < high)
+		return send_pages(sp, high);
+	return send_pages(sp, stack_end(record, sp)) && send_pages(low + RED_ZONE, high);
 }
 
 INLINE void describe(struct stack_record *record, struct task_struct *task)
 {
 	identify(&record->base.identity, task);
 	read_kernel(record->registers, sizeof record->registers, task_registers(task));
-	record->base.site = mix(record->registers[REGISTER_IP], record->registers[REGISTER_SP]);
+	record->base.site = 0;
 	record->initial_sp = task->mm->start_stack;
 	record->thread_pointer = thread_pointer(task);
 	record->weight_ns = 0;

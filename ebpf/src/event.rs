@@ -86,7 +86,7 @@ pub struct SwitchOut {
     pub identity: Identity,
     pub runnable: bool,
     pub throttled: bool,
-    /// Equal for switches at the same instruction and stack depth.
+    /// Equal for switches at the same instruction and depth, under the same innermost callers.
     pub site: u64,
     /// None if the thread switches too often to send one every time.
     pub stack: Option<Box<Stack>>,
@@ -123,12 +123,12 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// The used part of the thread's stack, as `bpf/stack.h` bounds it.
-    pub fn span(&self) -> Option<Range<u64>> {
+    /// The used part of the stack that `sp` points into, as `bpf/stack.h` bounds it.
+    pub fn span(&self, sp: u64) -> Option<Range<u64>> {
         const LARGEST_STACK: u64 = 1 << 28;
-        const LARGEST_COPY: u64 = 512 << 10;
+        const LARGEST_COPY: u64 = 2 << 20;
         const FOREIGN_COPY: u64 = 64 << 10;
-        let sp = self.registers?.sp();
+
         let size = [self.initial_sp, self.thread_pointer]
             .into_iter()
             .map(|end| end.wrapping_sub(sp))

@@ -52,7 +52,7 @@ impl Results {
     }
 
     pub fn events(&self) -> impl Iterator<Item = Event> + use<> {
-        Reader::open(&self.directory.join(FILE_NAME))
+        Reader::open(self.directory.join(FILE_NAME))
             .unwrap()
             .map(Result::unwrap)
     }

@@ -25,7 +25,7 @@ FRAME void recurse(int depth)
 }
 
 FRAME void deep(void) { recurse(500); }
-FRAME void too_deep(void) { recurse(5000); }
+FRAME void too_deep(void) { recurse(6000); }
 
 // Most of this frame's pages are never touched, so they cannot be read.
 FRAME void large_frame(void)

@@ -75,6 +75,16 @@ def reused():
         scope.clear()
 
 
+def reused_file():
+    """The same, with functions that differ only early in their files' paths."""
+    for index in range(60):
+        name = "ab"[index % 2]
+        scope = {"helper": globals()["helper_" + name]}
+        exec(compile("def made():\n helper()", f"/{name}/plugins/handlers/main.py", "exec"), scope)
+        scope["made"]()
+        scope.clear()
+
+
 def helper_a():
     busy(SECONDS / 60)
 
@@ -95,8 +105,10 @@ def recursion(depth=400):
 
 
 def all_plain():
-    for case in through_c, gil_released, consumer, event_loop, reused, scripts, recursion:
+    for case in through_c, gil_released, consumer, event_loop, scripts, recursion:
         case()
+    reused()
+    reused_file()
 
 
 def contend():
@@ -105,6 +117,22 @@ def contend():
         thread.start()
     for thread in threads:
         thread.join()
+
+
+def poll():
+    time.sleep(0.0001)
+
+
+def fetch():
+    time.sleep(0.012)
+
+
+def mixed_waits():
+    """Far more waits than get a stack each, of which the rare ones take the time."""
+    for _ in range(150):
+        for _ in range(10):
+            poll()
+        fetch()
 
 
 def stuck(lock):

@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -40,6 +41,16 @@ FRAME void *deadlocked(void *unused)
 	return unused;
 }
 
+FRAME void handler(int number) { deadlocked(&number); }
+
+FRAME void *crashed(void *unused)
+{
+	sigaltstack(&(stack_t){ .ss_sp = malloc(1 << 15), .ss_size = 1 << 15 }, NULL);
+	sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = handler, .sa_flags = SA_ONSTACK }, NULL);
+	raise(SIGUSR1);
+	return unused;
+}
+
 int main(int count, char **arguments)
 {
 	pthread_t thread;
@@ -48,7 +59,7 @@ int main(int count, char **arguments)
 		return 1;
 	if (!strcmp(name, "hung")) {
 		pthread_mutex_lock(&held);
-		pthread_create(&thread, NULL, deadlocked, NULL);
+		pthread_create(&thread, NULL, crashed, NULL);
 		wait_for_go();
 	}
 	// More switches than get a stack of their own.

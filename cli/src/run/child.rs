@@ -72,6 +72,10 @@ impl Child {
         }
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.supervisor.is_finished()
+    }
+
     pub fn could_not_start(&self) -> bool {
         self.could_not_start
     }

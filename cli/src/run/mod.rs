@@ -61,7 +61,7 @@ pub fn run(args: &RunArgs, engine: &Choice) -> anyhow::Result<ExitCode> {
     });
 
     let verdict = record(args, engine, request, &mut child, hold).unwrap_or_else(|error| {
-        let next = if args.strict {
+        let next = if args.strict || child.has_ended() {
             ""
         } else {
             ". The command runs unrecorded"

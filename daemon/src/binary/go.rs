@@ -10,8 +10,11 @@ use super::elf::Elf;
 
 const GO_1_18: u32 = 0xffff_fff0;
 const GO_1_20: u32 = 0xffff_fff1;
-/// The function is a stack's outermost, or it switches to another stack.
-const TOP_FRAME_OR_WRITES_SP: u8 = 1 | 2;
+const TOP_FRAME: u8 = 1;
+const WRITES_SP: u8 = 2;
+/// These leave a goroutine for good, so the scheduler's work under them has no other caller.
+const ONE_WAY: [&str; 2] = ["runtime.mcall", "runtime.morestack"];
+const LARGEST_SEARCH: u64 = 64 << 20;
 const LARGEST_SIZE_TABLE: usize = 16 << 10;
 
 /// The addresses of the parts of `runtime.pclntab`.
@@ -28,11 +31,10 @@ pub(super) struct GoTable {
 impl GoTable {
     pub fn find(elf: &Elf) -> Option<Self> {
         let sections = [".gopclntab", ".data.rel.ro.gopclntab"];
-        let base = sections
-            .iter()
-            .find_map(|name| elf.section(name))?
-            .sh_addr
-            .get(LE);
+        let section = sections.iter().find_map(|name| elf.section(name));
+        let base = section
+            .map(|section| section.sh_addr.get(LE))
+            .or_else(|| Self::search(elf))?;
         let [magic, count, _, text, names, _, _, values, functions]: [u64; 9] = elf.value(base)?;
         Some(Self {
             flags_offset: match magic as u32 {
@@ -43,13 +45,25 @@ impl GoTable {
             count: count.min(u32::MAX.into()),
             // Some releases leave this to be filled in at run time.
             text: match text {
-                0 => elf.section(".text")?.sh_addr.get(LE),
+                0 => section.and(elf.section(".text"))?.sh_addr.get(LE),
                 text => text,
             },
             names: base.wrapping_add(names),
             values: base.wrapping_add(values),
             functions: base.wrapping_add(functions),
         })
+    }
+
+    /// A C linker merges the table into another section, where its header gives it away.
+    fn search(elf: &Elf) -> Option<u64> {
+        let section = elf
+            .section(".go.buildinfo")
+            .and(elf.section(".data.rel.ro"))?;
+        let bytes = elf.contents(section, LARGEST_SEARCH)?;
+        let is_header =
+            |word: &[u8; 8]| matches!(word, [0xf0 | 0xf1, 0xff, 0xff, 0xff, 0, 0, 1, 8]);
+        let index = bytes.as_chunks().0.iter().position(is_header)?;
+        section.sh_addr.get(LE).checked_add(8 * index as u64)
     }
 
     /// The address of the function's record, and how far into the function `address` is.
@@ -91,8 +105,15 @@ impl GoTable {
 
     pub fn rule(&self, elf: &Elf, address: u64) -> Option<Rule> {
         let (record, within) = self.function(elf, address)?;
-        if elf.value::<u8>(record.wrapping_add(self.flags_offset))? & TOP_FRAME_OR_WRITES_SP != 0 {
+        let flags: u8 = elf.value(record.wrapping_add(self.flags_offset))?;
+        let is_one_way = || {
+            self.name(elf, address)
+                .is_some_and(|name| ONE_WAY.contains(&&*name))
+        };
+        if flags & TOP_FRAME != 0 || flags & WRITES_SP != 0 && is_one_way() {
             return Some(Rule::root());
+        } else if flags & WRITES_SP != 0 {
+            return Rule::switched_stack(within.into());
         }
         let [_, _, _, _, sizes]: [u32; 5] = elf.value(record)?;
         // C functions that were linked in have a name but no table.

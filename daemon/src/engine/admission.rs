@@ -13,7 +13,8 @@ use crate::api::Caller;
 use crate::process::{Process, Serial, procfs};
 use crate::session::{Plan, Reason, Scope, Session, cgroup_directory};
 
-const MOST_SESSIONS: usize = 64;
+const MOST_SESSIONS: usize = 128;
+const MOST_SESSIONS_EACH: usize = 32;
 
 /// A process that the caller may record, held so that its pid cannot pass to another unseen.
 pub(super) struct Target {
@@ -99,8 +100,15 @@ impl State {
             client,
         }: Start,
     ) -> Result<(), Status> {
-        if self.sessions.len() >= MOST_SESSIONS {
-            let message = format!("{MOST_SESSIONS} sessions are running already; try again later");
+        let own = self
+            .sessions
+            .iter()
+            .filter(|session| session.caller.uid == caller.uid)
+            .count();
+        // Root has a share of its own, so that no one can lock it out.
+        if own >= MOST_SESSIONS_EACH || self.sessions.len() >= MOST_SESSIONS && caller.uid != 0 {
+            let message =
+                format!("too many sessions are running, {own} of them yours; try again later");
             return Err(Status::resource_exhausted(message));
         }
         let targets = targets(&plan, &caller)?;

@@ -10,7 +10,7 @@ use crate::stack::RawStack;
 
 /// A wait this long deserves its own stack, even if its thread had used up its share.
 const LONG_WAIT_NS: u64 = 20_000_000;
-const SITES_PER_THREAD: usize = 64;
+const SITES_PER_THREAD: usize = 256;
 
 #[derive(Clone)]
 pub(crate) struct Span {

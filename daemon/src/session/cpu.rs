@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use profd_ebpf::{Identity, Losses, Waker};
-use profd_trace::model::{Event, Sample, Stack, Wait};
+use profd_trace::model::{Sample, Stack, Wait};
 
 use super::Session;
 use super::member::Member;
@@ -63,7 +63,7 @@ impl Session {
             outcome: stack.outcome,
             place,
         };
-        if self.output.stack(Event::Sample(sample), &stack) {
+        if self.output.sample(sample, &stack) {
             self.samples += 1;
             self.count(stack.cause?, 1);
         } else {
@@ -81,7 +81,7 @@ impl Session {
             .filter(|member| member.is_recorded)?;
         let cut = &self.running.as_ref().filter(|_| !self.plan.is_broad())?.cut;
         let pieces = cut.pieces(&member.lineage, span.start_ns..span.end_ns);
-        let (last, _) = pieces.last()?;
+        let (last, place) = pieces.last()?.clone();
         let thread = member
             .thread(&mut self.ids, &self.output, span.tid, &span.identity)
             .id;
@@ -97,22 +97,24 @@ impl Session {
         let woken = span.waker.as_ref().filter(|_| last.end == span.end_ns);
         let waker = woken.and_then(|thread| self.waker(thread, waker));
 
-        for (piece, place) in pieces {
-            let wait = Wait {
-                thread,
-                start_ns: piece.start,
-                end_ns: piece.end,
-                state: span.state,
-                stack: Stack::default(),
-                outcome: span.stack.outcome,
-                waker: waker.filter(|_| piece.end == span.end_ns),
-                place,
-            };
-            if self.output.stack(Event::Wait(wait), &span.stack) {
-                self.count("waits_stack_estimated", span.is_estimate.into());
-            } else {
-                self.lost_to_backlog("waits_lost", 1);
-            }
+        let wait = Wait {
+            thread,
+            start_ns: span.start_ns,
+            end_ns: span.end_ns,
+            state: span.state,
+            stack: Stack::default(),
+            outcome: span.stack.outcome,
+            waker,
+            place,
+        };
+        let count = pieces.len() as u64;
+        if !self
+            .output
+            .wait(wait, &span.stack, !span.is_estimate, pieces)
+        {
+            self.lost_to_backlog("waits_lost", count);
+        } else if span.is_estimate {
+            self.count("waits_stack_estimated", count);
         }
         Some(())
     }
@@ -142,7 +144,7 @@ impl Session {
         self.count(row, count);
         self.note("client_too_slow", || {
             "events were dropped because they could not be named and written fast enough; \
-             lower --frequency, or write to a faster disk"
+             lower --frequency, make the steps longer with --step-every, or write to a faster disk"
                 .into()
         });
     }

@@ -23,13 +23,14 @@ pub(super) struct Lineage {
     pub started_ns: u64,
 }
 
+/// Where the count of steps starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Numbering {
     /// Step 0 is under way when a process starts, and the first marker ends it.
-    FromProcessStart,
-    FromFirstBoundary,
+    ProcessStart,
+    FirstBoundary,
     /// The same, but the recording may have begun between two ranks' boundaries.
-    FromFirstBoundaryMidRun,
+    MidRun,
 }
 
 pub(super) struct Cut {
@@ -49,7 +50,7 @@ pub(super) struct Cut {
 impl Cut {
     pub fn new(schedule: Schedule, numbering: Numbering, start_ns: u64) -> Self {
         let mut newcomer = Position::start(schedule, start_ns);
-        if numbering == Numbering::FromProcessStart {
+        if numbering == Numbering::ProcessStart {
             newcomer.boundary(start_ns);
         }
         let mut cut = Self {
@@ -69,7 +70,7 @@ impl Cut {
 
     pub fn boundary(&mut self, process: &Lineage, time_ns: u64) {
         let step_zero_ns =
-            (self.numbering == Numbering::FromProcessStart).then_some(process.started_ns);
+            (self.numbering == Numbering::ProcessStart).then_some(process.started_ns);
         let ranked = self
             .steppers
             .values()
@@ -87,7 +88,7 @@ impl Cut {
         let ended = stepper.boundary(time_ns);
 
         // A rank that first fired about a step after another had just missed a boundary.
-        if self.numbering == Numbering::FromFirstBoundaryMidRun
+        if self.numbering == Numbering::MidRun
             && stepper.has_one_measured_step()
             && (ended.is_none() && stepper.position.active_cycle().is_none())
             && let Some(first_rank_ns) = first_rank_ns.filter(|_| stepper.lineage.rank.is_some())
@@ -184,7 +185,7 @@ impl Cut {
         let leader = self.leader(process);
         let led = leader.map_or(u64::MAX..u64::MAX, |leader| leader.life.clone());
         // It may yet turn out to be in its step 0. If it never steps, the label has no effect.
-        let step_zero = (self.numbering == Numbering::FromProcessStart).then(|| StepId {
+        let step_zero = (self.numbering == Numbering::ProcessStart).then(|| StepId {
             process: leader.map_or(process, |leader| &leader.lineage).ids[0],
             number: 0,
         });
@@ -246,8 +247,37 @@ impl Cut {
         self.positions().any(Position::needs_boundaries)
     }
 
-    pub fn last_phase_start(&self) -> Option<u64> {
-        self.positions().map(|position| position.entered_ns).max()
+    /// Since when the process that has been silent longest has owed a boundary, and its id.
+    pub fn longest_silence(&self) -> Option<(u64, Option<u32>)> {
+        let owing = self
+            .steppers
+            .values()
+            .filter(|stepper| stepper.is_live() && stepper.position.needs_boundaries());
+        let silences = owing.map(|stepper| {
+            let step_ns = stepper.step.map_or(0, |(_, start_ns)| start_ns);
+            (
+                step_ns.max(stepper.position.entered_ns),
+                Some(stepper.lineage.ids[0]),
+            )
+        });
+        let unstarted = self
+            .session_position()
+            .filter(|position| position.needs_boundaries());
+        silences
+            .chain(unstarted.map(|position| (position.entered_ns, None)))
+            .min()
+    }
+
+    /// When the last process that has stepped finished its schedule, or left.
+    pub fn done_since(&self) -> Option<u64> {
+        let ends = self
+            .steppers
+            .values()
+            .map(|stepper| match stepper.position.phase {
+                Phase::Done => stepper.position.entered_ns,
+                _ => stepper.life.end,
+            });
+        ends.max().filter(|_| self.is_done())
     }
 
     pub fn has_had_window(&self) -> bool {
@@ -271,7 +301,7 @@ impl Cut {
         let number = |stepper: &Stepper| stepper.step.map(|(number, _)| number);
         let steppers = self.steppers.values();
         let step_zero =
-            (self.numbering == Numbering::FromProcessStart && self.counts_steps).then_some(0);
+            (self.numbering == Numbering::ProcessStart && self.counts_steps).then_some(0);
         steppers
             .min_by_key(|stepper| (stepper.is_finished(), number(stepper)))
             .map_or((&self.newcomer, step_zero), |stepper| {
@@ -334,7 +364,7 @@ mod tests {
 
     #[test]
     fn a_workers_long_wait_is_cut_at_its_trainers_boundaries() {
-        let mut cut = cut(1, 2, Numbering::FromFirstBoundary);
+        let mut cut = cut(1, 2, Numbering::FirstBoundary);
         for time_ns in [100, 200, 300, 400, 500] {
             cut.boundary(&process(&[1], None), time_ns);
         }
@@ -350,7 +380,7 @@ mod tests {
 
     #[test]
     fn step_zero_can_start_with_the_process() {
-        let mut cut = cut(0, 2, Numbering::FromProcessStart);
+        let mut cut = cut(0, 2, Numbering::ProcessStart);
         let trainer = process(&[1], None);
         assert_eq!(
             cut.place(&trainer, 50).unwrap().step,
@@ -367,7 +397,7 @@ mod tests {
 
     /// Rank 1 fires 2 ns before rank 0, so a recording that starts at 99 misses its boundary.
     fn staggered_ranks(wait: u64) -> Cut {
-        let mut cut = cut(wait, 1, Numbering::FromFirstBoundaryMidRun);
+        let mut cut = cut(wait, 1, Numbering::MidRun);
         let ranks = [process(&[10], Some(0)), process(&[11], Some(1))];
         cut.boundary(&ranks[0], 100);
         for time_ns in (200..900).step_by(100) {

@@ -16,7 +16,8 @@ pub(crate) enum Reason {
     Duration,
     TargetExited,
     Stopped,
-    StepTimeout,
+    /// With the process that was waited for.
+    StepTimeout(String),
     Error(String),
 }
 
@@ -27,7 +28,7 @@ impl Reason {
             Self::Duration => "duration",
             Self::TargetExited => "target_exited",
             Self::Stopped => "stopped",
-            Self::StepTimeout => "step_timeout",
+            Self::StepTimeout(_) => "step_timeout",
             Self::Error(_) => "error",
         }
     }
@@ -134,26 +135,24 @@ impl Session {
         }
         self.end_if_done(now_ns);
         let Some(running) = &self.running else { return };
+        let is_overdue =
+            |since_ns: u64| now_ns.saturating_sub(since_ns) > self.plan.step_timeout_ns;
         // A launched job may load and compile for long before its first step.
-        let first_ns = (!self.plan.is_launch()).then_some(running.start_ns);
-        let since_ns = running
+        let silence = running
             .cut
-            .last_boundary_ns
-            .or(first_ns)
-            .max(running.cut.last_phase_start());
-        let is_counting = first_ns.is_some() || running.cut.last_boundary_ns.is_some();
-        let is_late =
-            since_ns.is_some_and(|since| now_ns.saturating_sub(since) > self.plan.step_timeout_ns);
-        if is_counting && is_late && (running.cut.needs_boundaries() || running.cut.is_done()) {
-            let is_done = running.cut.is_done();
-            self.end(
-                now_ns,
-                if is_done {
-                    Reason::ScheduleDone
-                } else {
-                    Reason::StepTimeout
-                },
-            );
+            .longest_silence()
+            .filter(|(_, id)| id.is_some() || !self.plan.is_launch());
+        if let Some((_, id)) = silence.filter(|(since_ns, _)| is_overdue(*since_ns)) {
+            let silent = self.members.values().find(|member| Some(member.id()) == id);
+            let silent = silent.map_or_else(|| "the target".into(), Member::title);
+            self.end(now_ns, Reason::StepTimeout(silent));
+        } else if running.cut.done_since().is_some_and(is_overdue)
+            && let Some(awaited) = self
+                .members
+                .values()
+                .find(|member| self.is_yet_to_step(member))
+        {
+            self.end(now_ns, Reason::StepTimeout(awaited.title()));
         }
     }
 
@@ -200,9 +199,9 @@ impl Session {
                     })),
                 )
             }
-            Reason::StepTimeout => {
+            Reason::StepTimeout(silent) => {
                 let message = format!(
-                    "no step boundary came for {patience:?}, in {}; if steps take that long, raise --step-timeout",
+                    "no step boundary came from {silent} for {patience:?}, with the recording in {}; if steps take that long, raise --step-timeout",
                     ending.position
                 );
                 (

@@ -33,7 +33,7 @@ use crate::{MILLISECOND, SECOND};
 
 /// How long before the first active step each kind of collector is started, at the least.
 const CPU_LEAD_NS: u64 = 50 * MILLISECOND;
-const GPU_LEAD_NS: u64 = 150 * MILLISECOND;
+const GPU_LEAD_NS: u64 = 80 * MILLISECOND;
 const BETWEEN_PROGRESS_NS: u64 = 100 * MILLISECOND;
 const BETWEEN_ANCHORS_NS: u64 = 10 * SECOND;
 
@@ -126,9 +126,9 @@ impl Session {
 
     fn cut_from(&self, start_ns: u64) -> Cut {
         let numbering = match (self.plan.is_launch(), self.plan.marker.closes_step()) {
-            (true, true) => Numbering::FromProcessStart,
-            (true, false) => Numbering::FromFirstBoundary,
-            (false, _) => Numbering::FromFirstBoundaryMidRun,
+            (true, true) => Numbering::ProcessStart,
+            (true, false) => Numbering::FirstBoundary,
+            (false, _) => Numbering::MidRun,
         };
         Cut::new(self.plan.schedule, numbering, start_ns)
     }

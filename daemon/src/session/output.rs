@@ -3,12 +3,13 @@
 //! The engine never waits for it. If it falls too far behind, events are dropped and counted.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use profd_trace::capture::Encoder;
-use profd_trace::model::{Event, WaitState};
+use profd_trace::model::{Event, Place, Sample, Wait};
 use profd_trace::proto::{Counter, End, Note, record::Kind};
 
 use crate::api::Responses;
@@ -23,10 +24,14 @@ const STACK_BYTES: usize = 4096;
 /// A message that is slow to work out.
 pub(super) type LateText = Box<dyn FnOnce() -> String + Send>;
 
+type Piece = (Range<u64>, Place);
+
 enum Item {
     Events(Vec<Event>),
-    /// A sample or a wait, whose stack is still to be named.
-    Unnamed(Event, Arc<RawStack>),
+    /// Its stack is still to be named.
+    Sample(Sample, Arc<RawStack>),
+    /// The same, with the pieces into which step boundaries cut it.
+    Wait(Wait, Arc<RawStack>, Vec<Piece>),
     /// Events whose stacks are still to be named.
     Late(Box<dyn FnOnce() -> Vec<Event> + Send>),
     Response(Response),
@@ -66,8 +71,22 @@ impl Output {
     }
 
     /// Returns whether there was room.
-    pub fn stack(&self, event: Event, stack: &Arc<RawStack>) -> bool {
-        self.offer(Item::Unnamed(event, Arc::clone(stack)), STACK_BYTES)
+    pub fn sample(&self, sample: Sample, stack: &Arc<RawStack>) -> bool {
+        self.offer(Item::Sample(sample, Arc::clone(stack)), STACK_BYTES)
+    }
+
+    /// Returns whether there was room. Waits can be far more numerous, so they leave half of it.
+    pub fn wait(
+        &self,
+        wait: Wait,
+        stack: &Arc<RawStack>,
+        is_own_stack: bool,
+        pieces: Vec<Piece>,
+    ) -> bool {
+        let bytes =
+            size_of::<Item>() + size_of_val(&*pieces) + usize::from(is_own_stack) * STACK_BYTES;
+        self.backlog_bytes.load(Ordering::Relaxed) < LARGEST_BACKLOG_BYTES / 2
+            && self.send(Item::Wait(wait, Arc::clone(stack), pieces), bytes)
     }
 
     /// Returns whether there was room.
@@ -165,14 +184,22 @@ impl Writer {
     fn handle(&mut self, item: Item) {
         match item {
             Item::Events(events) => events.iter().for_each(|event| self.push(event)),
-            Item::Unnamed(mut event, raw) => {
-                let (stack, state): (_, Option<WaitState>) = match &mut event {
-                    Event::Sample(sample) => (&mut sample.stack, None),
-                    Event::Wait(wait) => (&mut wait.stack, Some(wait.state)),
-                    _ => unreachable!("only samples and waits have stacks"),
-                };
-                *stack = raw.name(state);
-                self.push(&event);
+            Item::Sample(sample, raw) => {
+                let stack = raw.name(None);
+                self.push(&Event::Sample(Sample { stack, ..sample }));
+            }
+            Item::Wait(wait, raw, pieces) => {
+                let stack = raw.name(Some(wait.state));
+                for (piece, place) in pieces {
+                    self.push(&Event::Wait(Wait {
+                        start_ns: piece.start,
+                        end_ns: piece.end,
+                        stack: Arc::clone(&stack),
+                        waker: wait.waker.filter(|_| piece.end == wait.end_ns),
+                        place,
+                        ..wait
+                    }));
+                }
             }
             Item::Late(make) => make().iter().for_each(|event| self.push(event)),
             Item::Response(response) => self.respond(response),

@@ -19,7 +19,7 @@ pub(crate) struct PerfMap {
 
 #[derive(Default)]
 struct State {
-    /// By start: the end and the name. A later line replaces an earlier one.
+    /// By start: the end and the name. A later line replaces those that it overlaps.
     functions: BTreeMap<u64, (u64, Arc<str>)>,
     bytes_read: u64,
     last_read: Option<Instant>,
@@ -58,7 +58,17 @@ impl PerfMap {
         let whole = memchr::memrchr(b'\n', &bytes[..length])? + 1;
         state.bytes_read += whole as u64;
         let text = String::from_utf8_lossy(&bytes[..whole]);
-        state.functions.extend(text.lines().filter_map(parse_line));
+        for (start, (end, name)) in text.lines().filter_map(parse_line) {
+            while let Some((&old, _)) = state
+                .functions
+                .range(..end)
+                .next_back()
+                .filter(|(_, old)| old.0 > start)
+            {
+                state.functions.remove(&old);
+            }
+            state.functions.insert(start, (end, name));
+        }
         Some(())
     }
 }

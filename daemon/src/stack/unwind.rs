@@ -145,7 +145,7 @@ fn greenlet_start(frames: &[RawFrame]) -> Option<usize> {
         .iter()
         .rposition(|frame| matches!(frame, RawFrame::Python { .. }))?;
     let is_greenlet =
-        |frame| matches!(frame, &RawFrame::Native { ref module, .. } if module.is_greenlet);
+        |frame: &RawFrame| matches!(frame, RawFrame::Native { module, .. } if module.is_greenlet);
     Some(outermost + frames[outermost..].iter().position(is_greenlet)?)
 }
 
@@ -153,12 +153,20 @@ fn greenlet_start(frames: &[RawFrame]) -> Option<usize> {
 pub(crate) fn read_sleeping(process: &Process, codes: &mut Codes, tid: u32, stack: &mut Stack) {
     const PAGE: u64 = 4096;
     let live = LiveMemory(tid);
-    let span = stack.span().unwrap_or_default();
     let mut page = [0; PAGE as usize];
-    for address in (span.start & !(PAGE - 1)..span.end).step_by(page.len()) {
-        if live.read(address, &mut page) == page.len() {
-            stack.copy.add(address, &page);
+    let mut sp = stack.registers.map(|registers| registers.sp());
+    // A signal handler on an alternate stack has its callers on a second one.
+    for _ in 0..2 {
+        let Some(span) = sp.and_then(|sp| stack.span(sp)) else {
+            break;
+        };
+        for address in (span.start & !(PAGE - 1)..span.end).step_by(page.len()) {
+            if live.read(address, &mut page) == page.len() {
+                stack.copy.add(address, &page);
+            }
         }
+        sp =
+            profd_unwind::interrupted_sp(&stack.copy, span.clone()).filter(|sp| !span.contains(sp));
     }
     if let Some((python, runtime)) = process.python()
         && let Some(layout) = &python.layout

@@ -99,3 +99,23 @@ fn a_target_that_ends_before_the_active_steps_is_explained() {
         .exited(3)
         .said("the target exited in step");
 }
+
+#[test]
+fn a_process_that_never_steps_times_out_although_another_steps_on() {
+    let scratch = Scratch::default();
+    let program = scratch.compile("steps.c", "");
+    let (mut busy, silent) = (
+        Job::ready(&program, "100000 10"),
+        Job::ready(&program, "1 1"),
+    );
+    busy.go();
+    let options = format!(
+        "--pid {} {ON_TRAIN_STEP} --active 5 --step-timeout 2s",
+        silent.pid()
+    );
+    scratch
+        .record(&busy, &options)
+        .exited(1)
+        .said(&format!("from steps (pid {})", silent.pid()));
+    assert_eq!(scratch.results().step_numbers(), [0, 1, 2, 3, 4]);
+}

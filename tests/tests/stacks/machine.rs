@@ -100,6 +100,17 @@ fn a_cgroup_is_recorded_with_its_container_whenever_a_process_joins() {
         .assert_chain("main;outer;middle;inner");
     stacks.with("lives").assert_chain("survivor;inner");
     assert_eq!(stacks.of("steps"), 0);
+    let export = format!(
+        "'{}' export out --format pprof -o profile.gz",
+        program("profctl").display()
+    );
+    let labels = scratch.shell(&format!(
+        "{export}; go tool pprof -tags -symbolize=none profile.gz"
+    ));
+    assert!(
+        labels.contains(&format!("(  100%): {container}")),
+        "{labels}"
+    );
     for process in results.processes() {
         assert_eq!(process.container, container);
         assert!(process.cgroup.ends_with(".scope"));

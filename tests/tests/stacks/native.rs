@@ -91,7 +91,13 @@ fn go_stripped_or_not() {
     for flags in ["", "-ldflags='-s -w'", "-buildmode=pie"] {
         let scratch = Scratch::default();
         scratch.shell(&format!("go build {flags} -o chain \"$W/chain.go\""));
-        stacks_of(&scratch, "./chain", "").assert_chain("main.outer;main.middle;main.inner");
+        let chain = format!("main.outer;{}main.inner", "main.middle;".repeat(500));
+        for ending in ["loop", "vdso", "c"] {
+            scratch
+                .run("--frequency 249", "./chain", ending)
+                .succeeded();
+            scratch.results().folded("cpu").assert_chain(&chain);
+        }
     }
 }
 

@@ -4,6 +4,8 @@ use std::process::Command;
 
 use profd_tests::{Folded, Job, Scratch, cache, pythons, workload};
 
+use profd_trace::model::Event;
+
 use crate::{line_of, stacks_from_now};
 
 const SYSTEM_PYTHON: &str = "/usr/bin/python3";
@@ -53,11 +55,23 @@ fn assert_plain_cases(python: &str) {
         .with("leaf_task")
         .assert_chain("event_loop...parent_task...leaf_task...busy");
     stacks
-        .with("helper_a")
+        .with("reused...helper_a")
         .assert_chain("reused...made_a...helper_a");
     stacks
-        .with("helper_b")
+        .with("reused...helper_b")
         .assert_chain("reused...made_b...helper_b");
+    for event in scratch.results().events() {
+        if let Event::Sample(sample) = event
+            && let Some(made) = sample.stack.iter().find(|frame| &*frame.function == "made")
+            && let Some(helper) = sample
+                .stack
+                .iter()
+                .find_map(|frame| frame.function.strip_prefix("helper_"))
+        {
+            assert_eq!(*made.file, format!("/{helper}/plugins/handlers/main.py"));
+        }
+    }
+    assert!(stacks.of("reused_file...made") >= 50);
     let whole = stacks
         .with("recursion")
         .only(|stack| stack.split(';').filter(|name| *name == "recursion").count() == 401);

@@ -89,7 +89,10 @@ fn a_job_that_was_already_hung_shows_where_each_thread_is_stuck() {
     scratch.record(&job, "--duration 1.5").exited(3);
     let wall = scratch.results().folded("wall");
     assert_within_a_tenth(wall.of("_start...main...read"), 1_500_000_000);
-    assert_within_a_tenth(wall.of("deadlocked...pthread_mutex_lock"), 1_500_000_000);
+    assert_within_a_tenth(
+        wall.of("crashed...handler;deadlocked...pthread_mutex_lock"),
+        1_500_000_000,
+    );
 }
 
 #[test]
@@ -128,4 +131,17 @@ fn cgroup_throttling_is_named() {
         wall.of("main;compute...[throttled by cgroup]") * 2 > took_ns - 400_000_000,
         "{wall}"
     );
+}
+
+#[test]
+fn frequent_short_waits_do_not_take_the_time_of_rare_long_ones() {
+    let scratch = Scratch::default();
+    let script = crate::python::script("mixed_waits");
+    scratch.run("", "/usr/bin/python3", &script).succeeded();
+    let results = scratch.results();
+    let asleep = results
+        .folded("wall")
+        .without_lines()
+        .only(|stack| !stack.contains("[waiting for"));
+    assert_within_a_tenth(asleep.of("mixed_waits;fetch"), 150 * 12_000_000);
 }

@@ -86,6 +86,20 @@ impl Otlp {
                 process.map(|process| text(&process.name)),
             ),
             ("process.pid", process.map(|process| number(process.pid))),
+            (
+                "process.linux.cgroup",
+                process
+                    .map(|process| &process.cgroup)
+                    .filter(|cgroup| !cgroup.is_empty())
+                    .map(|cgroup| text(cgroup)),
+            ),
+            (
+                "container.id",
+                process
+                    .map(|process| &process.container)
+                    .filter(|id| !id.is_empty())
+                    .map(|id| text(id)),
+            ),
             ("rank", process.and_then(|process| process.rank).map(number)),
         ];
         let attributes = (attributes.into_iter().filter(|(_, value)| value.is_some()))

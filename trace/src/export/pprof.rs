@@ -68,6 +68,11 @@ fn sample(tables: &mut Tables, sum: &Sum<'_>) -> wire::Sample {
             sum.process
                 .and_then(|process| Some(process.rank?.to_string())),
         ),
+        ("cgroup", sum.process.map(|process| process.cgroup.clone())),
+        (
+            "container",
+            sum.process.map(|process| process.container.clone()),
+        ),
         ("thread", sum.thread.map(|thread| thread.name.clone())),
         ("tid", sum.thread.map(|thread| thread.tid.to_string())),
         ("step", sum.step.map(|step| step.to_string())),

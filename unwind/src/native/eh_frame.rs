@@ -143,6 +143,7 @@ fn parse_rule(bytes: &[u8], section_address: u64, fde_offset: usize, address: u6
     }
     let mut rule = Rule::new(cfa, registers);
     rule.is_signal_frame = fde.is_signal_trampoline();
+    rule.leaves_stack = rule.is_signal_frame;
     rule.extent = (
         address.wrapping_sub(fde.initial_address()),
         fde.end_address().wrapping_sub(address),

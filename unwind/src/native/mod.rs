@@ -12,7 +12,7 @@ pub use eh_frame::UnwindTable;
 pub use evidence::evidence;
 pub use rule::Rule;
 
-use crate::x86_64::{call_before, trace_epilogue};
+use crate::x86_64::{STACK_ALIGNMENT, call_before, trace_epilogue};
 use crate::{Memory, Registers, StackCopy};
 
 /// The target's code, at the addresses where it is mapped.
@@ -149,11 +149,11 @@ impl<C: Code> Walker<'_, C> {
             registers: rule.apply(&callee.registers, self.stack)?,
             is_return_address: !rule.is_signal_frame,
         };
-        // A signal may switch stacks. And `vfork` and `longjmp` hold their return address in a
+        // `vfork` and `longjmp` hold their return address in a
         // register, so the leaf's frame can be empty.
         let (from, to) = (callee.registers.sp(), caller.registers.sp());
         let rises = to > from || (to == from && !callee.is_return_address);
-        ((rises || rule.is_signal_frame) && self.code.is_executable(caller.address()))
+        ((rises || rule.leaves_stack) && self.code.is_executable(caller.address()))
             .then_some(caller)
             .ok_or(Failure::NoCaller)
     }
@@ -201,6 +201,10 @@ impl<C: Code> Walker<'_, C> {
     fn read_ahead(&mut self, cursor: &Cursor) -> Option<Result<(), Failure>> {
         let rule = self.code.traced_rule(cursor.registers.ip())?;
         let caller = self.caller(&rule, cursor).ok()?;
+        // A path that ran on past a call that never returns, into the next function, is a word out.
+        if cursor.is_return_address && !caller.registers.sp().is_multiple_of(STACK_ALIGNMENT) {
+            return None;
+        }
         let returns_to_signal = self.code.rule(caller.address());
         if !returns_to_signal.is_some_and(|rule| rule.is_signal_frame) {
             call_before(self.code, caller.registers.ip())?;

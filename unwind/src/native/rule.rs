@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Failure, expression};
-use crate::x86_64::{IP, SP};
+use crate::x86_64::{FP, IP, SP};
 use crate::{Memory, Registers};
 
 /// The canonical frame address, as the base of a formula: the caller's stack pointer.
@@ -95,6 +95,8 @@ pub struct Rule {
     /// Callee-saved registers that are not listed keep their values.
     pub(super) registers: Box<[(u8, Source)]>,
     pub(crate) is_signal_frame: bool,
+    /// The caller may be on another stack.
+    pub(crate) leaves_stack: bool,
     /// How far the function reaches before and after the instruction.
     pub(crate) extent: (u64, u64),
 }
@@ -105,20 +107,39 @@ impl Rule {
             cfa,
             registers: registers.into(),
             is_signal_frame: false,
+            leaves_stack: false,
             extent: (0, 0),
         }
     }
 
-    /// For a frame that holds `size` bytes under its return address and saves no register,
-    /// at an instruction `within` bytes into its function.
+    /// For a frame that holds `size` bytes under its return address, the first of them the
+    /// caller's frame pointer, at an instruction `within` bytes into its function.
     pub fn fixed_frame(size: i32, within: u64) -> Option<Self> {
-        let cfa = Formula::register(SP).plus(size)?.plus(8)?;
-        let return_address = Formula::register(CFA).plus(-8)?.loaded()?;
-        let registers = vec![(IP, Source::Formula(return_address))];
-        Some(Self {
-            extent: (within, 1),
-            ..Self::new(Source::Formula(cfa), registers)
-        })
+        let mut rule = Self::framed(Formula::register(SP).plus(size)?.plus(8)?, size > 0)?;
+        rule.extent = (within, 1);
+        Some(rule)
+    }
+
+    /// For a function that has moved to another stack, but left the frame pointer on the old one.
+    pub fn switched_stack(within: u64) -> Option<Self> {
+        let mut rule = Self::framed(Formula::register(FP).plus(16)?, true)?;
+        (rule.extent, rule.leaves_stack) = ((within, 1), true);
+        Some(rule)
+    }
+
+    fn framed(cfa: Formula, saves_frame_pointer: bool) -> Option<Self> {
+        let saved = |offset| {
+            Some(Source::Formula(
+                Formula::register(CFA).plus(offset)?.loaded()?,
+            ))
+        };
+        let mut registers = vec![(IP, saved(-8)?)];
+        registers.extend(
+            saved(-16)
+                .filter(|_| saves_frame_pointer)
+                .map(|at| (FP, at)),
+        );
+        Some(Self::new(Source::Formula(cfa), registers))
     }
 
     /// For a thread's outermost frame.

@@ -3,11 +3,17 @@
 mod calls;
 mod epilogue;
 
+use std::ops::Range;
+
+use crate::Memory;
 pub(crate) use calls::{Call, call_before, leaves_by_jump, locals_before, through_stub};
 pub(crate) use epilogue::trace_epilogue;
 
 /// Leaf functions may use this many bytes under the stack pointer.
 pub const RED_ZONE: u64 = 128;
+
+/// Of the stack pointer at a call.
+pub(crate) const STACK_ALIGNMENT: u64 = 16;
 
 // DWARF register numbers, from the System V ABI.
 pub(crate) const FP: u8 = 6;
@@ -75,4 +81,16 @@ impl Registers {
             known: self.known & mask,
         }
     }
+}
+
+/// The stack pointer that the first signal frame in `range` has saved. The kernel puts that frame
+/// under the floating-point state, to which it points.
+pub fn interrupted_sp(stack: &impl Memory, range: Range<u64>) -> Option<u64> {
+    const STATE_ALIGNMENT: u64 = 64;
+    const STATE_TO_ITS_POINTER: u64 = 224;
+    const STATE_TO_SAVED_SP: u64 = 288;
+    let first = range.start.checked_add(STATE_TO_SAVED_SP)? & !(STATE_ALIGNMENT - 1);
+    let mut states = (first..range.end).step_by(STATE_ALIGNMENT as usize);
+    let state = states.find(|&at| stack.word(at - STATE_TO_ITS_POINTER) == Some(at))?;
+    stack.word(state.checked_sub(STATE_TO_SAVED_SP)?)
 }
