@@ -64,7 +64,11 @@ pub fn recognises(path: &Path) -> io::Result<bool> {
     File::open(path)?.take(4096).read_to_end(&mut start)?;
     let text = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&start);
     let is_json = matches!(text.trim_ascii_start(), [] | [b'{' | b'[', ..]);
-    Ok(start.starts_with(GZIP_MAGIC) || is_json && !start.is_empty())
+    // An empty file is a capture that broke off at once, unless its name says otherwise.
+    let is_named_json = path
+        .extension()
+        .is_some_and(|extension| extension == "json");
+    Ok(start.starts_with(GZIP_MAGIC) || is_json && (!start.is_empty() || is_named_json))
 }
 
 /// The capture's events go to `spool`.

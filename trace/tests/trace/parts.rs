@@ -111,6 +111,9 @@ fn older_parts_go_but_inputs_stay_and_a_failure_leaves_nothing() {
     let error = export::write_in_parts(&inputs, Format::Chrome, None, &path, 50_000).unwrap_err();
     assert!(matches!(error, Error::WouldReplaceInput(_)), "{error}");
     assert_eq!(files(), few.len());
+
+    split(&results, Format::Chrome, "t.json", u64::MAX).unwrap();
+    assert!(few.iter().all(|part| !part.exists()) && path.exists());
 }
 
 #[test]

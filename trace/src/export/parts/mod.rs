@@ -32,18 +32,28 @@ pub fn write(
         drafts: Vec::new(),
     };
     parts.add(recording, cycle)?;
-    if parts.drafts.len() == 1 {
-        output::publish(parts.drafts.remove(0), &target)?;
-        return Ok(vec![path.to_owned()]);
-    }
-    let count = parts.drafts.len();
+    let count = if parts.drafts.len() == 1 {
+        0
+    } else {
+        parts.drafts.len()
+    };
     let paths: Vec<_> = (1..=count)
         .map(|number| part_path(&target, path, number))
         .collect();
     // What an earlier export left under these names would pass for a part of this one.
     let later = (count + 1..).map(|number| part_path(&target, path, number));
     let stale: Vec<_> = later.take_while(|path| path.is_file()).collect();
-    if let Some(input) = (paths.iter().chain(&stale)).find(|path| recording.is_read_from(path)) {
+    let input = (paths.iter().chain(&stale)).find(|path| recording.is_read_from(path));
+    if count == 0 {
+        output::publish(parts.drafts.remove(0), &target)?;
+        // Parts that are being joined into one file are the user's to remove.
+        stale
+            .iter()
+            .filter(|_| input.is_none())
+            .try_for_each(fs::remove_file)?;
+        return Ok(vec![path.to_owned()]);
+    }
+    if let Some(input) = input {
         return Err(Error::WouldReplaceInput(input.clone()).into());
     }
     for (draft, path) in parts.drafts.into_iter().zip(&paths) {
