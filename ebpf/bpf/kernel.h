@@ -56,6 +56,7 @@ static struct task_struct *(*current_task)(void) = (void *)158;
 static u64 (*attach_cookie)(void *ctx) = (void *)174;
 static void *(*task_registers)(struct task_struct *task) = (void *)175;
 static long (*repeat)(u32 times, void *callback, void *context, u64 flags) = (void *)181;
+static long (*read_task)(void *to, u32 size, u64 from, struct task_struct *task, u64 flags) = (void *)191;
 
 struct ns_common { u32 inum; } RELOCATED;
 struct pid_namespace { struct ns_common ns; } RELOCATED;

@@ -21,28 +21,35 @@ int probe(u64 *registers)
 	return 0;
 }
 
-
 #define HOLD_ROUNDS 8
 #define MOST_REPEATS (1 << 23)
 
-static long hold_is_over(u32 index, u64 *start_ns)
+struct held {
+	u64 start_ns, sp;
+};
+
+static long hold_is_over(u32 index, struct held *held)
 {
+	// This helper offers the CPU to others. On a kernel without preemption, held threads could
+	// otherwise take every CPU, and so keep the loader from releasing them.
+	u8 byte;
+	read_task(&byte, sizeof byte, held->sp, current_task(), 0);
 	volatile u64 *released_ns = scratch(&released);
-	return !released_ns || *released_ns >= *start_ns ||
-	       monotonic_ns() - *start_ns > LONGEST_HOLD_NS;
+	return !released_ns || *released_ns >= held->start_ns ||
+	       monotonic_ns() - held->start_ns > LONGEST_HOLD_NS;
 }
 
 // Keeps a thread in the dynamic loader until probes are in the libraries it has just mapped.
 // Unlike a stop signal, this is invisible to the job and ends by itself if the loader dies.
-SEC("uprobe")
+SEC("uprobe.s")
 int hold(u64 *registers)
 {
 	struct header record;
 	if (!begin(&record, current_task(), KIND_HOLD, WATCH_LOADS))
 		return 0;
 	send_event(&record, sizeof record);
-	u64 start_ns = record.time_ns;
+	struct held held = { record.time_ns, registers[REGISTER_SP] };
 	for (int round = 0; round < HOLD_ROUNDS; round++)
-		repeat(MOST_REPEATS, hold_is_over, &start_ns, 0);
+		repeat(MOST_REPEATS, hold_is_over, &held, 0);
 	return 0;
 }

@@ -38,8 +38,7 @@ impl Probes {
         let failed = during("load the uprobe programs");
         let object = Object::link(OBJECT, maps, btf).map_err(&failed)?;
         let load = |name| object.load(name, version >= (6, 6, 0)).map(Arc::new);
-        let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
-        let can_hold = version >= (6, 1, 0) && cpus > 1;
+        let can_hold = version >= (6, 1, 0);
         Ok(Self {
             probe: load("probe").map_err(&failed)?,
             hold: can_hold
@@ -49,7 +48,7 @@ impl Probes {
         })
     }
 
-    /// A hold spins, so it needs a kernel that can preempt it and another CPU to release it.
+    /// A hold needs uprobe programs that may sleep.
     pub fn can_hold(&self) -> bool {
         self.hold.is_some()
     }

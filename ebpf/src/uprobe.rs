@@ -10,7 +10,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use aya::maps::Map;
 use aya::{Btf, Ebpf};
-use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type};
+use aya_obj::ProgramSection;
+use aya_obj::generated::{BPF_F_SLEEPABLE, bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type};
 
 use crate::perf;
 
@@ -88,6 +89,9 @@ impl Object {
         // SAFETY: every variant of the union is plain integers.
         let fields = unsafe { &mut attributes.__bindgen_anon_3 };
         fields.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
+        if matches!(program.section, ProgramSection::UProbe { sleepable: true }) {
+            fields.prog_flags = BPF_F_SLEEPABLE;
+        }
         if is_multi {
             fields.expected_attach_type = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
         }

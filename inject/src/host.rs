@@ -131,3 +131,18 @@ pub fn wall_clock_ns() -> u64 {
         time.tv_sec() as u64 * 1_000_000_000 + time.tv_nsec() as u64
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use nix::errno::Errno;
+
+    #[test]
+    fn neither_a_panic_nor_its_errno_gets_past_the_shield() {
+        Errno::EAGAIN.set();
+        let result: Option<()> = super::shielded(|| {
+            Errno::ENOMEM.set();
+            panic!("a fault in the library");
+        });
+        assert_eq!((result, Errno::last()), (None, Errno::EAGAIN));
+    }
+}

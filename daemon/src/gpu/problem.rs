@@ -62,7 +62,7 @@ impl Problem {
             ),
             Self::NotFinalized => (
                 "gpu_slowdown_may_remain",
-                "CUPTI could not be detached, as the job was inside a CUDA call throughout, so launches may stay slower; a short recording while it is busy detaches it".into(),
+                "CUPTI could not be detached, as some thread of the job was inside a CUDA call throughout, so launches may stay slower until a later recording ends between calls, or the job restarts".into(),
             ),
             Self::Unavailable { kind, result } => {
                 const SYNCHRONIZATION: u32 = 38;

@@ -3,6 +3,10 @@
 //! A process that fires the marker follows its own [`Stepper`], and its descendants follow it.
 //! Any other process is kept while anything in the session is.
 
+mod standing;
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -12,7 +16,7 @@ use profd_trace::proto::{Step, Window, record::Kind};
 use super::stepper::Stepper;
 use super::timeline::Timeline;
 use crate::SECOND;
-use crate::schedule::{Phase, Position, Schedule};
+use crate::schedule::{Position, Schedule};
 
 /// A process, as far as the schedule is concerned.
 #[derive(Clone, Debug, Default)]
@@ -217,201 +221,5 @@ impl Cut {
     /// When the window that is open began.
     pub fn window_start(&self) -> Option<u64> {
         self.windows.open().map(|(start_ns, _)| start_ns)
-    }
-
-    pub fn wants_collectors(&self, now_ns: u64, lead_ns: u64) -> bool {
-        let unmeasured = |position: &Position| position.wants_collectors(now_ns, lead_ns, lead_ns);
-        self.session_position().is_some_and(unmeasured)
-            || self
-                .steppers
-                .values()
-                .any(|stepper| stepper.wants_collectors(now_ns, lead_ns))
-    }
-
-    /// Whether the schedule is over for all that have stepped.
-    pub fn is_done(&self) -> bool {
-        match self.session_position() {
-            Some(position) => position.phase == Phase::Done,
-            None => self.steppers.values().all(Stepper::is_finished),
-        }
-    }
-
-    pub fn was_completed(&self) -> bool {
-        let positions = self.steppers.values().map(|stepper| &stepper.position);
-        positions
-            .chain([&self.newcomer])
-            .any(|position| position.phase == Phase::Done)
-    }
-
-    pub fn needs_boundaries(&self) -> bool {
-        self.positions().any(Position::needs_boundaries)
-    }
-
-    /// Since when the process that has been silent longest has owed a boundary, and its id.
-    pub fn longest_silence(&self) -> Option<(u64, Option<u32>)> {
-        let owing = self
-            .steppers
-            .values()
-            .filter(|stepper| stepper.is_live() && stepper.position.needs_boundaries());
-        let silences = owing.map(|stepper| {
-            let step_ns = stepper.step.map_or(0, |(_, start_ns)| start_ns);
-            (
-                step_ns.max(stepper.position.entered_ns),
-                Some(stepper.lineage.ids[0]),
-            )
-        });
-        let unstarted = self
-            .session_position()
-            .filter(|position| position.needs_boundaries());
-        silences
-            .chain(unstarted.map(|position| (position.entered_ns, None)))
-            .min()
-    }
-
-    /// When the last process that has stepped finished its schedule, or left.
-    pub fn done_since(&self) -> Option<u64> {
-        let ends = self
-            .steppers
-            .values()
-            .map(|stepper| match stepper.position.phase {
-                Phase::Done => stepper.position.entered_ns,
-                _ => stepper.life.end,
-            });
-        ends.max().filter(|_| self.is_done())
-    }
-
-    pub fn has_had_window(&self) -> bool {
-        self.windows.pieces(0..u64::MAX).next().is_some()
-    }
-
-    pub fn has_stepper_under(&self, id: u32) -> bool {
-        self.steppers
-            .values()
-            .any(|stepper| stepper.lineage.ids.contains(&id))
-    }
-
-    pub fn has_rank(&self, rank: u32) -> bool {
-        self.steppers
-            .values()
-            .any(|stepper| stepper.lineage.rank == Some(rank))
-    }
-
-    /// The position of the process that is furthest behind, and its step.
-    pub fn progress(&self) -> (&Position, Option<u64>) {
-        let number = |stepper: &Stepper| stepper.step.map(|(number, _)| number);
-        let steppers = self.steppers.values();
-        let step_zero =
-            (self.numbering == Numbering::ProcessStart && self.counts_steps).then_some(0);
-        steppers
-            .min_by_key(|stepper| (stepper.is_finished(), number(stepper)))
-            .map_or((&self.newcomer, step_zero), |stepper| {
-                (&stepper.position, number(stepper))
-            })
-    }
-
-    /// Two ranks whose first kept steps are not the same iteration.
-    pub fn rank_mismatch(&self) -> Option<[(u32, Step); 2]> {
-        let mut firsts = self
-            .steppers
-            .values()
-            .filter_map(|s| s.lineage.rank.zip(s.first_kept));
-        let (rank, step) = firsts.next().filter(|_| self.counts_steps)?;
-        let other = firsts.find(|(other_rank, other)| {
-            let shared = step
-                .end_ns
-                .min(other.end_ns)
-                .saturating_sub(step.start_ns.max(other.start_ns));
-            let shorter = (step.end_ns - step.start_ns).min(other.end_ns - other.start_ns);
-            *other_rank != rank && (other.number != step.number || shared < shorter / 2)
-        })?;
-        Some([(rank, step), other])
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::schedule::Amount::Steps;
-
-    fn cut(wait: u64, active: u64, numbering: Numbering) -> Cut {
-        let (wait, active) = (Steps(wait), Steps(active));
-        Cut::new(
-            Schedule {
-                wait,
-                active,
-                ..Schedule::KEEP_ALL
-            },
-            numbering,
-            0,
-        )
-    }
-
-    fn process(ids: &[u32], rank: Option<u32>) -> Lineage {
-        Lineage {
-            ids: ids.into(),
-            rank,
-            started_ns: 0,
-        }
-    }
-
-    fn steps(cut: &Cut) -> Vec<(u32, u64, u64, u64)> {
-        let steps = cut.records.iter().filter_map(|record| match record {
-            Kind::Step(step) => Some((step.process, step.number, step.start_ns, step.end_ns)),
-            _ => None,
-        });
-        steps.collect()
-    }
-
-    #[test]
-    fn a_workers_long_wait_is_cut_at_its_trainers_boundaries() {
-        let mut cut = cut(1, 2, Numbering::FirstBoundary);
-        for time_ns in [100, 200, 300, 400, 500] {
-            cut.boundary(&process(&[1], None), time_ns);
-        }
-        let pieces = cut.pieces(&process(&[2, 1], None), 0..1000);
-        let found: Vec<_> = pieces
-            .into_iter()
-            .map(|(at, place)| (at, place.step.unwrap().number))
-            .collect();
-        assert_eq!(found, [(200..300, 1), (300..400, 2)]);
-        assert_eq!(steps(&cut), [(1, 1, 200, 300), (1, 2, 300, 400)]);
-        assert!(cut.is_done());
-    }
-
-    #[test]
-    fn step_zero_can_start_with_the_process() {
-        let mut cut = cut(0, 2, Numbering::ProcessStart);
-        let trainer = process(&[1], None);
-        assert_eq!(
-            cut.place(&trainer, 50).unwrap().step,
-            Some(StepId {
-                process: 1,
-                number: 0
-            })
-        );
-        cut.boundary(&trainer, 100);
-        cut.boundary(&trainer, 130);
-        assert_eq!(steps(&cut), [(1, 0, 0, 100), (1, 1, 100, 130)]);
-        assert_eq!(cut.place(&trainer, 130), None);
-    }
-
-    /// Rank 1 fires 2 ns before rank 0, so a recording that starts at 99 misses its boundary.
-    fn staggered_ranks(wait: u64) -> Cut {
-        let mut cut = cut(wait, 1, Numbering::MidRun);
-        let ranks = [process(&[10], Some(0)), process(&[11], Some(1))];
-        cut.boundary(&ranks[0], 100);
-        for time_ns in (200..900).step_by(100) {
-            cut.boundary(&ranks[1], time_ns - 2);
-            cut.boundary(&ranks[0], time_ns);
-        }
-        cut
-    }
-
-    #[test]
-    fn ranks_keep_the_same_iteration_or_the_mismatch_is_found() {
-        let aligned = staggered_ranks(3);
-        assert_eq!(steps(&aligned), [(11, 3, 398, 498), (10, 3, 400, 500)]);
-        assert!(aligned.rank_mismatch().is_none());
-        assert!(staggered_ranks(0).rank_mismatch().is_some());
     }
 }
