@@ -21,7 +21,7 @@ pub struct ReportArgs {
     /// Sort by this column: amounts from large to small, names and ids upwards
     #[arg(long, value_name = "COLUMN")]
     sort_by: Option<String>,
-    /// Show at most N rows, or all with 0 [default: 25 in a table of functions or kernels]
+    /// Show at most N rows, or all with 0 [default: 25 in a table of functions, operators or kernels]
     #[arg(long, value_name = "N")]
     row_limit: Option<usize>,
     /// Report on this step alone
@@ -40,11 +40,15 @@ enum View {
     Steps,
     /// Sampled CPU time by function
     Functions,
+    /// Time by operator of PyTorch, TVM, TensorFlow, JAX or MXNet
+    Ops,
+    /// Counts and times of the functions that --trace-fn named
+    Calls,
     /// GPU time by kernel
     Kernels,
     /// GPU time and bytes by kind of copy
     Copies,
-    /// Device allocations by the code that made them, if recorded with --profile-memory
+    /// Resident memory, and allocations by the code that made them, if recorded with --profile-memory
     Memory,
     /// How much was recorded, and how much was lost
     Quality,
@@ -62,6 +66,8 @@ pub fn run(args: ReportArgs) -> anyhow::Result<()> {
         View::Summary => report::View::Summary,
         View::Steps => report::View::Steps,
         View::Functions => report::View::Functions,
+        View::Ops => report::View::Ops,
+        View::Calls => report::View::Calls,
         View::Kernels => report::View::Kernels,
         View::Copies => report::View::Copies,
         View::Memory => report::View::Memory,
@@ -74,7 +80,9 @@ pub fn run(args: ReportArgs) -> anyhow::Result<()> {
     }
     match (args.row_limit, args.format, args.view) {
         (Some(rows @ 1..), ..) => table.limit(rows),
-        (None, Format::Table, View::Functions | View::Kernels) => table.limit(DEFAULT_ROWS),
+        (None, Format::Table, View::Functions | View::Ops | View::Calls | View::Kernels) => {
+            table.limit(DEFAULT_ROWS)
+        }
         _ => {}
     }
     print(&table, args.format)

@@ -28,6 +28,8 @@ pub enum Error {
     PartTooLarge { bytes: u64, max_bytes: u64 },
     #[error("{0} is one of the captures that are being exported; choose another path")]
     WouldReplaceInput(PathBuf),
+    #[error("cannot use a temporary file: {0}; set TMPDIR to a folder with room")]
+    Temporary(io::Error),
     #[error("step {step} is not in the capture; the steps kept are: {kept}")]
     NoSuchStep { step: u64, kept: String },
     #[error("this view has no column `{column}`; its columns are: {valid}")]

@@ -15,6 +15,7 @@ impl Event {
             Self::Synchronization(sync) => Some(sync.place),
             Self::Allocation(allocation) => Some(allocation.place),
             Self::Call(call) => Some(call.place),
+            Self::Reading(reading) => Some(reading.place),
             Self::Record(_) => None,
         }
     }
@@ -33,6 +34,7 @@ impl Event {
             Self::Synchronization(sync) => (sync.start_ns, sync.end_ns),
             Self::Allocation(allocation) => (allocation.time_ns, allocation.time_ns),
             Self::Call(call) => (call.start_ns, call.end_ns),
+            Self::Reading(reading) => (reading.time_ns, reading.time_ns),
             Self::Record(Kind::Step(step)) => (step.start_ns, step.end_ns.max(step.start_ns)),
             Self::Record(_) => (0, 0),
         }

@@ -135,7 +135,12 @@ pub enum CallKind {
     Operator,
     /// Named as PyTorch names it, mostly `file(line): function`.
     Python,
+    /// A native function that `--trace-fn` names.
+    Function,
 }
+
+/// How many perf events one recording can count.
+pub const MOST_COUNTERS: usize = 8;
 
 /// A call whose start and end were both measured.
 #[derive(Clone, Debug, PartialEq)]
@@ -145,12 +150,34 @@ pub struct Call {
     pub end_ns: u64,
     pub kind: CallKind,
     pub name: Arc<str>,
-    /// The sizes of an operator's arguments, such as `[[8,3],[]]`, or empty.
+    /// The sizes of an operator's arguments, such as `[[8,3],[]]` or `float32[8, 3]`, or empty.
     pub shapes: Arc<str>,
     /// Autograd's number, which a backward node shares with the operator that made it.
     pub sequence: Option<u64>,
     /// The Python frames that led to an operator. Empty if none were taken.
     pub callers: Stack,
+    /// It was not seen to return, so its end is the last time at which it was known to run.
+    pub is_cut: bool,
+    /// What its thread added to each of the capture's `PerfEvents` meanwhile.
+    pub counts: Vec<u64>,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Metric {
+    /// The process's resident memory at that time.
+    ResidentBytes,
+    /// What it added, since its last reading, to the one of `PerfEvents` with this index.
+    PerfEvent(u32),
+}
+
+/// A measurement of a whole process.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reading {
+    pub process: u32,
+    pub time_ns: u64,
+    pub metric: Metric,
+    pub value: u64,
     pub place: Place,
 }
 
@@ -282,7 +309,7 @@ pub struct Synchronization {
     pub place: Place,
 }
 
-/// Memory that CUDA handed out or took back. These arrive in any order.
+/// Memory that CUDA, or PyTorch's CPU allocator, handed out or took back. These arrive in any order.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Allocation {
     pub process: u32,
@@ -292,7 +319,7 @@ pub struct Allocation {
     pub memory: MemoryKind,
     pub address: u64,
     pub bytes: u64,
-    /// The leaf is the CUDA call. Empty if none was taken.
+    /// For CUDA's, the leaf is the CUDA call. Empty if none was taken.
     pub stack: Stack,
     pub place: Place,
 }
@@ -307,5 +334,6 @@ pub enum Event {
     Synchronization(Synchronization),
     Allocation(Allocation),
     Call(Call),
+    Reading(Reading),
     Record(crate::proto::record::Kind),
 }

@@ -32,7 +32,7 @@ coded!(FrameKind { Native = 0, Interpreter = 1, Python = 2, Kernel = 3, Syntheti
 coded!(Outcome { Complete = 0, Recovered = 1, Truncated = 2 } else Truncated);
 coded!(WaitState { Blocked = 0, Runnable = 1, Gil = 2, Throttled = 3 } else Blocked);
 coded!(Api { Runtime = 0, Driver = 1 } else Runtime);
-coded!(CallKind { Operator = 0, Python = 1 } else Operator);
+coded!(CallKind { Operator = 0, Python = 1, Function = 2 } else Operator);
 coded!(CopyDirection {
     Unknown = 0, HostToDevice = 1, DeviceToHost = 2, DeviceToDevice = 3, HostToHost = 4,
     PeerToPeer = 5

@@ -69,6 +69,7 @@ impl Encoder {
                 let row = rows::call(call, names);
                 self.push_row(rows::CALL, row);
             }
+            Event::Reading(reading) => self.push_row(rows::READING, rows::reading(reading)),
             Event::Record(kind) => self.push_record(kind),
         }
         if self.event_bytes + self.names.unwritten_bytes() >= FULL_BYTES {

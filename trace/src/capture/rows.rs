@@ -7,8 +7,8 @@ use super::interner::Interner;
 use super::table::Cell::{self, Delta, Plain};
 use super::table::Row;
 use crate::model::{
-    Allocation, ApiCall, Call, Event, GpuOp, GpuWork, GraphNode, Place, Range, Sample, StepId,
-    Synchronization, Wait,
+    Allocation, ApiCall, Call, Event, GpuOp, GpuWork, GraphNode, MOST_COUNTERS, Metric, Place,
+    Range, Reading, Sample, StepId, Synchronization, Wait,
 };
 
 /// The values of `Chunk.order`.
@@ -21,13 +21,17 @@ pub const GPU_OP: u32 = 5;
 pub const SYNCHRONIZATION: u32 = 6;
 pub const ALLOCATION: u32 = 7;
 pub const CALL: u32 = 8;
-pub const TABLES: usize = 8;
+pub const READING: u32 = 9;
+pub const TABLES: usize = 9;
 
 const KERNEL: u64 = 0;
 const COPY: u64 = 1;
 const MEMSET: u64 = 2;
 /// Every kind of GPU work takes this many columns, with zeros in those that it does not use.
 const WORK_COLUMNS: usize = 10;
+
+const RESIDENT_BYTES: u64 = 0;
+const PERF_EVENT: u64 = 1;
 
 fn optional(value: Option<u32>) -> Cell {
     Plain(value.map_or(0, |value| u64::from(value) + 1))
@@ -161,13 +165,28 @@ pub fn allocation(change: &Allocation, names: &mut Interner) -> impl Iterator<It
 
 pub fn call(call: &Call, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
     let length_ns = call.end_ns.saturating_sub(call.start_ns);
-    common(call.thread, call.start_ns, length_ns, call.place).chain([
-        call.kind.cell(),
-        Plain(names.string(&call.name)),
-        Plain(names.string(&call.shapes)),
-        Plain(call.sequence.map_or(0, |number| number.saturating_add(1))),
-        Plain(names.stack(&call.callers)),
-    ])
+    let counts: [Cell; MOST_COUNTERS] =
+        std::array::from_fn(|index| Plain(call.counts.get(index).copied().unwrap_or(0)));
+    common(call.thread, call.start_ns, length_ns, call.place)
+        .chain([
+            call.kind.cell(),
+            Plain(names.string(&call.name)),
+            Plain(names.string(&call.shapes)),
+            Plain(call.sequence.map_or(0, |number| number.saturating_add(1))),
+            Plain(names.stack(&call.callers)),
+            Plain(call.is_cut.into()),
+            Plain(call.counts.len() as u64),
+        ])
+        .chain(counts)
+}
+
+pub fn reading(reading: &Reading) -> impl Iterator<Item = Cell> + use<> {
+    let (metric, index) = match reading.metric {
+        Metric::ResidentBytes => (RESIDENT_BYTES, 0),
+        Metric::PerfEvent(index) => (PERF_EVENT, index.into()),
+    };
+    common(reading.process, reading.time_ns, 0, reading.place)
+        .chain([metric, index, reading.value].map(Plain))
 }
 
 /// `None` for a kind of event that only a newer profd knows.
@@ -261,8 +280,26 @@ pub fn decode(
             shapes: names.string(row.u64()),
             sequence: row.u64().checked_sub(1),
             callers: names.stack(row.u64())?,
+            is_cut: row.u64() != 0,
+            counts: (0..row.u64().min(MOST_COUNTERS as u64))
+                .map(|_| row.u64())
+                .collect(),
             place,
         })),
+        READING => {
+            let metric = match (row.u64(), row.u32()) {
+                (RESIDENT_BYTES, _) => Metric::ResidentBytes,
+                (PERF_EVENT, index) => Metric::PerfEvent(index),
+                _ => return Ok(None),
+            };
+            Some(Event::Reading(Reading {
+                process: owner,
+                time_ns: start_ns,
+                metric,
+                value: row.u64(),
+                place,
+            }))
+        }
         ALLOCATION => Some(Event::Allocation(Allocation {
             process: owner,
             time_ns: start_ns,

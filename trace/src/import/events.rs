@@ -74,6 +74,8 @@ impl<'a> Events<'a> {
                     ),
                 };
                 Event::Call(Call {
+                    is_cut: false,
+                    counts: Vec::new(),
                     thread,
                     start_ns,
                     end_ns,

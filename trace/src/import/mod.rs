@@ -10,7 +10,6 @@ mod fields;
 mod json;
 mod kineto;
 mod rows;
-mod sorter;
 mod source;
 mod tables;
 mod values;

@@ -5,8 +5,8 @@ use std::io;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::sorter::{Keyed, Sorted, Sorter};
 use crate::model::GraphNode;
+use crate::sorter::{Keyed, Sorted, Sorter};
 use crate::spool::Spool;
 
 /// The kinds of row. Of two with the same times, the lower kind is the outer one.

@@ -28,6 +28,7 @@ pub(crate) struct Capture {
     pub steps: BTreeMap<(u64, u32), Step>,
     pub windows: Vec<Window>,
     pub counters: BTreeMap<String, u64>,
+    pub perf_events: Vec<String>,
     pub notes: Vec<Note>,
     pub end: Option<End>,
     pub cycles: BTreeSet<u32>,
@@ -102,6 +103,7 @@ impl Capture {
                 let total = self.counters.entry(counter.name).or_default();
                 *total = total.saturating_add(counter.increase);
             }
+            Kind::PerfEvents(events) => self.perf_events = events.names,
             Kind::Note(note) => self.notes.push(note),
             Kind::End(end) => self.end = Some(end),
             Kind::Watermark(_) => {}
@@ -142,6 +144,7 @@ impl Capture {
             Event::Call(call) => call.thread,
             Event::GpuOp(op) => return Some(op.process),
             Event::Allocation(allocation) => return Some(allocation.process),
+            Event::Reading(reading) => return Some(reading.process),
             Event::Record(Kind::Step(step)) => return Some(step.process),
             Event::Record(_) => return None,
         };

@@ -57,7 +57,7 @@ impl Table {
         }
         let values = |index: usize| self.rows.iter().map(move |row| &row[index]);
         let shown: Vec<_> = (self.columns.iter().enumerate())
-            .filter_map(|(index, column)| Some((index, column.heading?)))
+            .filter_map(|(index, column)| Some((index, column.heading.as_deref()?)))
             .filter(|&(index, _)| {
                 !values(index).all(|value| matches!(value, Value::Null | Value::Flag(false)))
             })
@@ -73,7 +73,8 @@ impl Table {
             };
             write!(
                 out,
-                r#"<th class="{class}"><button>{heading}</button></th>"#
+                r#"<th class="{class}"><button>{}</button></th>"#,
+                escape(heading)
             )?;
         }
         writeln!(out, "</tr></thead><tbody>")?;

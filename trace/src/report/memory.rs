@@ -1,4 +1,4 @@
-//! The `memory` view: CUDA's allocations, by the code that asked for them.
+//! The `memory` view: allocations by the code that asked for them, and resident memory by step.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::table::{Column, Table, Value, shown};
 use super::user_code::is_users;
 use super::{Analysis, Scope};
-use crate::model::{Event, Frame, MemoryKind};
+use crate::model::{Event, Frame, FrameKind, MemoryKind, Metric, Reading};
 use crate::names;
 use crate::recording::Capture;
 use crate::stack_cache::StackCache;
@@ -20,6 +20,8 @@ const COLUMNS: &[Column] = &[
     shown("name", "allocated by"),
     shown("memory", "memory"),
     shown("device", "device"),
+    shown("step", "step"),
+    shown("pid", "pid"),
     shown("count", "count"),
     shown("bytes", "bytes"),
     shown("peak_bytes", "peak"),
@@ -48,29 +50,78 @@ struct Totals {
 
 #[derive(Default)]
 pub struct Memory {
-    /// By capture and process. They come in any order, but are few: frameworks keep pools.
+    /// By capture and process. They come in any order.
     changes: BTreeMap<(PathBuf, u32), Vec<Change>>,
     callers: StackCache<Arc<str>>,
+    /// By step, capture and pid.
+    resident: BTreeMap<(Option<u64>, PathBuf, u32), Resident>,
 }
 
-/// The innermost line of the user's own Python, or else the caller of the CUDA function.
+#[derive(Default)]
+struct Resident {
+    /// The time and the bytes of the latest reading.
+    last: (u64, u64),
+    peak: u64,
+}
+
+impl Memory {
+    fn add_resident(&mut self, capture: &Capture, reading: &Reading) {
+        let step = capture.step_at(reading.place).map(|step| step.number);
+        let pid = capture
+            .processes
+            .get(&reading.process)
+            .map_or(0, |process| process.pid);
+        let resident = self
+            .resident
+            .entry((step, capture.path.clone(), pid))
+            .or_default();
+        resident.last = resident.last.max((reading.time_ns, reading.value));
+        resident.peak = resident.peak.max(reading.value);
+    }
+}
+
+impl Totals {
+    fn allocate(&mut self, bytes: u64) {
+        self.count += 1;
+        self.bytes += bytes;
+        self.live += bytes;
+        self.peak = self.peak.max(self.live);
+    }
+
+    /// Processes have their own peaks, at their own times.
+    fn join(&mut self, other: &Self) {
+        self.count += other.count;
+        self.bytes += other.bytes;
+        self.live += other.live;
+        self.peak = self.peak.max(other.peak);
+    }
+}
+
+const PAGEABLE: &str = "pageable";
+
+/// The innermost line of the user's own Python, or else the caller of the allocator.
 fn caller(stack: &[Frame]) -> Arc<str> {
     let frame = stack
         .iter()
         .rfind(|frame| is_users(frame))
+        .or(stack.last().filter(|leaf| leaf.kind != FrameKind::Native))
         .or(stack.iter().nth_back(1));
     frame.map_or("[unknown]".into(), |frame| names::frame(frame).into())
 }
 
 impl Analysis for Memory {
     fn observe(&mut self, capture: &Capture, event: &Event) {
-        let Event::Allocation(change) = event else {
-            return;
+        let change = match event {
+            Event::Allocation(change) => change,
+            Event::Reading(reading) if reading.metric == Metric::ResidentBytes => {
+                return self.add_resident(capture, reading);
+            }
+            _ => return,
         };
         let memory = match change.memory {
             MemoryKind::Pinned => "pinned",
             MemoryKind::Managed => "managed",
-            MemoryKind::Pageable => "pageable",
+            MemoryKind::Pageable => PAGEABLE,
             MemoryKind::Device | MemoryKind::Array => "device",
             MemoryKind::Unknown => "unknown",
         };
@@ -88,9 +139,14 @@ impl Analysis for Memory {
 
     fn finish(self, _: Scope<'_>) -> Table {
         let mut sites = BTreeMap::<Site, Totals>::new();
+        let mut all_cpu = Totals::default();
         for mut changes in self.changes.into_values() {
+            let mut own_cpu = Totals::default();
             changes.sort_by_key(|change| change.time_ns);
-            let (mut own, mut live) = (BTreeMap::<Site, Totals>::new(), FxHashMap::default());
+            let (mut own, mut live) = (
+                BTreeMap::<Site, Totals>::new(),
+                FxHashMap::<u64, (Site, u64)>::default(),
+            );
             for Change {
                 address,
                 bytes,
@@ -100,34 +156,36 @@ impl Analysis for Memory {
             {
                 // A release of what was allocated before the recording has no row.
                 if let Some((site, bytes)) = live.remove(&address) {
+                    if site.1 == PAGEABLE {
+                        own_cpu.live -= bytes;
+                    }
                     own.entry(site).or_default().live -= bytes;
                 }
                 if let Some(site) = site {
-                    let totals = own.entry(site.clone()).or_default();
-                    totals.count += 1;
-                    totals.bytes += bytes;
-                    totals.live += bytes;
-                    totals.peak = totals.peak.max(totals.live);
+                    if site.1 == PAGEABLE {
+                        own_cpu.allocate(bytes);
+                    }
+                    own.entry(site.clone()).or_default().allocate(bytes);
                     live.insert(address, (site, bytes));
                 }
             }
             for (site, own) in own {
-                let all = sites.entry(site).or_default();
-                *all = Totals {
-                    count: all.count + own.count,
-                    bytes: all.bytes + own.bytes,
-                    live: all.live + own.live,
-                    peak: all.peak.max(own.peak),
-                };
+                sites.entry(site).or_default().join(&own);
             }
+            all_cpu.join(&own_cpu);
         }
         let mut sites = Vec::from_iter(sites);
         sites.sort_by_key(|(_, totals)| Reverse(totals.peak));
+        if all_cpu.count > 0 && !self.resident.is_empty() {
+            sites.push((("[all CPU tensors]".into(), "total", 0), all_cpu));
+        }
         let rows = sites.into_iter().map(|((name, memory, device), totals)| {
             vec![
                 Value::text(&name),
                 Value::text(memory),
                 Value::Id(device.into()),
+                Value::Null,
+                Value::Null,
                 Value::Count(totals.count),
                 Value::Bytes(totals.bytes.0),
                 Value::Bytes(totals.peak.0),
@@ -135,10 +193,29 @@ impl Analysis for Memory {
                 Value::text("exact"),
             ]
         });
+        let has_steps = self.resident.keys().any(|(step, ..)| step.is_some());
+        let resident = self
+            .resident
+            .into_iter()
+            .filter(|((step, ..), _)| step.is_some() == has_steps);
+        let resident = resident.map(|((step, _, pid), resident)| {
+            vec![
+                Value::text("[resident]"),
+                Value::text("resident"),
+                Value::Null,
+                step.map_or(Value::Null, Value::Id),
+                Value::Id(pid.into()),
+                Value::Null,
+                Value::Bytes(resident.last.1),
+                Value::Bytes(resident.peak),
+                Value::Null,
+                Value::text("sampled"),
+            ]
+        });
         Table::new(
             "memory",
             COLUMNS,
-            rows,
+            rows.chain(resident),
             "No allocations were recorded. Record with --profile-memory.",
         )
     }

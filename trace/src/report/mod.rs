@@ -1,12 +1,16 @@
 //! Tables computed from captures. Each view is one file.
 
+mod call_times;
+mod calls;
 mod copies;
 mod functions;
 mod gpu_time;
 mod html;
 mod kernels;
 mod memory;
+mod ops;
 mod output;
+mod perf_events;
 mod processes;
 mod quality;
 mod steps;
@@ -31,6 +35,8 @@ pub enum View {
     Summary,
     Steps,
     Functions,
+    Ops,
+    Calls,
     Kernels,
     Copies,
     Memory,
@@ -56,6 +62,8 @@ pub fn build(recording: &Recording, view: View, step: Option<u64>) -> Result<Tab
         View::Summary => scope.compute::<summary::Summary>(),
         View::Steps => scope.compute::<steps::Steps>(),
         View::Functions => scope.compute::<functions::Functions>(),
+        View::Ops => ops::table(scope),
+        View::Calls => calls::table(scope),
         View::Kernels => scope.compute::<kernels::Kernels>(),
         View::Copies => scope.compute::<copies::Copies>(),
         View::Memory => scope.compute::<memory::Memory>(),
@@ -80,16 +88,25 @@ impl<'a> Scope<'a> {
     fn compute<A: Analysis>(self) -> Result<Table, Error> {
         let mut analysis = A::default();
         for capture in self.captures() {
-            for event in capture.events()? {
-                let (place, event) = event?;
-                if self.step.is_none()
-                    || self.step == capture.step_at(place).map(|step| step.number)
-                {
-                    analysis.observe(capture, &event);
-                }
+            for event in self.events(capture)? {
+                analysis.observe(capture, &event?);
             }
         }
         Ok(analysis.finish(self))
+    }
+
+    fn events(
+        self,
+        capture: &Capture,
+    ) -> Result<impl Iterator<Item = Result<Event, Error>>, Error> {
+        let wanted = self.step;
+        let is_wanted = move |place| {
+            wanted.is_none() || wanted == capture.step_at(place).map(|step| step.number)
+        };
+        Ok(capture.events()?.filter_map(move |event| match event {
+            Ok((place, event)) => is_wanted(place).then_some(Ok(event)),
+            Err(error) => Some(Err(error)),
+        }))
     }
 
     fn captures(self) -> impl Iterator<Item = &'a Capture> {

@@ -13,7 +13,7 @@ impl Table {
         write!(out, "{{\"view\": \"{}\", \"rows\": [", self.view)?;
         for (index, row) in self.rows.iter().enumerate() {
             let fields: Vec<_> = (self.columns.iter().zip(row))
-                .map(|(column, value)| format!("\"{}\": {}", column.name, json(value)))
+                .map(|(column, value)| format!("{}: {}", Json::from(&*column.name), json(value)))
                 .collect();
             let separator = if index == 0 { "" } else { "," };
             write!(out, "{separator}\n  {{{}}}", fields.join(", "))?;
@@ -24,7 +24,11 @@ impl Table {
     pub fn write_csv(&self, mut out: impl Write) -> io::Result<()> {
         // Through memory, because csv's errors hide their kind, and with it a closed pipe.
         let mut csv = csv::Writer::from_writer(Vec::new());
-        csv.write_record(self.columns.iter().map(|column| column.name))?;
+        csv.write_record(
+            self.columns
+                .iter()
+                .map(|column| csv_field(&Value::text(&column.name))),
+        )?;
         for row in &self.rows {
             csv.write_record(row.iter().map(csv_field))?;
         }

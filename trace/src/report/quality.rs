@@ -49,7 +49,7 @@ impl Analysis for Quality {
             Event::GpuOp(_) => self.gpu_records += 1,
             Event::Call(_) => self.calls += 1,
             Event::Synchronization(_) => self.synchronizations += 1,
-            Event::Allocation(_) | Event::Record(_) => {}
+            Event::Allocation(_) | Event::Reading(_) | Event::Record(_) => {}
         }
     }
 

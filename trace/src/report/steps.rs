@@ -4,9 +4,10 @@ use std::num::Saturating;
 
 use rustc_hash::FxHashMap;
 
+use super::perf_events;
 use super::table::{Column, Table, Value, data_only, shown};
 use super::{Analysis, Scope};
-use crate::model::{Event, GpuWork, Place};
+use crate::model::{Event, GpuWork, MOST_COUNTERS, Metric, Place};
 use crate::proto::Step;
 use crate::recording::Capture;
 
@@ -34,6 +35,7 @@ struct Work {
     kernel_ns: Saturating<u64>,
     copy_ns: Saturating<u64>,
     cpu_ns: Saturating<u64>,
+    counts: [Saturating<u64>; MOST_COUNTERS],
 }
 
 impl Steps {
@@ -54,6 +56,13 @@ impl Analysis for Steps {
                     work.copy_ns += op.end_ns - op.start_ns
                 }
             },
+            Event::Reading(reading)
+                if let Metric::PerfEvent(index) = reading.metric
+                    && let Some(work) = self.work(capture, reading.place)
+                    && let Some(count) = work.counts.get_mut(index as usize) =>
+            {
+                *count += reading.value
+            }
             _ => {}
         }
     }
@@ -65,13 +74,14 @@ impl Analysis for Steps {
             .collect();
         steps.sort_by_key(|(_, step, process)| (step.number, process.and_then(|one| one.rank)));
         let id = |id: Option<u32>| id.map_or(Value::Null, |id| Value::Id(id.into()));
+        let counters = perf_events::names(scope);
         let rows = steps.into_iter().map(|(capture, step, process)| {
             let work = self
                 .0
                 .get(&std::ptr::from_ref(step))
                 .copied()
                 .unwrap_or_default();
-            vec![
+            let mut row = vec![
                 Value::Id(step.number),
                 Value::Id(step.cycle.into()),
                 Value::text(&capture.header.host),
@@ -84,8 +94,15 @@ impl Analysis for Steps {
                 Value::Nanos(work.cpu_ns.0),
                 Value::Flag(step.partial),
                 Value::text("exact"),
-            ]
+            ];
+            row.extend(counters.iter().map(|name| {
+                let index = perf_events::index(capture, name);
+                index.map_or(Value::Null, |index| {
+                    perf_events::value(name, work.counts[index].0)
+                })
+            }));
+            row
         });
-        Table::new("steps", COLUMNS, rows, "No steps were recorded.")
+        Table::new("steps", COLUMNS, rows, "No steps were recorded.").with_columns(&counters)
     }
 }

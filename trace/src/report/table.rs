@@ -1,32 +1,45 @@
 //! The result of a view, before it is given a format.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 
 use crate::Error;
 
+const TORCH_SORT_KEYS: [(&str, &str); 6] = [
+    ("cpu_time_total", "total_ns"),
+    ("self_cpu_time_total", "self_ns"),
+    ("cpu_time", "mean_ns"),
+    ("cuda_time_total device_time_total", "gpu_ns"),
+    ("self_cuda_time_total self_device_time_total", "self_gpu_ns"),
+    ("cuda_time device_time", "mean_gpu_ns"),
+];
+
 pub struct Table {
     pub(super) view: &'static str,
-    pub(super) columns: &'static [Column],
+    pub(super) columns: Vec<Column>,
     pub(super) rows: Vec<Vec<Value>>,
     /// What a terminal shows when there are no rows.
     pub(super) when_empty: &'static str,
     pub(super) rows_left_out: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct Column {
-    pub name: &'static str,
+    pub name: Cow<'static, str>,
     /// `None` keeps the column to CSV and JSON.
-    pub heading: Option<&'static str>,
+    pub heading: Option<Cow<'static, str>>,
 }
 
 pub(super) const fn shown(name: &'static str, heading: &'static str) -> Column {
-    let heading = Some(heading);
-    Column { name, heading }
+    Column {
+        name: Cow::Borrowed(name),
+        heading: Some(Cow::Borrowed(heading)),
+    }
 }
 
 pub(super) const fn data_only(name: &'static str) -> Column {
     Column {
-        name,
+        name: Cow::Borrowed(name),
         heading: None,
     }
 }
@@ -68,24 +81,56 @@ impl Value {
 impl Table {
     pub(super) fn new(
         view: &'static str,
-        columns: &'static [Column],
+        columns: &[Column],
         rows: impl IntoIterator<Item = Vec<Value>>,
         when_empty: &'static str,
     ) -> Self {
         Self {
             view,
-            columns,
+            columns: columns.to_vec(),
             rows: rows.into_iter().collect(),
             when_empty,
             rows_left_out: 0,
         }
     }
 
-    /// Takes a column's name, or its heading in a terminal.
+    /// `None` keeps the column to CSV and JSON.
+    pub(super) fn set_heading(&mut self, name: &str, heading: Option<&'static str>) {
+        if let Some(column) = self.columns.iter_mut().find(|column| column.name == name) {
+            column.heading = heading.map(Cow::Borrowed);
+        }
+    }
+
+    /// Keeps each of these columns out of a terminal if it holds only zeros.
+    pub(super) fn hiding_zeros(mut self, names: &[&str]) -> Self {
+        for (index, column) in self.columns.iter_mut().enumerate() {
+            let is_zero =
+                |row: &Vec<Value>| matches!(row[index], Value::Count(0) | Value::Nanos(0));
+            if names.contains(&&*column.name) && self.rows.iter().all(is_zero) {
+                column.heading = None;
+            }
+        }
+        self
+    }
+
+    /// Adds columns whose names come from a capture. The rows must have their values already.
+    pub(super) fn with_columns(mut self, names: &[String]) -> Self {
+        self.columns.extend(names.iter().map(|name| Column {
+            name: crate::names::printable(name).into(),
+            heading: Some(crate::names::printable(name).into()),
+        }));
+        self
+    }
+
+    /// Takes a column's name, its heading in a terminal, or torch.profiler's key for it.
     pub fn sort_by(&mut self, column: &str) -> Result<(), Error> {
-        let is_meant = |one: &Column| one.name == column || one.heading == Some(column);
+        let name = (TORCH_SORT_KEYS.iter())
+            .find_map(|&(keys, name)| keys.split(' ').any(|key| key == column).then_some(name));
+        let is_meant = |one: &Column| {
+            one.name == name.unwrap_or(column) || one.heading.as_deref() == Some(column)
+        };
         let Some(index) = self.columns.iter().position(is_meant) else {
-            let valid: Vec<_> = self.columns.iter().map(|column| column.name).collect();
+            let valid: Vec<_> = self.columns.iter().map(|column| &*column.name).collect();
             return Err(Error::NoSuchColumn {
                 column: column.to_owned(),
                 valid: valid.join(", "),

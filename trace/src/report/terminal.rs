@@ -10,6 +10,7 @@ use super::{summary, units};
 use crate::names;
 
 pub const WIDTH: usize = 100;
+const NARROWEST: usize = 16;
 const GAP: &str = "  ";
 
 impl Table {
@@ -39,14 +40,19 @@ impl Table {
             let widths = columns.iter().map(|column| column.width + GAP.len());
             widths.sum::<usize>().saturating_sub(GAP.len())
         };
+        // The widest columns give way together.
+        let widest = columns.iter().map(|column| column.width).max().unwrap_or(0);
         let excess = width(&columns).saturating_sub(WIDTH);
-        if let Some(widest) = columns.iter_mut().max_by_key(|column| column.width) {
-            widest.narrow_to(
-                widest
-                    .width
-                    .saturating_sub(excess)
-                    .max(widest.width.min(16)),
-            );
+        let saved = |limit: &usize| -> usize {
+            let savings = columns
+                .iter()
+                .map(|column| column.width.saturating_sub(*limit));
+            savings.sum()
+        };
+        let limit = (NARROWEST..=widest.min(WIDTH)).rfind(|limit| saved(limit) >= excess);
+        let limit = limit.unwrap_or(NARROWEST);
+        for column in columns.iter_mut().filter(|column| column.width > limit) {
+            column.narrow_to(limit);
         }
         let line = |row: usize| {
             let cells: Vec<_> = columns.iter().map(|column| column.padded(row)).collect();
@@ -59,7 +65,7 @@ impl Table {
 
     fn text_column(&self, index: usize) -> Option<TextColumn> {
         let values = || self.rows.iter().map(|row| &row[index]);
-        let heading = self.columns[index].heading?;
+        let heading = self.columns[index].heading.as_deref()?;
         if values().all(|value| matches!(value, Value::Null | Value::Flag(false))) {
             return None;
         }
@@ -69,7 +75,7 @@ impl Table {
         Some(TextColumn {
             width: cells.iter().map(|cell| display_width(cell)).max()?,
             cells,
-            is_text: values().all(|value| matches!(value, Value::Text(_))),
+            is_text: values().all(|value| matches!(value, Value::Text(_) | Value::Null)),
         })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use crate::model::{Allocation, Event, MemoryKind};
+use crate::model::{Allocation, Event, MemoryKind, Metric, Reading};
 use crate::recording::Capture;
 
 const MAX_INTERVALS: u64 = 2000;
@@ -20,6 +20,8 @@ pub struct Load {
     busy_ns: BTreeMap<(u32, Option<u32>, u64), u64>,
     /// By process and kind of memory.
     held_bytes: FxHashMap<(u32, Option<u32>), i64>,
+    /// By process and perf event.
+    counts: FxHashMap<(u32, u32), u64>,
 }
 
 impl Load {
@@ -33,6 +35,7 @@ impl Load {
             gpu_interval_ns: interval_ns.max(LEAST_GPU_INTERVAL_NS),
             busy_ns: BTreeMap::new(),
             held_bytes: FxHashMap::default(),
+            counts: FxHashMap::default(),
         }
     }
 
@@ -69,6 +72,18 @@ impl Load {
             false => held.saturating_add_unsigned(change.bytes),
         };
         *held
+    }
+
+    /// The name of the counter that a reading changes, and its new value.
+    pub fn level(&mut self, capture: &Capture, reading: &Reading) -> (String, u64) {
+        let Metric::PerfEvent(index) = reading.metric else {
+            return ("Resident bytes".into(), reading.value);
+        };
+        let total = self.counts.entry((reading.process, index)).or_default();
+        *total = total.saturating_add(reading.value);
+        let name = capture.perf_events.get(index as usize);
+        let name = name.map_or("[unknown]", String::as_str);
+        (format!("{name} since the start"), *total)
     }
 
     /// Each is a process, a counter's name, a time, and the value from then on.

@@ -84,12 +84,18 @@ impl Slice {
         let category = match call.kind {
             CallKind::Operator => "cpu_op",
             CallKind::Python => "python_function",
+            CallKind::Function => "traced_function",
         };
         let slice = Self::new(call.name.clone(), category);
         let mut slice = slice.with_some("Sequence number", call.sequence);
         if !call.shapes.is_empty() {
             let shapes = Argument::Shapes(call.shapes.clone());
             slice.arguments.push(("Input Dims", shapes));
+        }
+        if call.is_cut {
+            slice
+                .arguments
+                .push(("did not return", Argument::Flag(true)));
         }
         if !call.callers.is_empty() {
             let frames = call.callers.iter().rev().map(|frame| match &*frame.file {

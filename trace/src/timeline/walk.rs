@@ -174,6 +174,13 @@ impl<S: Sink> Walk<'_, '_, S> {
                     .sink
                     .allocation(&thread, self.shifted(start_ns), change, held);
             }
+            Event::Reading(reading) => {
+                let process = self.identities.process(capture, Some(reading.process));
+                let (name, value) = self.load.level(capture, reading);
+                return self
+                    .sink
+                    .counter(&process, &name, self.shifted(start_ns), value as f64);
+            }
             Event::Record(_) => return Ok(()),
         };
         let times = (self.shifted(start_ns), self.shifted(end_ns));

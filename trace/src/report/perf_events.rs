@@ -1,0 +1,31 @@
+//! The columns that `--counters` adds to a view. Each capture has its own list of them.
+
+use super::Scope;
+use super::table::Value;
+use crate::model::MOST_COUNTERS;
+use crate::recording::Capture;
+
+/// Those of all the captures, each once.
+pub fn names(scope: Scope<'_>) -> Vec<String> {
+    let mut names = Vec::new();
+    for capture in scope.captures() {
+        for name in capture.perf_events.iter().take(MOST_COUNTERS) {
+            if !names.contains(name) {
+                names.push(name.clone());
+            }
+        }
+    }
+    names
+}
+
+pub fn index(capture: &Capture, name: &str) -> Option<usize> {
+    let mut names = capture.perf_events.iter().take(MOST_COUNTERS);
+    names.position(|own| own == name)
+}
+
+pub fn value(name: &str, count: u64) -> Value {
+    match name.split(':').next() {
+        Some("cpu-clock" | "task-clock") => Value::Nanos(count),
+        _ => Value::Count(count),
+    }
+}
