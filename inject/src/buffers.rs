@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use crate::shared::Shared;
-use crate::{activity, host};
+use crate::{activity, backlog, host};
 
 /// A job that always has work in flight gets a buffer back only when it is full. So buffers are
 /// sized to fill in about this time: small for a slow job, and large for a fast one.
@@ -24,6 +24,7 @@ const FEWEST_BYTES: usize = 32 << 10;
 /// Held only for a few instructions, and never across a call into CUPTI.
 static LOANS: Mutex<Loans> = Mutex::new(Loans {
     outstanding: BTreeMap::new(),
+    outstanding_bytes: 0,
     lent: 0,
     written_off: 0,
     records: FEWEST_RECORDS,
@@ -32,6 +33,7 @@ static LOANS: Mutex<Loans> = Mutex::new(Loans {
 
 struct Loan {
     number: u64,
+    bytes: usize,
     since: Instant,
 }
 
@@ -47,6 +49,7 @@ impl Loan {
 struct Loans {
     /// By the buffer's address.
     outstanding: BTreeMap<usize, Loan>,
+    outstanding_bytes: usize,
     lent: u64,
     /// Loans up to this number are no longer waited for.
     written_off: u64,
@@ -55,6 +58,13 @@ struct Loans {
 }
 
 impl Loans {
+    fn end(&mut self, buffer: usize) {
+        self.outstanding_bytes -= self
+            .outstanding
+            .remove(&buffer)
+            .map_or(0, |loan| loan.bytes);
+    }
+
     fn next_size(&mut self) -> usize {
         let now = Instant::now();
         let records = match self.last_lent.replace(now).map(|last| now - last) {
@@ -110,8 +120,11 @@ pub unsafe extern "C" fn requested(
         unsafe { memory.cast::<u32>().write(0) };
         let mut loans = host::lock(&LOANS);
         loans.lent += 1;
+        loans.outstanding_bytes += size;
+        backlog::note(loans.outstanding_bytes);
         let loan = Loan {
             number: loans.lent,
+            bytes: size,
             since: Instant::now(),
         };
         loans.outstanding.insert(memory.expose_provenance(), loan);
@@ -155,7 +168,7 @@ pub unsafe extern "C" fn completed(
             }
         }
         // Only now, so that no watermark gets into the ring ahead of these records.
-        host::lock(&LOANS).outstanding.remove(&buffer.addr());
+        host::lock(&LOANS).end(buffer.addr());
         // SAFETY: the buffer is from our `malloc`, and CUPTI will not use it again.
         unsafe { libc::free(buffer.cast()) };
     });

@@ -13,9 +13,9 @@ use cudarc::cupti::sys::{CUpti_ApiCallbackSite, CUpti_CallbackData, CUpti_Callba
 
 use crate::cupti::{Cupti, Subscriber};
 use crate::effect::Effect;
-use crate::host;
-use crate::launch::{self, Reported};
+use crate::launch::Reported;
 use crate::shared::Shared;
+use crate::{backlog, capture, host};
 
 pub const DRIVER_DOMAIN: u32 = CUpti_CallbackDomain::CUPTI_CB_DOMAIN_DRIVER_API as u32;
 pub const RUNTIME_DOMAIN: u32 = CUpti_CallbackDomain::CUPTI_CB_DOMAIN_RUNTIME_API as u32;
@@ -29,6 +29,8 @@ static IN_PROGRESS: [Slot; 256] = [const { Slot(AtomicU64::new(0)) }; _];
 static SUBSCRIPTION: AtomicU32 = AtomicU32::new(0);
 
 static WANTS_FINALIZE: AtomicBool = AtomicBool::new(false);
+/// Calls begun from this time on may be in progress during finalization.
+static MAY_OVERLAP_FROM_NS: AtomicU64 = AtomicU64::new(u64::MAX);
 /// Held during finalization, so that whoever takes the request back knows that it is over.
 static TO_FINALIZE: Mutex<Option<(&'static Cupti, Subscriber)>> = Mutex::new(None);
 
@@ -79,7 +81,7 @@ thread_local! {
 /// Call before subscribing.
 pub fn reset() {
     SUBSCRIPTION.fetch_add(1, Relaxed);
-    launch::reset();
+    capture::reset();
     IN_PROGRESS.iter().for_each(|slot| slot.0.store(0, Relaxed));
 }
 
@@ -94,7 +96,14 @@ pub fn oldest_call_in_progress_ns() -> Option<u64> {
 /// Has the next CUDA call that returns alone unsubscribe and finalize.
 pub fn request_finalize(cupti: &'static Cupti, subscriber: Subscriber) {
     *host::lock(&TO_FINALIZE) = Some((cupti, subscriber));
+    MAY_OVERLAP_FROM_NS.store(u64::MAX, Relaxed);
     WANTS_FINALIZE.store(true, Relaxed);
+}
+
+/// For a job in which no call returns alone. CUPTI allows for other threads' calls, but it may wait
+/// for the GPU, so an older call, which may be waiting for work that never ends, still stands in the way.
+pub fn allow_overlap_with_calls_from(time_ns: u64) {
+    MAY_OVERLAP_FROM_NS.store(time_ns, Relaxed);
 }
 
 pub fn is_finalize_pending() -> bool {
@@ -125,14 +134,19 @@ pub unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *co
         // SAFETY: this is a callback, with CUPTI's own data.
         let effect = || unsafe { Effect::of(domain, id, data) };
         match current {
-            Some(call) if !is_entry && call.callback == (domain, id) => {
+            Some(mut call) if !is_entry && call.callback == (domain, id) => {
                 _ = host::shielded(|| {
                     // SAFETY: at the exit this points to a `CUresult` or a `cudaError_t`, both 0 for success.
                     let result = unsafe { data.functionReturnValue.cast::<u32>().as_ref() };
-                    call.reported
-                        .exit(shared, effect(), result.is_some_and(|&result| result != 0));
+                    let has_failed = result.is_some_and(|&result| result != 0);
+                    if has_failed {
+                        call.reported.withdraw(shared);
+                    }
+                    // SAFETY: as above.
+                    unsafe { capture::follow(effect(), has_failed, data) };
                     outermost.set(None);
                     call.end();
+                    backlog::relieve(shared);
                     finalize_if_wanted();
                 })
             }
@@ -161,9 +175,9 @@ pub unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *co
 
 /// Only for the exit callback of an outermost call.
 fn finalize_if_wanted() {
-    // Finalizing has been known to crash when it races another thread's call.
     if is_finalize_pending()
-        && oldest_call_in_progress_ns().is_none()
+        && oldest_call_in_progress_ns()
+            .is_none_or(|start_ns| start_ns >= MAY_OVERLAP_FROM_NS.load(Relaxed))
         && let Ok(mut request) = TO_FINALIZE.try_lock()
         && let Some((cupti, subscriber)) = request.take()
     {

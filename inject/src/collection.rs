@@ -11,7 +11,7 @@ use crate::activity::{self, CALL_KINDS, FREQUENT_CALLS, WORK_KINDS};
 use crate::buffers::{self, Mark};
 use crate::cupti::Cupti;
 use crate::window::{Window, device_bit};
-use crate::{callbacks, driver, host};
+use crate::{backlog, callbacks, driver, host};
 
 /// How long CUPTI's own thread gets to hand back the buffers of a forced flush.
 const RETURN_LIMIT: Duration = Duration::from_millis(200);
@@ -110,7 +110,7 @@ impl Collection {
         self.returned_before_ns =
             callbacks::oldest_call_in_progress_ns().map_or(now_ns, |start_ns| start_ns.min(now_ns));
         // A failure shows as a watermark that stands still.
-        if self.cupti.flush(false).is_ok() && self.checkpoints.len() < MAX_CHECKPOINTS {
+        if self.flush_cupti(false) && self.checkpoints.len() < MAX_CHECKPOINTS {
             self.checkpoints.push_back(checkpoint);
         }
         self.after_flush();
@@ -127,12 +127,17 @@ impl Collection {
 
     pub fn force_flush(&mut self) {
         let (time_ns, mark) = (host::wall_clock_ns(), Mark::now());
-        if self.cupti.flush(true).is_ok() {
+        if self.flush_cupti(true) {
             host::wait_until(RETURN_LIMIT, || mark.is_returned());
             self.after_flush();
             self.publish_watermark(time_ns);
         }
         mark.write_off();
+    }
+
+    fn flush_cupti(&self, forced: bool) -> bool {
+        let _flushing = backlog::exclusive();
+        self.cupti.flush(forced).is_ok()
     }
 
     fn after_flush(&self) {
@@ -159,6 +164,7 @@ impl Collection {
     /// Returns whether anything was on.
     pub fn disable(&mut self) -> bool {
         self.window.has_work.store(false, Release);
+        drop(backlog::exclusive());
         let kinds = std::mem::take(&mut self.enabled_kinds);
         let (calls, others) = kinds.split_at(kinds.len().min(CALL_KINDS.len()));
         others

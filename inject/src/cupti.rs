@@ -154,7 +154,7 @@ impl Cupti {
         unsafe { (self.disable)(kind) };
     }
 
-    /// May run the completion callback, so hold no lock.
+    /// May run the completion callback, so hold no lock that it takes.
     pub fn flush(&self, forced: bool) -> Result<(), Reply> {
         let flag = CUpti_ActivityFlag::CUPTI_ACTIVITY_FLAG_FLUSH_FORCED as u32;
         // SAFETY: this call takes no pointer.

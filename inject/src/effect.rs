@@ -16,11 +16,13 @@ pub enum Effect {
     Allocation,
     BeginCapture,
     EndCapture,
+    RecordEvent,
+    AwaitEvent,
     Other,
 }
 
 /// Functions go by the start of their names, which also covers the variants that later releases add.
-const VERBS: [(&str, Effect); 17] = [
+const VERBS: [(&str, Effect); 19] = [
     ("LaunchHostFunc", Effect::Other),
     ("Launch", Effect::Kernel),
     ("Memcpy", Effect::Transfer),
@@ -36,6 +38,8 @@ const VERBS: [(&str, Effect); 17] = [
     ("MemRelease", Effect::Allocation),
     ("StreamBeginCapture", Effect::BeginCapture),
     ("StreamEndCapture", Effect::EndCapture),
+    ("EventRecord", Effect::RecordEvent),
+    ("StreamWaitEvent", Effect::AwaitEvent),
     ("ArrayCreate", Effect::Allocation),
     ("", Effect::Other),
 ];
@@ -56,6 +60,8 @@ impl Effect {
         }
         // SAFETY: the name is a constant C string.
         let name = unsafe { CStr::from_ptr(data.functionName) }.to_bytes();
+        // From CUDA 13 there is a `__cudaLaunchKernel` too.
+        let name = name.strip_prefix(b"__").unwrap_or(name);
         let verb = name
             .strip_prefix(b"cuda")
             .or(name.strip_prefix(b"cu"))

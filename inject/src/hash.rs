@@ -2,10 +2,13 @@
 
 use std::hash::Hasher;
 
+/// An odd multiplier that spreads a small number over a whole word.
+pub const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// Takes `word` into `state`.
 #[inline]
 pub fn mix(state: u64, word: u64) -> u64 {
-    let product = u128::from(state ^ word ^ 0x2d35_8dcc_aa6c_78a5) * 0x9e37_79b9_7f4a_7c15;
+    let product = u128::from(state ^ word ^ 0x2d35_8dcc_aa6c_78a5) * u128::from(SPREAD);
     product as u64 ^ (product >> 64) as u64
 }
 

@@ -57,7 +57,9 @@ extern "C" fn before_exit() {
     }
     shielded(|| {
         descriptor::interrupt_listener();
-        wait_until(EXIT_LIMIT, || !IS_USING_CUPTI.load(SeqCst));
+        let is_done =
+            || !IS_USING_CUPTI.load(SeqCst) && !Shared::get().is_some_and(Shared::owes_a_reply);
+        wait_until(EXIT_LIMIT, is_done);
     });
 }
 

@@ -1,21 +1,14 @@
 //! Tells the engine of a call that launches work or allocates, as that call begins.
 
 use std::ffi::CStr;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use cudarc::cupti::sys::CUpti_CallbackData;
 use profd_inject_abi::{Expected, MarkerKind, Record};
 
+use crate::capture;
 use crate::effect::Effect;
 use crate::shared::Shared;
-
-/// Graph captures in progress. Launches during one are noted in the graph, and do not run.
-static CAPTURES: AtomicU32 = AtomicU32::new(0);
-
-pub fn reset() {
-    CAPTURES.store(0, Relaxed);
-}
 
 /// What has been reported of a thread's outermost call, and of the driver calls inside it.
 #[derive(Clone, Copy, Default)]
@@ -43,7 +36,8 @@ impl Reported {
         is_outermost: bool,
         data: &CUpti_CallbackData,
     ) {
-        let runs_now = CAPTURES.load(Relaxed) == 0;
+        // SAFETY: the caller vouches for the data, and the effect came from its name.
+        let runs_now = effect.gives_work() && !unsafe { capture::takes(data) };
         if runs_now && !self.has_marked {
             // SAFETY: the caller vouches for the data.
             self.has_marked = unsafe { mark(shared, effect, start_ns, data) }.is_some();
@@ -88,18 +82,8 @@ impl Reported {
         self.is_awaited = is_written && expected != Expected::Nothing;
     }
 
-    pub fn exit(mut self, shared: &Shared, effect: Effect, has_failed: bool) {
-        match effect {
-            Effect::EndCapture => {
-                _ = CAPTURES.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1))
-            }
-            _ if has_failed => self.withdraw(shared),
-            Effect::BeginCapture => _ = CAPTURES.fetch_add(1, Relaxed),
-            _ => {}
-        }
-    }
-
-    fn withdraw(&mut self, shared: &Shared) {
+    /// Says that the launch gives no work after all.
+    pub fn withdraw(&mut self, shared: &Shared) {
         if std::mem::take(&mut self.is_awaited)
             && let Some(window) = shared.window.get()
         {

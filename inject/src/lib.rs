@@ -4,8 +4,10 @@
 //! harm the host: no panic or output reaches it, and no CUDA call waits for the engine.
 
 mod activity;
+mod backlog;
 mod buffers;
 mod callbacks;
+mod capture;
 mod collection;
 mod cupti;
 mod descriptor;

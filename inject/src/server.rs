@@ -25,6 +25,8 @@ use crate::tracer::Tracer;
 /// How long `cuInit`, or the first NVTX call, waits for a session that is known to exist.
 const SESSION_LIMIT: Duration = Duration::from_secs(2);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+/// Nothing wakes us when the host closes our sockets, so we look this often.
+const LONGEST_SLEEP_MS: u16 = 1000;
 
 pub fn start(shared: &'static Shared) {
     let Some(listener) = listen() else {
@@ -33,7 +35,7 @@ pub fn start(shared: &'static Shared) {
     };
     let mut server = Server {
         shared,
-        listener,
+        listener: Some(listener),
         peers: BTreeMap::new(),
         accepted: 0,
         owner: None,
@@ -82,7 +84,8 @@ fn exists(session: &OsStr) -> bool {
 
 struct Server {
     shared: &'static Shared,
-    listener: Socket,
+    /// None while the host has closed it and no new one can be made.
+    listener: Option<Socket>,
     /// By order of arrival.
     peers: BTreeMap<u64, Peer>,
     accepted: u64,
@@ -102,20 +105,8 @@ impl Server {
 
     /// Waits for something to do, and does it. Returns false when the server's time is over.
     fn turn(&mut self) -> bool {
-        let timeout_ms = self.tracer().patience_ms();
-        let sockets = [&self.listener]
-            .into_iter()
-            .chain(self.peers.values().map(|peer| &peer.socket));
-        let watched: Option<Vec<_>> = sockets
-            .map(|socket| Some(PollFd::new(socket.get()?, PollFlags::POLLIN)))
-            .collect();
-        let mut has_caller = false;
-        if let Some(mut watched) = watched
-            && poll(&mut watched, timeout_ms).is_ok()
-        {
-            has_caller = watched[0].any() == Some(true);
-        }
-        if host::is_exiting() || self.listener.get().is_none() {
+        let has_caller = self.wait();
+        if host::is_exiting() {
             return false;
         }
         if has_caller {
@@ -124,15 +115,12 @@ impl Server {
         for id in Vec::from_iter(self.peers.keys().copied()) {
             self.hear(id);
         }
-        let mut tracer = self.tracer();
-        tracer.tick();
-        for (topic, refusal) in tracer.take_refusals() {
-            let asker = match topic {
-                Topic::Tracing => self.owner.take(),
-                Topic::Markers => self.watcher,
-            };
-            self.tell(asker, topic, refusal);
-        }
+        // After the peers, so that an engine that gets through knows its old ring to be complete.
+        self.listener.take_if(|listener| listener.get().is_none());
+        self.listener = self.listener.take().or_else(listen);
+        self.tracer().tick();
+        self.pass_on_refusals();
+        let tracer = self.tracer();
         if !tracer.is_letting_go() {
             self.leaving.clear();
             for id in std::mem::take(&mut self.awaiting_release) {
@@ -145,6 +133,29 @@ impl Server {
             }
         }
         true
+    }
+
+    fn pass_on_refusals(&mut self) {
+        for (topic, refusal) in self.tracer().take_refusals() {
+            let asker = match topic {
+                Topic::Tracing => self.owner.take(),
+                Topic::Markers => self.watcher,
+            };
+            self.tell(asker, topic, refusal);
+        }
+    }
+
+    /// Returns whether someone is calling.
+    fn wait(&self) -> bool {
+        let timeout_ms = self.tracer().patience_ms().unwrap_or(LONGEST_SLEEP_MS);
+        let peers = self.peers.values().map(|peer| &peer.socket);
+        let watch = |socket| Some(PollFd::new(Socket::get(socket)?, PollFlags::POLLIN));
+        let watched: Option<Vec<_>> = self.listener.iter().chain(peers).map(watch).collect();
+        watched.is_some_and(|mut watched| {
+            poll(&mut watched, timeout_ms).is_ok()
+                && self.listener.is_some()
+                && watched[0].any() == Some(true)
+        })
     }
 
     fn tell(&self, id: Option<u64>, topic: Topic, reply: Reply) {
@@ -160,7 +171,7 @@ impl Server {
         {
             self.peers.remove(&stranger);
         }
-        match Peer::accept(&self.listener) {
+        match self.listener.as_ref().and_then(Peer::accept) {
             Some(peer) => {
                 self.accepted += 1;
                 self.peers.insert(self.accepted, peer);
@@ -250,6 +261,8 @@ impl Server {
     }
 
     fn shut_down(&mut self) {
+        // A short job can exit before our first turn after `cuInit`.
+        self.pass_on_refusals();
         self.tracer().shut_down(self.shared);
         let owner = self.owner.take();
         self.tell(owner, Topic::Tracing, Reply::Stopped);

@@ -4,7 +4,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, TryLockError};
 
 use crate::tracer::Tracer;
 use crate::window::{Watch, Window};
@@ -53,6 +53,14 @@ impl Shared {
     pub fn cuda_arrived(&self, is_inside_init: bool) {
         if !HAS_CUDA.swap(true, Relaxed) {
             host::lock(&self.tracer).cuda_arrived(self, is_inside_init);
+        }
+    }
+
+    /// Whether an engine may have yet to hear why it gets nothing.
+    pub fn owes_a_reply(&self) -> bool {
+        match self.tracer.try_lock() {
+            Ok(tracer) => tracer.has_refusals(),
+            Err(error) => matches!(error, TryLockError::WouldBlock),
         }
     }
 

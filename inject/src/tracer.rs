@@ -20,6 +20,8 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
 const FINALIZE_LIMIT: Duration = Duration::from_millis(750);
 /// If the job has made no such call by then, we make one.
 const JOB_IS_IDLE: Duration = Duration::from_millis(30);
+/// If none has returned alone by then, calls that began within that time no longer stand in the way.
+const CALLS_OVERLAP: Duration = Duration::from_millis(250);
 const FINALIZE_CHECK_MS: u16 = 5;
 
 pub struct Tracer {
@@ -76,6 +78,10 @@ impl Tracer {
         if let Err(refusal) = self.collect(shared, is_inside_init) {
             self.refusals.push((Topic::Tracing, refusal));
         }
+    }
+
+    pub fn has_refusals(&self) -> bool {
+        !self.refusals.is_empty()
     }
 
     pub fn take_refusals(&mut self) -> Vec<(Topic, Reply)> {
@@ -178,6 +184,11 @@ impl Tracer {
             self.flush(false);
         }
         if let Hold::LettingGo(_, since) = self.hold {
+            if since.elapsed() > CALLS_OVERLAP {
+                let recent_ns =
+                    host::wall_clock_ns().saturating_sub(CALLS_OVERLAP.as_nanos() as u64);
+                callbacks::allow_overlap_with_calls_from(recent_ns);
+            }
             if callbacks::is_finalize_pending() && since.elapsed() > JOB_IS_IDLE {
                 driver::make_harmless_call();
             }

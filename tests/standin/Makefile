@@ -14,8 +14,8 @@ FRAMES = -fomit-frame-pointer -fno-optimize-sibling-calls
 all: $(OUT)/job $(OUT)/scenes $(OUT)/cupti/$(SONAME) $(OUT)/walk \
 	$(OUT)/libplugin_a.so $(OUT)/libplugin_b.so $(OUT)/libranges.so $(OUT)/libplain_client.so
 
-$(OUT)/libcuda.so.1: driver.c work.c truth.c $(COMMON)
-	$(CC) $(CFLAGS) -shared -fPIC -Wl,-soname,libcuda.so.1 -o $@ driver.c work.c truth.c -ldl
+$(OUT)/libcuda.so.1: driver.c parameters.c work.c truth.c $(COMMON)
+	$(CC) $(CFLAGS) -shared -fPIC -Wl,-soname,libcuda.so.1 -o $@ $(filter %.c,$^) -ldl
 
 # In a directory of its own, so that it is found only where a test means it to be.
 $(OUT)/cupti/$(SONAME): cupti.c buffers.c records.c $(COMMON) $(OUT)/libcuda.so.1
@@ -26,7 +26,7 @@ $(OUT)/cupti/$(SONAME): cupti.c buffers.c records.c $(COMMON) $(OUT)/libcuda.so.
 $(OUT)/job: job.c $(COMMON) $(OUT)/libcuda.so.1
 	$(CC) $(CFLAGS) $(JOB) -o $@ job.c $(OUT)/libcuda.so.1 -ldl
 
-$(OUT)/scenes: scenes.c scenes_stacks.c scenes_load.c scenes.h $(COMMON) $(OUT)/libcuda.so.1
+$(OUT)/scenes: scenes.c scenes_stacks.c scenes_load.c scenes_graphs.c scenes.h $(COMMON) $(OUT)/libcuda.so.1
 	$(CC) $(CFLAGS) $(FRAMES) $(JOB) -o $@ $(filter %.c,$^) $(OUT)/libcuda.so.1 -ldl
 
 $(OUT)/libplugin_%.so: plugin.c $(COMMON)

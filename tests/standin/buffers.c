@@ -4,6 +4,7 @@
  * buffer is shuffled. One unfinished record holds back its whole buffer.
  */
 #include "internal.h"
+#include "standin.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -40,7 +41,7 @@ static _Atomic CUpti_BuffersCallbackCompleteFunc complete;
 static struct buffer *held, *open_buffers[LANES], *idle_buffer;
 static struct waiting *unfinished;
 static struct name *names;
-static atomic_size_t dropped;
+static atomic_size_t dropped, lent, most_lent;
 static unsigned lane_seed, shuffle_seed;
 static _Thread_local bool in_callback;
 
@@ -58,6 +59,8 @@ bool buffers_are_registered(void) { return request; }
 bool buffers_in_callback(void) { return in_callback; }
 
 size_t buffers_take_dropped(void) { return atomic_exchange(&dropped, 0); }
+
+int standin_most_lent(void) { return most_lent; }
 
 static void *allocate(size_t bytes) {
     void *memory = calloc(1, bytes);
@@ -89,6 +92,9 @@ static struct buffer *ask_for_buffer(void) {
     standin_forbid((uintptr_t)memory % ACTIVITY_RECORD_ALIGNMENT != 0, "a misaligned buffer");
     standin_forbid(size < record_size(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL), "a tiny buffer");
     memset(memory, 0, size);
+    size_t now_lent = lent += size;
+    if (most_lent < now_lent)
+        most_lent = now_lent;
     if (max_records == 0)
         max_records = size / sizeof(CUpti_ActivityAPI);
     struct buffer *buffer = malloc(sizeof *buffer + max_records * sizeof(struct activity));
@@ -160,6 +166,7 @@ static void hand_back(struct buffer *buffer, uint64_t now_ns) {
     in_callback = true;
     complete(NULL, 0, buffer->memory, buffer->size, buffer->used);
     in_callback = false;
+    lent -= buffer->size;
     free(buffer);
 }
 
@@ -232,7 +239,8 @@ void buffers_register(CUpti_BuffersCallbackRequestFunc requested,
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     complete = completed;
     request = requested;
-    pthread_once(&once, start_worker);
+    if (!getenv("STANDIN_NO_WORKER"))
+        pthread_once(&once, start_worker);
 }
 
 /* Whatever was not flushed is lost, and the names of kernels turn to nonsense. */

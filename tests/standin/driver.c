@@ -41,6 +41,8 @@ static const struct function functions[APIS][2] = {
     [FREE] = {RUNTIME(cudaFree, _v3020), DRIVER(cuMemFree_v2)},
     [BEGIN_CAPTURE] = {RUNTIME(cudaStreamBeginCapture, _v10000), DRIVER(cuStreamBeginCapture_v2)},
     [END_CAPTURE] = {RUNTIME(cudaStreamEndCapture, _v10000), DRIVER(cuStreamEndCapture)},
+    [RECORD_EVENT] = {RUNTIME(cudaEventRecord, _v3020), DRIVER(cuEventRecord)},
+    [AWAIT_EVENT] = {RUNTIME(cudaStreamWaitEvent, _v3020), DRIVER(cuStreamWaitEvent)},
     [GET_DEVICE] = {RUNTIME(cudaGetDevice, _v3020), DRIVER(cuCtxGetDevice)},
     [GET_CONTEXT] = {[DRIVER_LAYER] = DRIVER(cuCtxGetCurrent)},
     [DEVICE_NAME] = {[DRIVER_LAYER] = DRIVER(cuDeviceGetName)},
@@ -124,7 +126,7 @@ static void call_back(const struct function *function, CUpti_CallbackData *data,
 }
 
 /* A driver call under a runtime call shares its id, and has callbacks but no record. */
-void standin_call(enum api api, enum layer first_layer, const char *symbol,
+void standin_call(enum api api, enum layer first_layer, const char *symbol, CUstream stream,
                   CUresult (*act)(const struct activity *call, void *argument), void *argument) {
     standin_forbid(cuInit(0) != CUDA_SUCCESS, "a CUDA call in a forked child");
     const struct function *outermost = &functions[api][first_layer];
@@ -135,6 +137,7 @@ void standin_call(enum api api, enum layer first_layer, const char *symbol,
         .tid = gettid(),
     };
     uint64_t carried[2];
+    struct parameters room[2];
     CUpti_CallbackData data[2];
     record.start_ns = standin_now_ns();
     for (int layer = first_layer; layer < 2; layer++) {
@@ -142,6 +145,7 @@ void standin_call(enum api api, enum layer first_layer, const char *symbol,
                                            .contextUid = 1,
                                            .correlationData = &carried[layer],
                                            .correlationId = record.correlation};
+        data[layer].functionParams = standin_parameters(&room[layer], api, layer, stream);
         call_back(&functions[api][layer], &data[layer], CUPTI_API_ENTER, NULL);
     }
     CUresult result = act ? act(&record, argument) : CUDA_SUCCESS;
@@ -157,10 +161,10 @@ void standin_call(enum api api, enum layer first_layer, const char *symbol,
         call_back(&functions[api][layer], &data[layer], CUPTI_API_EXIT, &result);
 }
 
-void standin_get_device(void) { standin_call(GET_DEVICE, RUNTIME_LAYER, NULL, NULL, NULL); }
+void standin_get_device(void) { standin_call(GET_DEVICE, RUNTIME_LAYER, NULL, NULL, NULL, NULL); }
 
 CUresult cuCtxGetCurrent(CUcontext *context) {
-    standin_call(GET_CONTEXT, DRIVER_LAYER, NULL, NULL, NULL);
+    standin_call(GET_CONTEXT, DRIVER_LAYER, NULL, NULL, NULL, NULL);
     *context = NULL;
     return CUDA_SUCCESS;
 }
@@ -168,7 +172,7 @@ CUresult cuCtxGetCurrent(CUcontext *context) {
 const char *standin_device_name(int device) { return device ? "Stand-in B" : "Stand-in A"; }
 
 CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
-    standin_call(DEVICE_NAME, DRIVER_LAYER, NULL, NULL, NULL);
+    standin_call(DEVICE_NAME, DRIVER_LAYER, NULL, NULL, NULL, NULL);
     snprintf(name, length, "%s", standin_device_name(device));
     return CUDA_SUCCESS;
 }

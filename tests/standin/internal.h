@@ -46,16 +46,23 @@ bool standin_is_torn_down(void);
 /* Each runtime function that the stand-in has. */
 enum api {
     LAUNCH, COPY, PEER_COPY, MEMSET, GRAPH_LAUNCH, SYNCHRONIZE, STREAM_SYNCHRONIZE, MALLOC, FREE,
-    BEGIN_CAPTURE, END_CAPTURE, GET_DEVICE, GET_CONTEXT, DEVICE_NAME, APIS
+    BEGIN_CAPTURE, END_CAPTURE, RECORD_EVENT, AWAIT_EVENT, GET_DEVICE, GET_CONTEXT, DEVICE_NAME, APIS
 };
 enum layer { RUNTIME_LAYER, DRIVER_LAYER };
 
 /* Makes a call from `first_layer` down. `act`, if there is one, does what it is for. */
-void standin_call(enum api api, enum layer first_layer, const char *symbol,
+void standin_call(enum api api, enum layer first_layer, const char *symbol, CUstream stream,
                   CUresult (*act)(const struct activity *call, void *argument), void *argument);
 /* Returns "true" if a tool made a record of it, or else "false". */
 const char *standin_offer(const struct activity *activity);
 int standin_current_step(void);
+
+/* parameters.c: room for what a callback's `functionParams` points to, and what puts it there. */
+struct parameters {
+    uint64_t words[12];
+};
+const void *standin_parameters(struct parameters *room, enum api api, enum layer layer,
+                               CUstream stream);
 
 /* truth.c */
 uint64_t standin_now_ns(void);

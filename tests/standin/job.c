@@ -10,7 +10,6 @@
 
 #include <cuda.h>
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <getopt.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -19,6 +18,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -89,11 +89,21 @@ static int babble(void) {
     return written > 0 ? 0 : -1;
 }
 
-/* Reuses every unknown descriptor for a file, as a daemonizing job may. */
+/* Reuses every unknown descriptor for a pipe, as a daemonizing job may. */
 static int replace_descriptors(int count) {
     closefrom(3);
-    for (int opened = 0; opened < count; opened++)
-        open("/dev/null", O_RDONLY);
+    /* Pipes, which are never ready, and so wake nobody who polls them. */
+    for (int opened = 0; opened < count; opened += 2)
+        if (pipe((int[2]){0}) != 0)
+            return -1;
+    return 0;
+}
+
+static int close_sockets(void) {
+    struct stat status;
+    for (int descriptor = 3; descriptor < 64; descriptor++)
+        if (fstat(descriptor, &status) == 0 && S_ISSOCK(status.st_mode))
+            close(descriptor);
     return 0;
 }
 
@@ -130,6 +140,8 @@ static int obey(const char *command, int number, const char *program) {
         return babble();
     else if (strcmp(command, "replace-descriptors") == 0)
         return replace_descriptors(number);
+    else if (strcmp(command, "close-sockets") == 0)
+        return close_sockets();
     else if (strcmp(command, "signal") == 0)
         return signal_self();
     else if (strcmp(command, "nvtx") == 0)

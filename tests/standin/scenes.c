@@ -127,6 +127,11 @@ static void play_shell(int) { CHECK(!execlp("sh", "sh", "-c", getenv("SCENES_COM
 
 static void play_sleep(int milliseconds) { usleep(milliseconds * 1000); }
 
+static void play_lent(int) {
+    void *cupti = dlopen("$ORIGIN/cupti/" CUPTI_SONAME, RTLD_NOW);
+    printf("lent %d\n", ((int (*)(void))dlsym(cupti, "standin_most_lent"))());
+}
+
 int main(int argc, char **argv) {
     static const struct {
         const char *name;
@@ -137,7 +142,9 @@ int main(int argc, char **argv) {
         {"burst", play_burst},   {"details", play_details},   {"busy", play_busy},
         {"fork", play_fork},     {"filtered", play_filtered}, {"ready", play_ready},
         {"line", play_line},     {"sleep", play_sleep},       {"_exit", _exit},
-        {"shell", play_shell},
+        {"shell", play_shell},   {"lent", play_lent},         {"capturing", play_capturing},
+        {"slow-graph", play_slow_graph}, {"synchronize", play_synchronize},
+        {"overlapping", play_overlapping},
     };
     setlinebuf(stdout);
     CHECK(dlopen("$ORIGIN/cupti/" CUPTI_SONAME, RTLD_NOW));

@@ -13,5 +13,9 @@
 void play_stacks(int rounds);
 void play_plugins(int rounds);
 void play_burst(int launches);
+void play_overlapping(int threads);
+void play_capturing(int steps);
+void play_slow_graph(int steps);
+void play_synchronize(int stream);
 void play_busy(int threads);
 void play_filtered(int action);

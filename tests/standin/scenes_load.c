@@ -49,6 +49,23 @@ void play_burst(int launches) {
     fclose(status);
 }
 
+static void *launch_and_wait(void *stream) {
+    for (;;) {
+        standin_kernel("awaited", (intptr_t)stream, 1000, 1, 1);
+        standin_stream_synchronize((intptr_t)stream);
+    }
+    return NULL;
+}
+
+/* Starts threads that are nearly always inside a CUDA call, and out of step with each other. */
+void play_overlapping(int threads) {
+    pthread_t thread;
+    for (intptr_t stream = 0; stream < threads; stream++) {
+        CHECK(!pthread_create(&thread, NULL, launch_and_wait, (void *)stream));
+        usleep(7000);
+    }
+}
+
 static atomic_bool is_over;
 static _Thread_local volatile sig_atomic_t alarms;
 

@@ -10,6 +10,7 @@
  * STANDIN_SKEW_MS       how far the GPU's clock is behind the host's
  * STANDIN_DROP_EVERY    CUPTI drops one in this many kernels' records, and counts them
  * STANDIN_IDLE_BUFFER   if set, CUPTI keeps one empty buffer until a forced flush
+ * STANDIN_NO_WORKER     if set, CUPTI's own thread never runs, so that only a flush delivers
  * STANDIN_NO_DEVICES    if set, CUPTI makes no records of devices
  * STANDIN_LINGERING_COST  if set, calls take 100 us from CUPTI's start until it is finalized
  */
@@ -31,10 +32,17 @@ void standin_memset(int stream, int duration_ns, int bytes);
 void standin_synchronize(void);
 void standin_stream_synchronize(int stream);
 
-/* Work that this thread launches between the first two goes into a graph, which the third runs. */
+/* Work that this thread launches between the first two goes into a graph, which the third runs.
+ * It is launched on the stream of its first node. */
 void standin_begin_capture(void);
 int standin_end_capture(void);
 void standin_graph(int graph);
+
+/* The same for a stream, whatever thread launches. Another joins the capture by waiting for it. */
+void standin_begin_stream_capture(int stream);
+int standin_end_stream_capture(int stream);
+/* cudaEventRecord on `awaited`, and cudaStreamWaitEvent on `stream`. */
+void standin_stream_awaits(int stream, int awaited);
 
 /* cudaMalloc, which returns a handle for cudaFree. */
 int standin_malloc(int bytes);
@@ -46,3 +54,6 @@ void standin_get_device(void);
 
 /* In libcupti: has another profiler subscribe (1) or unsubscribe (0). Returns a CUptiResult. */
 int standin_other_profiler(int subscribe);
+
+/* In libcupti: the most bytes of buffers that it has had at once. */
+int standin_most_lent(void);

@@ -18,10 +18,12 @@ static _Thread_local int current_device;
 
 static struct graph {
     int count;
+    uint64_t end_ns;
     struct activity nodes[NODES];
 } graphs[GRAPHS];
 static atomic_int last_graph, last_allocation;
 static _Thread_local int capturing;
+static atomic_int stream_capturing[STREAMS];
 static struct activity allocations[ALLOCATIONS];
 
 __attribute__((constructor)) static void read_latency(void) {
@@ -31,17 +33,23 @@ __attribute__((constructor)) static void read_latency(void) {
 
 void standin_set_device(int device) { current_device = device; }
 
+/* All that a capturing thread launches is given as on its default stream. */
+static CUstream stream_handle(int stream) {
+    return capturing ? CU_STREAM_PER_THREAD : (CUstream)(0x1000 + (uintptr_t)stream);
+}
+
 /* Until it is submitted, the work's `end_ns` is its duration. */
 static CUresult submit(const struct activity *call, void *given) {
     struct activity work = *(struct activity *)given;
     if (work.name && work.grid[0] == 0)
         return CUDA_ERROR_INVALID_VALUE;
-    if (capturing) {
-        struct graph *graph = &graphs[capturing];
+    int into = capturing ?: stream_capturing[work.stream % STREAMS];
+    if (into) {
+        struct graph *graph = &graphs[into];
         standin_forbid(graph->count == NODES, "a graph too large for the stand-in");
         work.name = work.name ? strdup(work.name) : NULL;
-        work.graph = capturing;
-        work.graph_node = (uint64_t)capturing << 32 | graph->count;
+        work.graph = into;
+        work.graph_node = (uint64_t)into << 32 | graph->count;
         graph->nodes[graph->count++] = work;
         return CUDA_SUCCESS;
     }
@@ -73,7 +81,7 @@ static CUresult submit(const struct activity *call, void *given) {
 
 static void launch(enum layer layer, const char *name, int stream, int duration_ns, int grid,
                    int block) {
-    standin_call(LAUNCH, layer, name, submit,
+    standin_call(LAUNCH, layer, name, stream_handle(stream), submit,
                  &(struct activity){.kind = CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL,
                                     .name = name,
                                     .stream = stream,
@@ -93,7 +101,7 @@ void standin_driver_kernel(const char *name, int stream, int duration_ns, int gr
 static void copy(int kind, bool is_pageable, int stream, int duration_ns, int bytes) {
     bool is_peer = kind == CUPTI_ACTIVITY_MEMCPY_KIND_PTOP;
     CUpti_ActivityKind record = is_peer ? CUPTI_ACTIVITY_KIND_MEMCPY2 : CUPTI_ACTIVITY_KIND_MEMCPY;
-    standin_call(is_peer ? PEER_COPY : COPY, RUNTIME_LAYER, NULL, submit,
+    standin_call(is_peer ? PEER_COPY : COPY, RUNTIME_LAYER, NULL, stream_handle(stream), submit,
                  &(struct activity){.kind = record,
                                     .copy_kind = kind,
                                     .is_pageable = is_pageable,
@@ -112,35 +120,77 @@ void standin_pageable_upload(int stream, int duration_ns, int bytes) {
 }
 
 void standin_memset(int stream, int duration_ns, int bytes) {
-    standin_call(MEMSET, RUNTIME_LAYER, NULL, submit,
+    standin_call(MEMSET, RUNTIME_LAYER, NULL, stream_handle(stream), submit,
                  &(struct activity){.kind = CUPTI_ACTIVITY_KIND_MEMSET,
                                     .stream = stream,
                                     .end_ns = duration_ns,
                                     .bytes = bytes});
 }
 
-void standin_begin_capture(void) {
-    standin_call(BEGIN_CAPTURE, RUNTIME_LAYER, NULL, NULL, NULL);
-    capturing = ++last_graph;
-    standin_forbid(capturing >= GRAPHS, "too many graphs for the stand-in");
+static int begin_capture(CUstream stream) {
+    standin_call(BEGIN_CAPTURE, RUNTIME_LAYER, NULL, stream, NULL, NULL);
+    int graph = ++last_graph;
+    standin_forbid(graph >= GRAPHS, "too many graphs for the stand-in");
+    return graph;
 }
+
+void standin_begin_capture(void) { capturing = begin_capture(CU_STREAM_PER_THREAD); }
 
 int standin_end_capture(void) {
     int graph = capturing;
     capturing = 0;
-    standin_call(END_CAPTURE, RUNTIME_LAYER, NULL, NULL, NULL);
+    standin_call(END_CAPTURE, RUNTIME_LAYER, NULL, CU_STREAM_PER_THREAD, NULL, NULL);
     return graph;
 }
 
+void standin_begin_stream_capture(int stream) {
+    stream_capturing[stream % STREAMS] = begin_capture(stream_handle(stream));
+}
+
+int standin_end_stream_capture(int stream) {
+    int graph = stream_capturing[stream % STREAMS];
+    for (int index = 0; index < STREAMS; index++)
+        if (stream_capturing[index] == graph)
+            stream_capturing[index] = 0;
+    standin_call(END_CAPTURE, RUNTIME_LAYER, NULL, stream_handle(stream), NULL, NULL);
+    return graph;
+}
+
+/* Holds a stream's later work back until this time. Returns when its work ends. */
+static uint64_t hold_back(int stream, uint64_t until_ns) {
+    pthread_mutex_lock(&timeline);
+    uint64_t *end_ns = &stream_end_ns[stream % STREAMS];
+    until_ns = *end_ns = *end_ns < until_ns ? until_ns : *end_ns;
+    pthread_mutex_unlock(&timeline);
+    return until_ns;
+}
+
+void standin_stream_awaits(int stream, int awaited) {
+    standin_call(RECORD_EVENT, RUNTIME_LAYER, NULL, stream_handle(awaited), NULL, NULL);
+    standin_call(AWAIT_EVENT, RUNTIME_LAYER, NULL, stream_handle(stream), NULL, NULL);
+    if (stream_capturing[awaited % STREAMS])
+        stream_capturing[stream % STREAMS] = stream_capturing[awaited % STREAMS];
+    else
+        hold_back(stream, hold_back(awaited, 0));
+}
+
+/* A launch comes after its stream's work and the graph's last launch, and that stream's later work
+ * after all its nodes. */
 static CUresult submit_graph(const struct activity *call, void *given) {
     struct graph *graph = given;
-    for (int node = 0; node < graph->count; node++)
+    uint64_t start_ns = hold_back(graph->nodes[0].stream, graph->end_ns);
+    for (int node = 0; node < graph->count; node++) {
+        hold_back(graph->nodes[node].stream, start_ns);
         submit(call, &graph->nodes[node]);
+    }
+    for (int node = 0; node < graph->count; node++)
+        graph->end_ns = hold_back(graph->nodes[0].stream, hold_back(graph->nodes[node].stream, 0));
     return CUDA_SUCCESS;
 }
 
 void standin_graph(int graph) {
-    standin_call(GRAPH_LAUNCH, RUNTIME_LAYER, NULL, submit_graph, &graphs[graph]);
+    standin_call(GRAPH_LAUNCH, RUNTIME_LAYER, NULL, stream_handle(graphs[graph].nodes[0].stream),
+                 submit_graph, &graphs[graph]);
 }
 
 static CUresult wait_for_work(const struct activity *call, void *given) {
@@ -164,12 +214,12 @@ static CUresult wait_for_work(const struct activity *call, void *given) {
 }
 
 void standin_synchronize(void) {
-    standin_call(SYNCHRONIZE, RUNTIME_LAYER, NULL, wait_for_work,
+    standin_call(SYNCHRONIZE, RUNTIME_LAYER, NULL, NULL, wait_for_work,
                  &(struct activity){.stream = CUPTI_SYNCHRONIZATION_INVALID_VALUE});
 }
 
 void standin_stream_synchronize(int stream) {
-    standin_call(STREAM_SYNCHRONIZE, RUNTIME_LAYER, NULL, wait_for_work,
+    standin_call(STREAM_SYNCHRONIZE, RUNTIME_LAYER, NULL, NULL, wait_for_work,
                  &(struct activity){.stream = stream});
 }
 
@@ -190,11 +240,11 @@ int standin_malloc(int bytes) {
         .address = (uint64_t)handle << 32,
         .bytes = bytes,
     };
-    standin_call(MALLOC, RUNTIME_LAYER, NULL, report_memory, &allocations[handle]);
+    standin_call(MALLOC, RUNTIME_LAYER, NULL, NULL, report_memory, &allocations[handle]);
     return handle;
 }
 
 void standin_free(int handle) {
     allocations[handle].operation = CUPTI_ACTIVITY_MEMORY_OPERATION_TYPE_RELEASE;
-    standin_call(FREE, RUNTIME_LAYER, NULL, report_memory, &allocations[handle]);
+    standin_call(FREE, RUNTIME_LAYER, NULL, NULL, report_memory, &allocations[handle]);
 }

@@ -209,6 +209,11 @@ impl Links {
                 shared.link = None;
                 u64::MAX
             }
+            // These are about one moment, and nothing to a session that joins later.
+            LinkEvent::Problem {
+                kind: "gpu_interrupted" | "gpu_graph_unconfirmed" | "gpu_unsettled",
+                ..
+            } => return,
             LinkEvent::Problem { .. } => return shared.problem = Some(event),
             LinkEvent::Stacks(stacks) => {
                 let present = process(shared.pid).filter(|process| process.serial == serial);

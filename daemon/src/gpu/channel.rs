@@ -26,6 +26,8 @@ pub(super) struct Channel {
     process: OwnedFd,
     socket: OwnedFd,
     address: UnixAddr,
+    /// The auxiliary vector, which an `exec` changes and an exit empties.
+    program: Option<Vec<u8>>,
 }
 
 impl Channel {
@@ -44,6 +46,7 @@ impl Channel {
                 process,
                 socket: socket_beside(pid)?,
                 address,
+                program: program(pid),
             })
         };
         match prepare() {
@@ -74,6 +77,20 @@ impl Channel {
     pub fn process_has_ended(&self) -> bool {
         let mut process = [PollFd::new(self.process.as_fd(), PollFlags::POLLIN)];
         poll(&mut process, PollTimeout::ZERO) == Ok(1)
+    }
+
+    /// Whether the process goes on with the program that it ran when this was prepared.
+    pub fn program_goes_on(&self) -> bool {
+        self.program.is_some() && self.program == program(self.pid) && !self.process_has_ended()
+    }
+
+    /// Makes a new socket for [`Self::try_connect`]. Returns false if the program has ended.
+    pub fn renew(&mut self) -> Result<bool, Problem> {
+        match socket_beside(self.pid) {
+            _ if !self.program_goes_on() => return Ok(false),
+            socket => self.socket = socket.map_err(Problem::Unreachable)?,
+        }
+        Ok(true)
     }
 
     /// What becomes readable when [`Self::receive`] has news.
@@ -139,6 +156,11 @@ impl Channel {
             Err(error) => Err(Problem::Unreachable(error.into())),
         }
     }
+}
+
+fn program(pid: u32) -> Option<Vec<u8>> {
+    let vector = fs::read(format!("/proc/{pid}/auxv")).ok();
+    vector.filter(|vector| !vector.is_empty())
 }
 
 fn status_numbers(pid: u32, label: &str) -> io::Result<Vec<u32>> {

@@ -14,8 +14,9 @@ use super::library;
 /// Each variable, and what is missing from a recording if another tool has it.
 const HOOKS: [(&str, &str); 2] = [
     ("CUDA_INJECTION64_PATH", "GPU work"),
-    ("NVTX_INJECTION64_PATH", "NVTX ranges"),
+    (NVTX_VARIABLE, "NVTX ranges"),
 ];
+const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
 
 pub struct Environment {
     pub variables: Vec<(&'static str, OsString)>,
@@ -64,4 +65,14 @@ pub fn environment(run: bool) -> anyhow::Result<Environment> {
         environment.hold = Some(SessionHold { _socket: socket });
     }
     Ok(environment)
+}
+
+/// The library of another tool, such as libcupti itself, to which a process sends its NVTX calls.
+pub(super) fn other_nvtx_library(pid: u32) -> Option<String> {
+    let variables = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
+    let variables = String::from_utf8_lossy(&variables);
+    let path = variables
+        .split('\0')
+        .find_map(|variable| variable.strip_prefix(NVTX_VARIABLE)?.strip_prefix('='))?;
+    (!path.is_empty() && !library::is_injection_library(Path::new(path))).then(|| path.into())
 }

@@ -32,8 +32,7 @@ pub enum LinkEvent {
     },
     /// The answer to [`Link::release`](super::Link::release).
     Released,
-    /// For the user: the cause, and what to do. Tracing goes on after the kinds
-    /// `gpu_slowdown_may_remain`, `gpu_unsettled`, `gpu_detail_missing` and `gpu_attached`, and is off after any other.
+    /// For the user: the cause, and what to do. `docs/gpu.md` says after which kinds tracing goes on.
     Problem {
         kind: &'static str,
         text: String,

@@ -12,12 +12,11 @@ use rustc_hash::FxHashMap;
 
 use super::clock::SECOND_NS;
 use super::event::{Allocation, LaunchStack, Operation, Records, Wait};
+use super::graphs::Graphs;
 
 /// How long a launch is expected to give an operation once CUPTI holds no buffer that could have
-/// it. Some never do, such as a copy of no bytes.
+/// it, or a graph to give one more. Some never do, such as a copy of no bytes.
 const PATIENCE_NS: u64 = 10 * SECOND_NS;
-/// How long after one of a graph's operations has come another is expected.
-const GRAPH_PATIENCE_NS: u64 = SECOND_NS / 2;
 /// How long a call is remembered behind the watermark, for further operations.
 const MEMORY_NS: u64 = 5 * SECOND_NS;
 /// Bounds on memory, for when the watermark stalls or calls are very frequent.
@@ -48,8 +47,7 @@ pub(super) struct Join {
     origins: FxHashMap<u64, Origin>,
     /// Launches by their start. Those that have been answered leave when they reach the top.
     awaited: BinaryHeap<Reverse<(u64, u64)>>,
-    /// When an operation of each awaited graph launch last came.
-    graphs_heard_ns: FxHashMap<u64, u64>,
+    graphs: Graphs,
     /// Records whose call may yet come, each with a time by which that call had begun.
     parked: FxHashMap<u64, Vec<(u64, Dependent)>>,
     parked_count: usize,
@@ -64,6 +62,8 @@ pub(super) struct Join {
     pub from_before: u64,
     /// Launches that were given up on.
     pub unanswered: u64,
+    /// Launches of graphs that were given up on after some of their operations had come.
+    pub unconfirmed: u64,
 }
 
 impl Join {
@@ -106,8 +106,13 @@ impl Join {
 
     /// `begun_by_ns` is a time by which its call must have begun.
     pub fn add(&mut self, correlation: u64, record: Dependent, begun_by_ns: u64, now_ns: u64) {
-        if matches!(record, Dependent::Operation(_)) {
-            self.answer(correlation, now_ns);
+        match &record {
+            Dependent::Operation(operation) => {
+                self.graphs.operation_ended(operation);
+                self.answer(correlation, Some(operation), now_ns);
+            }
+            Dependent::Wait(wait) => self.graphs.wait_ended(wait),
+            Dependent::Allocation(_) => {}
         }
         let origin = self.origins.get(&correlation);
         if origin.is_some_and(|origin| origin.tid != 0 || !matches!(record, Dependent::Wait(_))) {
@@ -124,11 +129,12 @@ impl Join {
     }
 
     /// Notes that a launch has had an operation, be it one that cannot be delivered.
-    pub fn answer(&mut self, correlation: u64, now_ns: u64) {
+    pub fn answer(&mut self, correlation: u64, operation: Option<&Operation>, now_ns: u64) {
         match self.origins.get_mut(&correlation) {
             Some(origin) if origin.is_graph && origin.is_awaited => {
-                _ = self.graphs_heard_ns.insert(correlation, now_ns)
+                self.graphs.node(correlation, operation, now_ns)
             }
+            Some(origin) if origin.is_graph => _ = operation.map(|late| self.graphs.outgrown(late)),
             Some(origin) => origin.is_awaited = false,
             None => {}
         }
@@ -144,8 +150,12 @@ impl Join {
     /// which every launch's operation has been made ready too.
     pub fn advance(&mut self, watermark_ns: u64, now_ns: u64) -> u64 {
         self.release_parked(watermark_ns);
-        let hopeless_ns = now_ns.saturating_sub(PATIENCE_NS).max(self.last_loss_ns);
-        self.give_up_before(watermark_ns.min(hopeless_ns));
+        for correlation in self
+            .graphs
+            .take_whole(watermark_ns, now_ns, self.last_loss_ns != 0)
+        {
+            self.withdraw(correlation);
+        }
         if now_ns > self.swept_at_ns + SECOND_NS {
             self.swept_at_ns = now_ns;
             let oldest_ns = watermark_ns.saturating_sub(MEMORY_NS);
@@ -153,13 +163,16 @@ impl Join {
                 .retain(|_, origin| origin.start_ns >= oldest_ns || origin.is_awaited);
         }
         while let Some(&Reverse((start_ns, correlation))) = self.awaited.peek() {
-            let is_quiet = |&heard_ns: &u64| heard_ns + GRAPH_PATIENCE_NS < now_ns;
-            if self
-                .origins
-                .get(&correlation)
-                .is_some_and(|origin| origin.is_awaited)
-                && !self.graphs_heard_ns.get(&correlation).is_some_and(is_quiet)
-            {
+            let is_hopeless = start_ns < watermark_ns
+                && match self.graphs.heard_ns(correlation) {
+                    Some(heard_ns) => heard_ns + PATIENCE_NS < now_ns,
+                    None => {
+                        start_ns < now_ns.saturating_sub(PATIENCE_NS)
+                            || start_ns < self.last_loss_ns
+                    }
+                };
+            let origin = self.origins.get(&correlation);
+            if origin.is_some_and(|origin| origin.is_awaited) && !is_hopeless {
                 return start_ns.min(watermark_ns);
             }
             self.stop_awaiting_first();
@@ -179,8 +192,11 @@ impl Join {
 
     fn stop_awaiting_first(&mut self) {
         if let Some(Reverse((_, correlation))) = self.awaited.pop() {
-            let was_heard = self.graphs_heard_ns.remove(&correlation).is_some();
-            self.unanswered += u64::from(self.withdraw(correlation) && !was_heard);
+            let was_awaited = self.withdraw(correlation);
+            match self.graphs.give_up(correlation) {
+                Some(has_ended) => self.unconfirmed += u64::from(!has_ended),
+                None => self.unanswered += u64::from(was_awaited),
+            }
         }
     }
 

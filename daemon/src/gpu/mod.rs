@@ -8,6 +8,7 @@ mod correlation;
 mod counts;
 mod environment;
 mod event;
+mod graphs;
 mod join;
 mod library;
 mod link;

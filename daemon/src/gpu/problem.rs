@@ -16,6 +16,11 @@ pub(super) enum Problem {
     Unsettled {
         waited_seconds: u64,
     },
+    GraphUnconfirmed,
+    /// The job has closed the library's socket.
+    Interrupted,
+    /// `NVTX_INJECTION64_PATH` names this other library.
+    NvtxElsewhere(String),
     SlowdownMayRemain,
     NotFinalized,
     /// CUPTI refused this `CUpti_ActivityKind`.
@@ -56,13 +61,25 @@ impl Problem {
                 "gpu_unsettled",
                 format!("some GPU work or CUDA call had not finished after {waited_seconds} s, and may be missing; check whether the job is hung or stopped"),
             ),
+            Self::GraphUnconfirmed => (
+                "gpu_graph_unconfirmed",
+                "nothing showed that a CUDA graph had ended, so its last nodes may be missing; record until the job synchronises with it, or launches more on its stream".into(),
+            ),
+            Self::Interrupted => (
+                "gpu_interrupted",
+                "it closed the socket of its injection library, so GPU work and markers are missing until the library listens again, usually within a second; have the job close only descriptors of its own".into(),
+            ),
+            Self::NvtxElsewhere(library) => (
+                "gpu_nvtx_elsewhere",
+                format!("NVTX ranges are not recorded and mark no steps, because its NVTX_INJECTION64_PATH sends them to {library:?}; start the job with that unset, by `profctl run` or after `eval \"$(profctl env)\"`"),
+            ),
             Self::SlowdownMayRemain => (
                 "gpu_slowdown_may_remain",
                 "its CUPTI is older than 12.6 and cannot be detached safely, so launches may stay slower after the recording, until the job restarts".into(),
             ),
             Self::NotFinalized => (
                 "gpu_slowdown_may_remain",
-                "CUPTI could not be detached, as some thread of the job was inside a CUDA call throughout, so launches may stay slower until a later recording ends between calls, or the job restarts".into(),
+                "CUPTI could not be detached, as some thread of the job stayed inside a long CUDA call, so launches may stay slower until a later recording ends between calls, or the job restarts".into(),
             ),
             Self::Unavailable { kind, result } => {
                 const SYNCHRONIZATION: u32 = 38;

@@ -29,7 +29,9 @@ const BATCH_RECORDS: usize = 4096;
 pub(super) enum End {
     /// Tracing was turned off, so nobody misses the work that was still running.
     Asked,
+    /// The library has made a last flush, and said so.
     Unasked,
+    BrokenOff,
 }
 
 pub(super) struct Window {
@@ -43,7 +45,7 @@ pub(super) struct Window {
     open_ranges: FxHashMap<u64, Range>,
     timing: Timing,
     counts: Counts,
-    has_started: bool,
+    pub has_started: bool,
     pub correlations: Correlations,
     /// The library's latest watermark.
     pub watermark_ns: u64,
@@ -133,8 +135,10 @@ impl Window {
         }
         self.cut_ranges(super::clock::now_ns(), sink);
         self.join.release_parked(u64::MAX);
-        if end == End::Unasked {
+        if end != End::Asked {
             self.join.give_up_before(u64::MAX);
+            // The last flush of an exit has the nodes that had not run, and they are counted.
+            self.join.unconfirmed *= u64::from(end == End::BrokenOff);
         }
         self.deliver(sink);
         result.map(|_| self.correlations)
@@ -158,6 +162,10 @@ impl Window {
             "gpu_launches_without_record",
             take(&mut self.join.unanswered),
         );
+        if self.join.unconfirmed > 0 {
+            counts.add("gpu_graphs_unconfirmed", take(&mut self.join.unconfirmed));
+            sink(Problem::GraphUnconfirmed.event(self.pid));
+        }
         counts.report(sink);
     }
 }

@@ -1,5 +1,7 @@
 //! The thread behind a [`Link`](super::Link): connects, commands the library, and reads its ring.
 
+mod connection;
+
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
@@ -17,7 +19,6 @@ use super::window::{End, Window};
 use super::{LinkEvent, Wishes};
 
 const READ_INTERVAL_MS: u16 = 10;
-const LONGEST_RETRY_MS: u16 = 50;
 const FLUSH_INTERVAL: Duration = Duration::from_millis(25);
 /// How long `settle` waits for the GPU, before it takes whatever CUPTI has.
 const SETTLE_LIMIT: Duration = Duration::from_secs(15);
@@ -84,37 +85,6 @@ impl Worker {
             correlations: Correlations::default(),
             settling: Vec::new(),
             last_flush: (Instant::now(), None),
-        }
-    }
-
-    pub fn run(mut self) {
-        let served = self
-            .connect()
-            .and_then(|channel| channel.map_or(Ok(()), |channel| self.serve(&channel)));
-        if let Err(problem) = served.and(self.end_window()) {
-            (self.sink)(problem.event(self.pid));
-        }
-        (self.sink)(LinkEvent::Closed);
-    }
-
-    fn connect(&mut self) -> Result<Option<Channel>, Problem> {
-        let Some(channel) = Channel::prepare(self.pid)? else {
-            return Ok(None);
-        };
-        let mut pause_ms = 1;
-        loop {
-            self.take_requests();
-            if self.closing_since.is_some() || channel.process_has_ended() {
-                return Ok(None);
-            }
-            if channel.try_connect()? {
-                (self.sink)(LinkEvent::Connected);
-                return Ok(Some(channel));
-            }
-            self.answer_settled();
-            self.answer_release();
-            self.wait(&[], Some(pause_ms));
-            pause_ms = LONGEST_RETRY_MS.min(pause_ms * 2);
         }
     }
 
@@ -308,19 +278,19 @@ impl Worker {
         let window = self.window.as_ref().ok_or(Problem::Corrupt)?;
         // The library refused, or the process is exiting: do not ask again unless told to.
         self.wants_tracing &= window.is_stopping;
-        self.end_window()?;
+        self.end_window(End::Unasked)?;
         if reply != Reply::Stopped {
             (self.sink)(Problem::Refused(reply).event(self.pid));
         }
         Ok(())
     }
 
-    fn end_window(&mut self) -> Result<(), Problem> {
+    fn end_window(&mut self, unless_asked: End) -> Result<(), Problem> {
         if let Some(window) = self.window.take() {
             let end = if window.is_stopping || self.closing_since.is_some() {
                 End::Asked
             } else {
-                End::Unasked
+                unless_asked
             };
             self.correlations = window.finish(end, &mut self.sink)?;
         }

@@ -16,6 +16,8 @@ use crate::steps::Marker;
 #[derive(Default)]
 pub(super) struct State {
     pub records: u64,
+    /// Tracing has had to start again, so a late start is no fault of the schedule.
+    was_interrupted: bool,
     /// The end of a window whose records have not been asked for yet.
     unrequested_ns: Option<u64>,
     /// By process: the time up to which its records are still awaited.
@@ -137,7 +139,11 @@ impl Session {
                 let connected_ns = self.gpu.connected_ns.get(&serial).copied();
                 let late_ns = window_ns.map_or(0, |window_ns| time_ns.saturating_sub(window_ns));
                 let had_started = !self.plan.is_launch() || connected_ns < window_ns;
-                if late_ns > 0 && had_started && self.plan.schedule.counts_steps() {
+                if late_ns > 0
+                    && had_started
+                    && !self.gpu.was_interrupted
+                    && self.plan.schedule.counts_steps()
+                {
                     self.note("gpu_started_late", || {
                         format!(
                             "GPU tracing began {:.1} ms after the first active step did, so that \
@@ -161,6 +167,7 @@ impl Session {
             LinkEvent::Stacks(_) | LinkEvent::Released => {}
             LinkEvent::Count { counter, increase } => self.count(counter, *increase),
             LinkEvent::Problem { kind, text } => {
+                self.gpu.was_interrupted |= *kind == "gpu_interrupted";
                 self.gpu.uninjected.remove(&serial);
                 self.note(kind, || text.clone());
             }

@@ -14,7 +14,6 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Mutex, OnceLock};
 
 use profd_inject_abi::{Record, Stack};
-use profd_unwind::python::Chain;
 
 use self::cache::Cache;
 use self::python::Python;
@@ -27,7 +26,7 @@ const CACHES: usize = 64;
 /// Lives as long as a window, so that nothing of it stays in the job.
 pub struct Stacks {
     /// A thread keeps to one, and moves on to the next only if another thread is in it.
-    caches: Box<[Mutex<(Cache, Chain)>; CACHES]>,
+    caches: Box<[Mutex<Cache>; CACHES]>,
     cached_bytes: AtomicUsize,
     python: OnceLock<Option<Python>>,
 }
@@ -54,24 +53,25 @@ impl Stacks {
     pub fn take(&self, outlet: &Outlet, time_ns: u64, call: &CStr) -> Option<u64> {
         let first = host::tid() as usize;
         let mut caches = (first..first + CACHES).map(|index| &self.caches[index % CACHES]);
-        let mut held = caches.find_map(|cache| cache.try_lock().ok())?;
-        let (cache, chain) = &mut *held;
+        let mut cache = caches.find_map(|cache| cache.try_lock().ok())?;
 
         let mut registers = [0; 8];
         x86_64::save_registers(&mut registers);
         let native = cache.walk(&registers, &self.cached_bytes)?;
         let python = self.python.get().and_then(Option::as_ref);
-        let python_id = python.map_or(0, |python| python.walk(chain));
+        let python_id = python.map_or(0, Python::identify);
         let id = hash::mix(native.id ^ hash::of_text(call.to_bytes()), python_id).max(1);
         outlet.define(id, || {
+            let (python, python_is_cut) =
+                python.map_or(Some(Default::default()), |python| python.describe(outlet))?;
             Some(Record::Stack(Stack {
                 id,
                 time_ns,
                 call: outlet.name(without_variant(call.to_str().ok()?).as_bytes())?,
                 native: native.frames(),
                 native_is_cut: native.is_cut,
-                python: python.map_or(Some(Vec::new()), |python| python.describe(chain, outlet))?,
-                python_is_cut: chain.broken,
+                python,
+                python_is_cut,
             }))
         })
     }

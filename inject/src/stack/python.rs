@@ -4,12 +4,17 @@ use std::ffi::{CStr, c_char, c_int};
 
 use profd_inject_abi::PythonFrame;
 use profd_unwind::Memory;
-use profd_unwind::python::{self, Chain, Code, DEBUG_OFFSETS_SIZE, Layout};
+use profd_unwind::python::{
+    self, Chain, Code, DEBUG_OFFSETS_SIZE, FIRST_ENTRY_OWNER, Layout, MOST_FRAMES, POINTER_TAGS,
+};
 
 use super::memory::Trusted;
 use crate::discovery::{function, loaded_with};
-use crate::hash::mix;
+use crate::hash::{SPREAD, mix};
 use crate::outlet::Outlet;
+
+/// From 3.12 to 3.15, `co_version` is this far behind `co_firstlineno`.
+const FIRST_LINE_TO_VERSION: u32 = 24;
 
 pub struct Python {
     layout: Layout,
@@ -45,64 +50,114 @@ impl Python {
         }
     }
 
-    /// Refills `chain`, and returns an id for it.
+    /// The calling thread's `PyThreadState`.
     #[inline]
-    pub fn walk(&self, chain: &mut Chain) -> u64 {
-        // SAFETY: neither call needs the GIL. Frames keep all that is read through them alive.
-        let (state, memory) = unsafe {
-            (
-                if (self.is_running)() == 0 {
-                    0
-                } else {
-                    (self.own_state)()
-                },
-                Trusted::new(),
-            )
-        };
-        if state == 0 {
-            *chain = Chain::default();
-            return 0;
+    fn state(&self) -> Option<u64> {
+        // SAFETY: neither call needs the GIL.
+        unsafe { ((self.is_running)() != 0).then(|| (self.own_state)()) }
+            .filter(|&state| state != 0)
+    }
+
+    /// An id for the calling thread's frames. Every launch pays for this, so it decodes nothing.
+    #[inline(never)]
+    pub fn identify(&self) -> u64 {
+        let version = self.layout.code_first_line + FIRST_LINE_TO_VERSION;
+        // SAFETY: the code is that of a live frame, and has this field in these releases.
+        unsafe {
+            match self.layout.minor {
+                // Each new code object gets the next version, until those run out. The frame's
+                // instruction pointer tells those of different interpreters apart.
+                12..=15 => self.hash_frames(|code| match field::<u32>(code, version) {
+                    0 => self.fingerprint_out_of_line(code),
+                    version => u64::from(version).wrapping_mul(SPREAD),
+                }),
+                _ => self.hash_frames(|code| self.fingerprint(code)),
+            }
         }
-        python::walk_state(&memory, &self.layout, state, chain);
-        chain.frames.iter().fold(0, |id, frame| {
-            let code = self.fingerprint(&memory, frame.code).unwrap_or(0);
-            mix(
-                id,
-                code ^ (frame.offset as u64) << 1 ^ u64::from(frame.anchor != 0),
-            )
-        })
+    }
+
+    #[inline(always)]
+    fn hash_frames(&self, fingerprint: impl Fn(u64) -> u64) -> u64 {
+        let (layout, Some(state)) = (&self.layout, self.state()) else {
+            return 0;
+        };
+        // Up to 3.10 the instruction is a 32-bit index, and frames have no role.
+        let (instruction_bits, role_bits) = match layout.minor {
+            ..=10 => (u32::MAX.into(), 0),
+            _ => (u64::MAX, u8::MAX),
+        };
+        // SAFETY: these are fields of our own thread's state and frames, which keep their code alive.
+        unsafe {
+            let mut frame: u64 = field(state, layout.thread_frame);
+            if matches!(layout.minor, 11 | 12) && frame != 0 {
+                frame = field(frame, layout.cframe_frame);
+            }
+            let mut id = 0;
+            for _ in 0..MOST_FRAMES {
+                if frame == 0 {
+                    break;
+                }
+                // In 3.11 the role is 0 or 1, so that no frame there is taken for a mere entry.
+                let role = field::<u8>(frame, layout.frame_role) & role_bits;
+                let mut word = u64::from(role) << 56;
+                let code = field::<u64>(frame, layout.frame_code) & !POINTER_TAGS;
+                if role < FIRST_ENTRY_OWNER && code != 0 {
+                    let instruction: u64 = field(frame, layout.frame_instruction);
+                    word ^= fingerprint(code) ^ instruction & instruction_bits;
+                }
+                id = mix(id, word);
+                frame = field(frame, layout.frame_previous);
+            }
+            id
+        }
+    }
+
+    /// # Safety
+    /// `code` is a live code object.
+    #[cold]
+    #[inline(never)]
+    unsafe fn fingerprint_out_of_line(&self, code: u64) -> u64 {
+        // SAFETY: the caller vouches for the object.
+        unsafe { self.fingerprint(code) }
     }
 
     /// Code objects die, and new ones take their addresses and even those of their names.
-    #[inline]
-    fn fingerprint(&self, memory: &Trusted, code: u64) -> Option<u64> {
-        (code != 0).then_some(())?;
+    ///
+    /// # Safety
+    /// `code` is a live code object.
+    #[inline(always)]
+    unsafe fn fingerprint(&self, code: u64) -> u64 {
         let layout = &self.layout;
-        let word = |object: u64, offset: u32| memory.word(object + u64::from(offset));
-        // A name is interned, so its hash, which follows its length, has been worked out.
-        let name = word(word(code, layout.code_name)?, layout.string_length + 8)?;
-        let file = word(code, layout.code_file)?;
-        let file_length = word(file, layout.string_length)?;
-        // Generated files differ at the end, as in `<eval_with_key>.12`. Only a compact string is
-        // sure to reach that far.
-        let state: u32 = memory.value(file + u64::from(layout.string_state))?;
-        let is_compact = state >> layout.string_kind_bit & 8 != 0;
-        let file_end = word(
-            file + if is_compact { file_length } else { 0 },
-            layout.string_ascii_data - 8,
-        )?;
-        let first_line: u32 = memory.value(code + u64::from(layout.code_first_line))?;
-        Some(mix(
-            code ^ name,
-            file_end.rotate_left(7) ^ file_length << 32 ^ u64::from(first_line),
-        ))
+        // SAFETY: a code object keeps its name and its file's alive, and both are strings.
+        unsafe {
+            // A name is interned, so its hash, which follows its length, has been worked out.
+            let name: u64 = field(field(code, layout.code_name), layout.string_length + 8);
+            let file: u64 = field(code, layout.code_file);
+            let file_length: u64 = field(file, layout.string_length);
+            // Generated files differ at the end, as in `<eval_with_key>.12`. Only a compact string
+            // is sure to reach that far.
+            let is_compact =
+                field::<u32>(file, layout.string_state) & 8 << layout.string_kind_bit != 0;
+            let end = file + if is_compact { file_length } else { 0 };
+            let file_end: u64 = field(end, layout.string_ascii_data - 8);
+            let first_line: u32 = field(code, layout.code_first_line);
+            mix(
+                code ^ name,
+                file_end.rotate_left(7) ^ file_length << 32 ^ u64::from(first_line),
+            )
+        }
     }
 
-    /// None if the ring has no room for the names.
+    /// The calling thread's frames, and whether they stop short of the root. None if the ring has
+    /// no room for the names.
     #[cold]
-    pub fn describe(&self, chain: &Chain, outlet: &Outlet) -> Option<Vec<PythonFrame>> {
-        // SAFETY: frames keep their code objects alive.
+    pub fn describe(&self, outlet: &Outlet) -> Option<(Vec<PythonFrame>, bool)> {
+        // SAFETY: frames keep all that is read through them alive.
         let memory = unsafe { Trusted::new() };
+        let mut chain = Chain::default();
+        if let Some(state) = self.state() {
+            python::walk_state(&memory, &self.layout, state, &mut chain);
+        }
         let describe = |frame: &python::Frame| {
             let code = (frame.code != 0)
                 .then(|| Code::read(&memory, &self.layout, frame.code))
@@ -123,6 +178,15 @@ impl Python {
                 },
             })
         };
-        chain.frames.iter().map(describe).collect()
+        let frames: Option<_> = chain.frames.iter().map(describe).collect();
+        Some((frames?, chain.broken))
     }
+}
+
+/// # Safety
+/// The object is alive, and has a `T` at that offset.
+#[inline(always)]
+unsafe fn field<T>(object: u64, offset: u32) -> T {
+    // SAFETY: the caller vouches for the place.
+    unsafe { ((object + u64::from(offset)) as *const T).read_unaligned() }
 }

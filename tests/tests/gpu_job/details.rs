@@ -1,7 +1,7 @@
 //! Waits, copies, allocations, devices, and records that are not as they should be.
 
 use profd_tests::Job;
-use profd_tests::standin::Cuda;
+use profd_tests::standin::{Cuda, Standin};
 use profd_trace::model::{Event, GpuWork, SyncKind};
 use profd_trace::proto::record::Kind;
 use serde_json::json;
@@ -228,5 +228,48 @@ fn cupti_is_found_beside_the_runtime_and_in_the_toolkit() {
                 .run_command("--strict", rig.standin.job_path(), "--steps=1 --no-cupti");
         Job::run(command.env(variable, rig.scratch.path(value))).succeeded();
         assert_eq!(rig.operations().len(), 8);
+    }
+}
+
+#[test]
+fn the_newest_cupti_that_the_driver_supports_is_chosen_unless_the_runtime_is_older() {
+    for (driver, runtime, chosen) in [
+        ("580.65.06", "", "libcupti.so.13"),
+        ("550.54.15", "", "libcupti.so.12"),
+        ("580.65.06", "libcudart.so.12", "libcupti.so.12"),
+        ("470.82.01", "", ""),
+    ] {
+        let (rig, older) = (Rig::default(), Standin::new(Cuda::V12));
+        rig.scratch.shell(&format!(
+            "cp {} {} {} .; cp {} libcuda.so.{driver}; ln -s libcuda.so.{driver} libcuda.so.1
+             cc -shared -xc /dev/null -o libcudart.so.12",
+            rig.standin.job_path().display(),
+            rig.standin.cupti_path().display(),
+            older.cupti_path().display(),
+            rig.standin.built("libcuda.so.1").display(),
+        ));
+        let mut command = rig.scratch.run_command("", "env", "");
+        command.arg(format!(
+            "LD_LIBRARY_PATH={}",
+            rig.scratch.path("").display()
+        ));
+        command.args([&format!("LD_PRELOAD={runtime}"), "LD_DEBUG=libs"]);
+        let finished = Job::run(command.args(["./job", "--steps=1", "--no-cupti"])).succeeded();
+        let started = finished
+            .stderr
+            .lines()
+            .filter(|line| line.contains("calling init"));
+        let names = started.filter_map(|line| Some(&line[line.find("libcupti")?..]));
+        assert_eq!(String::from_iter(names), chosen, "{driver}");
+        assert_eq!(
+            rig.operations().len(),
+            if chosen.is_empty() { 0 } else { 8 }
+        );
+        assert_eq!(
+            finished.stderr.contains("PROFD_CUPTI"),
+            chosen.is_empty(),
+            "{}",
+            finished.stderr
+        );
     }
 }

@@ -2,6 +2,7 @@
 
 mod attach;
 mod details;
+mod graphs;
 mod hardware;
 mod harmless;
 mod markers;

@@ -6,7 +6,7 @@ use profd_tests::standin::Cuda;
 use profd_tests::{Job, workload};
 use profd_trace::model::Event;
 
-use crate::rig::{Rig, kernel_name};
+use crate::rig::{Rig, kernel_name, start};
 
 /// Compares the count and time of each step's operations.
 pub fn assert_steps_are_true(rig: &Rig, steps: &[u64]) {
@@ -197,4 +197,21 @@ fn a_trace_is_replayed_step_by_step() {
         Vec::from_iter(steps.iter().map(|row| row["kernel_ns"].clone())),
         [7000, 50_000]
     );
+}
+
+#[test]
+fn nvtx_that_goes_to_another_library_is_reported_by_a_later_recording() {
+    let rig = Rig::default();
+    let mut command = rig.standin.scenes("ready 0 line 0 details 1 line 0");
+    command.envs(profd::gpu::environment(false).unwrap().variables);
+    let mut job = start(command.env("NVTX_INJECTION64_PATH", rig.standin.cupti_path()));
+    let recording = rig.scratch.start_recording(&job, "");
+    rig.await_tracing(1);
+    job.go();
+    job.finish().succeeded();
+    let finished = recording.finish().succeeded();
+    finished
+        .said("NVTX ranges are not recorded")
+        .said("libcupti.so.13");
+    assert_eq!(rig.operations().len(), 6);
 }

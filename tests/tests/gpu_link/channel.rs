@@ -53,7 +53,7 @@ fn reply(socket: &OwnedFd) -> Option<Reply> {
     Reply::decode(&message).map(|(reply, _)| reply)
 }
 
-fn start_bare(job: &Job, ring_bytes: usize) -> (OwnedFd, Reader) {
+pub fn start_bare(job: &Job, ring_bytes: usize) -> (OwnedFd, Reader) {
     let socket = connect(job);
     let (mut ring, descriptor) = Reader::create(ring_bytes).unwrap();
     send(

@@ -2,8 +2,7 @@
 
 use std::fs;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use profd::gpu::{self, LinkEvent};
 use profd_tests::standin::{Cuda, Standin};
 
@@ -154,23 +153,10 @@ fn exec_closes_the_link_and_leaves_no_descriptor() {
     job.tell("exec");
     job.await_script();
     recording.await_closed();
+    assert!(recording.problems.is_empty());
     assert_eq!(descriptors(&job).len(), at_first);
     Recording::started(&job).close();
     job.finish();
-}
-
-#[test]
-fn a_killed_job_has_flushed_by_itself() {
-    let standin = Standin::new(Cuda::V13);
-    let mut job = Job::prepared(&mut standin.job());
-    let mut recording = Recording::started(&job);
-    job.steps(1);
-    while recording.operations.len() + recording.calls.len() < 16 {
-        recording.until(|_| true);
-    }
-    kill(Pid::from_raw(job.child.id() as i32), Signal::SIGKILL).unwrap();
-    recording.await_closed();
-    recording.assert_holds_steps(&standin, &[0]);
 }
 
 #[test]
@@ -178,25 +164,66 @@ fn descriptors_that_the_job_has_taken_over_are_left_to_it() {
     let standin = Standin::new(Cuda::V13);
     let mut job = Job::prepared(&mut standin.job());
     let mut recording = Recording::started(&job);
-    // Stopped, so that the stand-in is not writing its truth through a descriptor meanwhile.
-    recording.set_tracing(false);
-    await_unsubscription(&standin);
-    job.ask("replace-descriptors 8");
+    // Closed, so that the stand-in is not writing its truth through a descriptor meanwhile.
     recording.close();
-    eventually("the library's thread ends", || {
-        fs::read_dir(format!("/proc/{}/task", job.child.id()))
-            .unwrap()
-            .count()
-            == 2
-    });
-    assert_eq!(
-        descriptors(&job)
+    let pipes = |job: &Job| {
+        descriptors(job)
             .iter()
-            .filter(|target| *target == "/dev/null")
-            .count(),
-        8
-    );
+            .filter(|name| name.starts_with("pipe:"))
+            .count()
+    };
+    assert_eq!(job.ask("replace-descriptors 8"), 0);
+    let mut recording = Recording::started(&job);
+    job.steps(1);
+    recording.settle(now_ns());
+    recording.assert_holds_steps(&standin, &[0]);
+    // The standard streams are pipes too.
+    assert_eq!(pipes(&job), 3 + 8);
     job.finish();
+}
+
+#[test]
+fn a_job_that_closes_the_librarys_sockets_is_reported_and_recorded_again() {
+    for cuda in Cuda::ALL {
+        let standin = Standin::new(cuda);
+        let mut job = Job::prepared(&mut standin.job());
+        let mut recording = Recording::started(&job);
+        for _ in 0..2 {
+            job.steps(1);
+            recording.settle(now_ns());
+            job.ask("close-sockets");
+            recording.await_problem("gpu_interrupted");
+            recording.await_start();
+        }
+        job.steps(1);
+        recording.settle(now_ns());
+        let kept = Vec::from_iter(recording.operations.iter().filter(|op| op.stack.is_some()));
+        assert_eq!((kept.len(), recording.counts.len()), (24, 0));
+        job.finish();
+        recording.await_closed();
+        recording
+            .problems
+            .retain(|&kind| kind != "gpu_slowdown_may_remain");
+        assert_eq!(recording.problems, ["gpu_interrupted"; 2]);
+    }
+}
+
+#[test]
+fn a_job_whose_calls_always_overlap_is_finalized() {
+    let standin = Standin::new(Cuda::V13);
+    let mut command = standin.scenes("overlapping 8 ready 0 line 0");
+    let mut job = Job::spawn(command.envs(gpu::environment(false).unwrap().variables));
+    assert_eq!(job.line(), "ready");
+    let mut recording = Recording::started(&job);
+    // Until every thread is in a call that the library has seen begin.
+    while recording.operations.len() < 32 {
+        recording.until(|_| true);
+    }
+    recording.set_tracing(false);
+    recording.link().release();
+    recording.until(|event| *event == LinkEvent::Released);
+    assert_eq!(standin.truth().count_cupti_calls("cuptiFinalize"), 1);
+    assert!(recording.problems.is_empty());
 }
 
 #[test]

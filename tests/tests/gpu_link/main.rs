@@ -1,5 +1,6 @@
 //! The real injection library, driven through `Link` and compared with the stand-in's truth.
 
+mod bounds;
 mod channel;
 mod harmless;
 mod records;

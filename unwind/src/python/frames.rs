@@ -9,9 +9,9 @@ use crate::Memory;
 pub const MOST_FRAMES: usize = 1280;
 const MOST_THREADS: usize = 4096;
 /// From 3.12, frames with this `owner` or a higher one mark an entry into the evaluator.
-const FIRST_ENTRY_OWNER: u8 = 3;
+pub const FIRST_ENTRY_OWNER: u8 = 3;
 /// From 3.14, the low bits of a frame's code pointer are tags.
-const POINTER_TAGS: u64 = 3;
+pub const POINTER_TAGS: u64 = 3;
 
 /// The eBPF programs write this struct too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]

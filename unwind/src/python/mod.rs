@@ -7,6 +7,6 @@ mod lines;
 mod weave;
 
 pub use code::{Code, decode_string};
-pub use frames::{Chain, Frame, MOST_FRAMES, walk, walk_state};
+pub use frames::{Chain, FIRST_ENTRY_OWNER, Frame, MOST_FRAMES, POINTER_TAGS, walk, walk_state};
 pub use layout::{DEBUG_OFFSETS_SIZE, Layout};
 pub use weave::{Woven, weave};

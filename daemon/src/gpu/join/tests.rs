@@ -1,4 +1,4 @@
-use profd_trace::model::GpuWork;
+use profd_trace::model::{GpuWork, GraphNode, SyncKind};
 
 use super::*;
 
@@ -8,16 +8,41 @@ impl Join {
     }
 
     fn operation(&mut self, correlation: u64, start_ns: u64) {
+        self.work(correlation, start_ns, 7, None);
+    }
+
+    fn graph(&mut self, correlation: u64, graph: u32, nodes: u64) {
+        self.launch(correlation, 100 * correlation, None, Expected::Graph);
+        for node in 0..nodes {
+            self.work(correlation, 500, 7, Some(GraphNode { graph, node }));
+        }
+    }
+
+    fn wait(&mut self, correlation: u64, kind: SyncKind, context: u32, stream: Option<u32>) {
+        let wait = Wait {
+            tid: 0,
+            start_ns: 600,
+            end_ns: 700,
+            kind,
+            context,
+            stream,
+            cuda_event: None,
+            correlation,
+        };
+        self.add(correlation, Dependent::Wait(wait), 600, 1000);
+    }
+
+    fn work(&mut self, correlation: u64, start_ns: u64, stream: u32, graph: Option<GraphNode>) {
         let operation = Operation {
             device: 0,
             context: 1,
-            stream: 7,
+            stream,
             start_ns,
             end_ns: start_ns,
             correlation,
             work: GpuWork::Memset { bytes: 1 },
             launch_ns: None,
-            graph: None,
+            graph,
             stack: None,
         };
         self.add(correlation, Dependent::Operation(operation), start_ns, 1000);
@@ -59,13 +84,48 @@ fn a_launch_holds_back_completeness_until_it_is_answered_or_given_up() {
 }
 
 #[test]
-fn a_graph_is_awaited_until_its_operations_stop_coming() {
+fn a_graph_is_whole_once_what_was_ordered_behind_it_has_ended_and_been_flushed() {
+    let proofs: [fn(&mut Join); 4] = [
+        |join| join.operation(9, 600),
+        |join| join.wait(9, SyncKind::Stream, 1, Some(7)),
+        |join| join.wait(9, SyncKind::Context, 1, None),
+        |join| join.work(9, 600, 8, Some(GraphNode { graph: 1, node: 0 })),
+    ];
+    for prove in proofs {
+        let mut join = Join::default();
+        join.graph(2, 1, 1);
+        join.operation(1, 400);
+        join.work(3, 600, 8, None);
+        join.wait(4, SyncKind::Stream, 1, Some(8));
+        join.wait(5, SyncKind::Context, 2, None);
+        join.wait(6, SyncKind::StreamWaitsForEvent, 1, Some(7));
+        assert_eq!(join.advance(1000, 1000), 200);
+        prove(&mut join);
+        assert_eq!(join.advance(1900, 2000), 200);
+        assert_eq!(join.advance(2000, 3000), 2000);
+        assert_eq!((join.unanswered, join.unconfirmed), (0, 0));
+    }
+}
+
+#[test]
+fn a_graphs_last_launch_is_whole_at_the_size_of_the_earlier_ones_unless_those_vary() {
+    for (sizes, complete_ns) in [([3, 3, 3], 1000), ([3, 3, 2], 300), ([2, 3, 3], 300)] {
+        let mut join = Join::default();
+        for (correlation, nodes) in (1..).zip(sizes) {
+            join.graph(correlation, 1, nodes);
+        }
+        join.advance(1000, 1000);
+        assert_eq!(join.advance(1000, 1000), complete_ns, "{sizes:?}");
+    }
+}
+
+#[test]
+fn a_graph_that_is_never_shown_to_have_ended_is_given_up_and_counted() {
     let mut join = Join::default();
-    join.launch(1, 100, None, Expected::Graph);
-    join.operation(1, 500);
-    assert_eq!(join.advance(900, 1000), 100);
-    assert_eq!(join.advance(900, 1001 + GRAPH_PATIENCE_NS), 900);
-    assert_eq!(join.unanswered, 0);
+    join.graph(1, 1, 1);
+    assert_eq!(join.advance(900, 1000 + PATIENCE_NS), 100);
+    assert_eq!(join.advance(900, 1001 + PATIENCE_NS), 900);
+    assert_eq!((join.unanswered, join.unconfirmed), (0, 1));
 }
 
 #[test]

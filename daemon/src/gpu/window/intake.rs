@@ -142,7 +142,7 @@ impl Window {
             } => {
                 let correlation = self.correlations.widen(correlation);
                 let Some(Span { start_ns, end_ns }) = self.timed(span) else {
-                    self.join.answer(correlation, now_ns);
+                    self.join.answer(correlation, None, now_ns);
                     return None;
                 };
                 let operation = Operation {

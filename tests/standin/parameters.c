@@ -1,0 +1,39 @@
+/* The parameters of calls, as CUPTI's structs have them. Only streams and events are filled in. */
+#include "internal.h"
+
+#include <string.h>
+
+#define EVENT ((CUevent)0xe0)
+#define PLACE(function, ...) \
+    memcpy(room, &(function##_params){__VA_ARGS__}, sizeof(function##_params))
+#define EITHER(runtime, driver) \
+    (layer == RUNTIME_LAYER ? PLACE(runtime, .stream = stream) : PLACE(driver, .hStream = stream))
+
+const void *standin_parameters(struct parameters *room, enum api api, enum layer layer,
+                               CUstream stream) {
+    switch (api) {
+    case LAUNCH:
+        return EITHER(cudaLaunchKernel_v7000, cuLaunchKernel);
+    case COPY:
+        return EITHER(cudaMemcpyAsync_v3020, cuMemcpyAsync);
+    case PEER_COPY:
+        return EITHER(cudaMemcpyPeerAsync_v4000, cuMemcpyPeerAsync);
+    case MEMSET:
+        return EITHER(cudaMemsetAsync_v3020, cuMemsetD8Async);
+    case GRAPH_LAUNCH:
+        return EITHER(cudaGraphLaunch_v10000, cuGraphLaunch);
+    case BEGIN_CAPTURE:
+        return EITHER(cudaStreamBeginCapture_v10000, cuStreamBeginCapture_v2);
+    case END_CAPTURE:
+        return EITHER(cudaStreamEndCapture_v10000, cuStreamEndCapture);
+    case RECORD_EVENT:
+        return layer == RUNTIME_LAYER ? PLACE(cudaEventRecord_v3020, .event = EVENT, .stream = stream)
+                                      : PLACE(cuEventRecord, .hEvent = EVENT, .hStream = stream);
+    case AWAIT_EVENT:
+        return layer == RUNTIME_LAYER
+                   ? PLACE(cudaStreamWaitEvent_v3020, .event = EVENT, .stream = stream)
+                   : PLACE(cuStreamWaitEvent, .hEvent = EVENT, .hStream = stream);
+    default:
+        return NULL;
+    }
+}
