@@ -7,12 +7,14 @@ import argparse
 import contextlib
 import json
 import os
+import select
 import shlex
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import job
@@ -31,10 +33,14 @@ def require(condition, figures):
     return figures
 
 
-def output_of(command):
+def finished(command):
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
     require(done.returncode == 0, f"{shlex.join(command)} gave {done.returncode}:\n{done.stderr}")
-    return done.stdout
+    return done
+
+
+def output_of(command):
+    return finished(command).stdout
 
 
 class Checks:
@@ -44,15 +50,17 @@ class Checks:
         self.options = options
         self.out = f"{directory}/out"
         self.recording = ["--embedded", "--force", "-o", self.out]
+        self.messages = ""
 
     def job(self, name):
-        return [sys.executable, job.__file__, "standin" if self.options.standin else "torch", name]
+        return [sys.executable, job.__file__, self.options.standin or "torch", name]
 
     def profctl(self, *words):
         return output_of([self.options.profctl, *words])
 
     def run(self, options, name):
-        self.profctl("run", *self.recording, *options.split(), "--", *self.job(name))
+        command = [self.options.profctl, "run", *self.recording, *options.split()]
+        self.messages = finished([*command, "--", *self.job(name)]).stderr
 
     def rows(self, view):
         report = self.profctl("report", self.out, "--view", view, "--format", "json")
@@ -114,7 +122,8 @@ class Checks:
                 finally:
                     recorder.send_signal(signal.SIGINT)
             log.seek(0)
-            require(recorder.returncode == 0 and self.rows("kernels"), log.read())
+            self.messages = log.read()
+            require(recorder.returncode == 0 and self.rows("kernels"), "nothing was recorded")
 
     def against_torch_profiler(self):
         theirs = json.loads(output_of(self.job("reference")).splitlines()[-1])
@@ -139,10 +148,11 @@ class Checks:
         rows = self.rows("steps")
         steps = [row["step"] for row in rows if row["kernel_ns"] > 0]
         kernels = [event for event in self.events() if event.get("cat") == "kernel"]
-        nodes = sum("graph id" in event["args"] for event in kernels)
+        nodes = sum(bool(event["args"].get("graph id")) for event in kernels)
         share = self.share_under("graphs")
         figures = f"steps {steps}, {nodes} of {len(kernels)} kernels in graphs, {share:.0%} placed"
-        is_whole = nodes == len(kernels) == 6 * job.GRAPH_KERNELS and share == 1
+        # PyTorch may launch kernels of its own before a replay.
+        is_whole = nodes == 6 * job.GRAPH_KERNELS and share == 1
         return require(steps == [30, 31, 62, 63, 94, 95] and is_whole, figures)
 
     def slowdown(self):
@@ -176,6 +186,7 @@ class Checks:
 
 
 def require_line(process):
+    require(select.select([process.stdout], [], [], PATIENCE_S)[0], "the job hangs")
     line = process.stdout.readline()
     require(line, "the job ended early")
     return line
@@ -193,7 +204,13 @@ def describe_gpu():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("profctl")
-    parser.add_argument("--standin", action="store_true", help="rehearse on the CUDA stand-in")
+    parser.add_argument(
+        "--standin",
+        nargs="?",
+        const="standin",
+        choices=["standin", "cpu-torch"],
+        help="rehearse on the CUDA stand-in, alone or under PyTorch's CPU operators",
+    )
     parser.add_argument("--only", action="append", choices=Checks.ALL)
     parser.add_argument("--slowdown-limit", type=float, default=1, metavar="PERCENT")
     options = parser.parse_args()
@@ -201,11 +218,14 @@ def main():
     failures = 0
     for name in options.only or Checks.ALL:
         with tempfile.TemporaryDirectory() as directory:
+            checks = Checks(options, directory)
             try:
-                print(f"PASS {name}: {getattr(Checks(options, directory), name)()}", flush=True)
-            except (Failure, subprocess.TimeoutExpired) as failure:
+                print(f"PASS {name}: {getattr(checks, name)()}", flush=True)
+            except Exception as error:
+                # Time on a GPU is dear, so no error keeps the other checks from running.
                 failures += 1
-                print(f"FAIL {name}: {failure}", flush=True)
+                cause = error if isinstance(error, Failure) else traceback.format_exc()
+                print(f"FAIL {name}: {cause}\n{checks.messages}", flush=True)
     sys.exit(1 if failures else 0)
 
 

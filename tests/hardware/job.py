@@ -1,4 +1,4 @@
-"""The jobs of check.py, on PyTorch or on the CUDA stand-in: job.py torch|standin JOB
+"""The jobs of check.py, on PyTorch or on the CUDA stand-in: job.py torch|standin|cpu-torch JOB
 
 train      ten steps, each in the NVTX range `step`
 reference  the same under torch.profiler; prints the kernels of the steps in KEPT
@@ -6,12 +6,15 @@ graphs     replays a CUDA graph, once a step
 serve      obeys commands on standard input, and answers each with a line
 """
 
+import contextlib
 import ctypes
 import json
 import os
 import select
 import sys
+import tempfile
 import time
+import types
 
 STEPS = 10
 KEPT = range(4, 9)
@@ -19,20 +22,23 @@ GRAPH_KERNELS = 3
 GRAPH_STEPS = 100
 PAUSE_S = 0.05
 BATCH = 200
+PR_SET_PTRACER, PR_SET_PTRACER_ANY = 0x59616D61, -1
 
 
 class Torch:
+    # Wide enough that kernels last hundreds of microseconds, and so are timed steadily.
+    DEVICE, WIDTH, CATEGORY = "cuda", 4096, "kernel"
+
     def __init__(self):
         import torch
 
         self.torch = torch
         torch.manual_seed(0)
-        # Large enough that kernels last hundreds of microseconds, and so are timed steadily.
-        layers = [torch.nn.Linear(4096, 4096) for _ in range(4)]
-        self.model = torch.nn.Sequential(*layers).cuda()
+        layers = [torch.nn.Linear(self.WIDTH, self.WIDTH) for _ in range(4)]
+        self.model = torch.nn.Sequential(*layers).to(self.DEVICE)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-4)
-        self.batch = torch.randn(4096, 4096, device="cuda")
-        self.small = torch.zeros(64, device="cuda")
+        self.batch = torch.randn(self.WIDTH, self.WIDTH, device=self.DEVICE)
+        self.small = torch.zeros(64, device=self.DEVICE)
         self.push, self.pop = torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop
         self.synchronize = torch.cuda.synchronize
 
@@ -53,16 +59,16 @@ class Torch:
 
     def profile(self, work):
         """The duration in nanoseconds of each kernel that `work` launches."""
-        import tempfile
-
         profiler = self.torch.profiler
-        with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
+        activity = getattr(profiler.ProfilerActivity, self.DEVICE.upper())
+        with profiler.profile(activities=[activity]) as profile:
             work()
         with tempfile.TemporaryDirectory() as directory:
             profile.export_chrome_trace(f"{directory}/trace.json")
             with open(f"{directory}/trace.json") as file:
                 events = json.load(file)["traceEvents"]
-        return [round(event["dur"] * 1000) for event in events if event.get("cat") == "kernel"]
+        kernels = [event for event in events if event.get("cat") == self.CATEGORY]
+        return [round(kernel["dur"] * 1000) for kernel in kernels]
 
 
 class Standin:
@@ -103,6 +109,46 @@ class Standin:
         with open(self.truth) as file:
             lines = [json.loads(line) for line in file]
         return [line["end_ns"] - line["start_ns"] for line in lines if line["what"] == "kernel"]
+
+
+class CpuTorch(Torch):
+    """The PyTorch jobs with no GPU: each operator also launches a kernel on the stand-in."""
+
+    DEVICE, WIDTH, CATEGORY = "cpu", 16, "cpu_op"
+
+    def __init__(self):
+        import torch
+        from torch.utils._python_dispatch import TorchDispatchMode
+
+        standin = self.standin = Standin()
+
+        class Launching(TorchDispatchMode):
+            def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+                if operator.namespace == "aten":
+                    standin.cuda.standin_kernel(operator.name().encode(), 7, 1000, 1, 1)
+                return operator(*args, **(kwargs or {}))
+
+        @contextlib.contextmanager
+        def capture(graph):
+            def replay():
+                # PyTorch may fill in its random generator's seed before a replay.
+                standin.launch()
+                standin.cuda.standin_graph(number)
+
+            standin.cuda.standin_begin_capture()
+            yield
+            number, graph.replay = standin.cuda.standin_end_capture(), replay
+
+        nvtx = types.SimpleNamespace(rangePushA=standin.push, rangePop=standin.pop)
+        torch.cuda.nvtx._nvtx, torch.cuda.synchronize = nvtx, lambda: standin.synchronize()
+        torch.cuda.CUDAGraph, torch.cuda.graph = types.SimpleNamespace, capture
+        super().__init__()
+        Launching().__enter__()
+
+    def profile(self, work):
+        operators = []
+        kernels = self.standin.profile(lambda: operators.extend(Torch.profile(self, work)))
+        return kernels if operators else []
 
 
 def run_steps(gpu, steps):
@@ -152,6 +198,8 @@ def measure(gpu, seconds):
 
 def serve(gpu):
     """Between commands it keeps launching."""
+    # Where Yama is on, only root or an ancestor could attach otherwise.
+    ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_long(PR_SET_PTRACER_ANY), 0, 0, 0)
     launch_batch(gpu)
     print("ready", flush=True)
     while True:
@@ -169,4 +217,5 @@ def serve(gpu):
 
 if __name__ == "__main__":
     jobs = {job.__name__: job for job in (train, reference, graphs, serve)}
-    jobs[sys.argv[2]]({"torch": Torch, "standin": Standin}[sys.argv[1]]())
+    kinds = {"torch": Torch, "standin": Standin, "cpu-torch": CpuTorch}
+    jobs[sys.argv[2]](kinds[sys.argv[1]]())

@@ -35,6 +35,13 @@ fn every_check_passes_on_the_standin() {
 }
 
 #[test]
+fn the_pytorch_jobs_pass_on_its_cpu_operators_and_the_standin() {
+    let options = "--standin cpu-torch --only against_torch_profiler --only graphs";
+    let finished = check(&Rig::default(), torch_python(), options).succeeded();
+    assert_eq!(finished.stdout.matches("PASS").count(), 2);
+}
+
+#[test]
 fn a_slowdown_that_remains_fails() {
     let finished = check(
         &Rig::with(Cuda::V12),
