@@ -17,7 +17,7 @@ const PROFILE: [&str; 7] = [
     "strip='debuginfo'",
 ];
 
-/// What the outer build sets, for clippy or for its own flags, and must not reach this one.
+/// What the outer build sets for itself, and must not reach this one.
 const OUTER_SETTINGS: [&str; 6] = [
     "RUSTC_WORKSPACE_WRAPPER",
     "RUSTFLAGS",
@@ -33,6 +33,13 @@ pub fn build() {
     let sources = PathBuf::from(variable("CARGO_MANIFEST_DIR")).join("../inject");
     let output = PathBuf::from(variable("OUT_DIR")).join("inject");
     let target = variable("TARGET");
+    // Clippy makes no program, so it need not wait for the library.
+    println!("cargo::rerun-if-env-changed=CLIPPY_ARGS");
+    if env::var_os("CLIPPY_ARGS").is_some() {
+        println!("cargo::rustc-env=PROFD_INJECT_LIBRARY=/dev/null");
+        println!("cargo::rustc-env=PROFD_INJECT_HASH=0");
+        return;
+    }
     println!("cargo::rerun-if-changed={}", sources.display());
     println!("cargo::rerun-if-changed=../unwind/src");
 

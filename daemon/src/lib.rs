@@ -5,6 +5,7 @@
 
 pub mod api;
 mod binary;
+mod calls;
 mod engine;
 pub mod gpu;
 mod process;

@@ -30,7 +30,7 @@ typedef long long s64;
 		int (*max_entries)[4096]; \
 	} name SEC(".maps")
 
-enum { HASH = 1, ARRAY = 2, PERCPU_ARRAY = 6, LRU_HASH = 9 };
+enum { HASH = 1, ARRAY = 2, PERF_EVENT_ARRAY = 4, PERCPU_ARRAY = 6, LRU_HASH = 9 };
 enum { RING_NO_WAKEUP = 1, RING_FORCE_WAKEUP = 2 };
 enum { RING_USED = 0, RING_SIZE = 1 };
 enum { PF_EXITING = 0x4, PF_IO_WORKER = 0x10, PF_KTHREAD = 0x200000 };
@@ -41,6 +41,7 @@ static long (*map_update)(void *map, const void *key, const void *value, u64 fla
 static long (*map_delete)(void *map, const void *key) = (void *)3;
 static u64 (*monotonic_ns)(void) = (void *)5;
 static u32 (*current_cpu)(void) = (void *)8;
+static long (*read_counter)(void *map, u64 index, void *to, u32 size) = (void *)55;
 static long (*get_stack)(void *ctx, void *to, u32 size, u64 flags) = (void *)67;
 static long (*read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*read_kernel)(void *to, u32 size, const void *from) = (void *)113;

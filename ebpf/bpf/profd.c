@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // profd's kernel programs. They only gather: unwinding and naming happen in the loader.
 
+#include "counters.h"
 #include "stack.h"
 
 // Sampling.
@@ -19,6 +20,7 @@ int tick(struct tick_context *ctx)
 		return 0;
 	describe(&sample->record, task);
 	sample->record.weight_ns = ctx->period_ns;
+	send_counters(&sample->record.base.header);
 	if (!send_stack(ctx, sample, task))
 		count_loss(LOST_SAMPLES);
 	return 0;
@@ -125,6 +127,18 @@ int wake(u64 *ctx)
 	return 0;
 }
 
+// A CPU's counters are a thread's from its arrival to its departure.
+SEC("tp_btf/sched_switch")
+int count_at_switch(u64 *ctx)
+{
+	struct header header;
+	if (begin(&header, (void *)ctx[1], KIND_COUNTERS, WATCH_COUNTERS))
+		send_counters(&header);
+	if (begin(&header, (void *)ctx[2], KIND_COUNTERS, WATCH_COUNTERS))
+		send_counters_as(&header, FLAG_ARRIVAL);
+	return 0;
+}
+
 // Lists the threads that are asleep. The loader reads their stacks, which hold still.
 SEC("iter/task")
 int list_sleepers(struct bpf_iter__task *ctx)
@@ -191,6 +205,7 @@ int thread_exit(u64 *ctx)
 	struct header record;
 	if (!begin(&record, task, KIND_EXIT, 0))
 		return 0;
+	send_counters(&record);
 	// Two threads can both see the count at zero, but only one can delete the entry.
 	if (!task->signal->live.counter && !map_delete(&targets, &record.pid)) {
 		map_delete(&pythons, &record.pid);

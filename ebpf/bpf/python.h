@@ -35,6 +35,14 @@ MAP(codes_sent, LRU_HASH, u64, u8, 32768);
 // Scratch space. Its only users, ticks and context switches, both run with interrupts off.
 MAP(samples, PERCPU_ARRAY, u32, struct sample, 1);
 MAP(walks, PERCPU_ARRAY, u32, struct walk, 1);
+// They can interrupt a uprobe program, which therefore has its own.
+MAP(probe_samples, PERCPU_ARRAY, u32, struct sample, 1);
+MAP(probe_walks, PERCPU_ARRAY, u32, struct walk, 1);
+MAP(scratch_users, PERCPU_ARRAY, u32, u64, 1);
+#ifdef IN_UPROBE
+#define samples probe_samples
+#define walks probe_walks
+#endif
 
 INLINE u64 mix(u64 digest, u64 value)
 {

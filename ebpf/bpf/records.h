@@ -23,6 +23,11 @@ enum kind {
 	KIND_EXIT,
 	KIND_PROBE,
 	KIND_HOLD,
+	KIND_CALL = 16,
+	KIND_TENSOR,
+	KIND_CALLERS,
+	KIND_CALLER,
+	KIND_COUNTERS,
 };
 
 enum flag {
@@ -32,12 +37,24 @@ enum flag {
 	FLAG_PYTHON_BROKEN = 8,
 	FLAG_INCOMPLETE = 16,
 	FLAG_LAST_THREAD = 32,
+	FLAG_ARRIVAL = 64,
 };
 
 enum watch { WATCH_CHILDREN = 1, WATCH_STACKS = 2, WATCH_WAITS = 4, WATCH_LOADS = 8 };
-enum loss { LOST_SAMPLES, LOST_SWITCHES, LOST_EVENTS, LOSS_KINDS };
+enum { WATCH_CALLS = 32, WATCH_COUNTERS = 64 };
+enum loss { LOST_SAMPLES, LOST_SWITCHES, LOST_EVENTS, LOST_CALLS, LOST_COUNTERS, LOSS_KINDS };
 #define COOKIE_READS_LABEL (1ULL << 63)
 #define LONGEST_HOLD_NS 1000000000ULL
+
+// From the top, a call site's cookie holds what to read, the arguments to read, and an id.
+enum reads { READS_TENSORS = 1, READS_GRADIENTS, READS_TVM_ANYS, READS_TVM_VALUES, READS_JUMP_BUFFER };
+#define COOKIE_READS_SHIFT 60
+#define COOKIE_SLOTS_SHIFT 36
+#define ARGUMENT_SLOTS 24
+// Where the part of `c10::TensorImpl` starts that holds its sizes, strides and count of elements.
+#define TENSOR_WINDOW 40
+#define TENSOR_SIZES 12
+#define COUNTERS 8
 
 // Ids are those of the loader's PID namespace.
 struct header {
@@ -114,6 +131,24 @@ struct probe_record {
 	struct identity identity;
 	u64 cookie;
 	char label[LABEL_BYTES];
+};
+
+// Its tensors, or a `stack_record` with only Python frames, come before it.
+struct call_record {
+	struct header header;
+	struct identity identity;
+	u64 cookie, sp, top, flags, result, value;
+};
+
+struct tensor_record {
+	struct header header;
+	u32 slot, tag;
+	u64 address, words[17], sizes_read, sizes[TENSOR_SIZES];
+};
+
+struct counters_record {
+	struct header header;
+	u64 cpu, values[COUNTERS];
 };
 
 // `profd_unwind::python::Layout`.

@@ -11,7 +11,9 @@ MAP(targets, HASH, u32, u32, 32768);
 MAP(losses, ARRAY, u32, u64, LOSS_KINDS);
 // Holds that began up to this time may end.
 MAP(released, ARRAY, u32, u64, 1);
-// Stacks and switches are many and can wait. The rest must not be crowded out, or be late.
+// The return addresses that the loader has been told of.
+MAP(callers_known, LRU_HASH, u64, u8, 4096);
+// Stacks, switches and calls are many and can wait. The rest must not be crowded out, or be late.
 RING(stacks);
 RING(events);
 

@@ -3,12 +3,18 @@
 
 // Indices into `struct pt_regs`.
 enum {
+	REGISTER_RESULT = 10,
 	REGISTER_SECOND_ARGUMENT = 13,
+	REGISTER_FIRST_ARGUMENT = 14,
 	REGISTER_SYSTEM_CALL = 15,
 	REGISTER_IP = 16,
+	REGISTER_FLAGS = 18,
 	REGISTER_SP = 19,
 	REGISTER_COUNT = 21,
 };
+// rdi, rsi, rdx, rcx, r8 and r9.
+#define ARGUMENT_REGISTERS 6
+#define ARGUMENTS(all) { all[14], all[13], all[12], all[11], all[9], all[8] }
 #define RED_ZONE 128
 #define KERNEL_STACK_SIZE (16 << 10)
 
@@ -35,4 +41,13 @@ INLINE int in_interrupt(struct task_struct *task, void *local)
 	read_kernel(&stack, sizeof stack, &task->stack);
 	read_kernel(&system_call, sizeof system_call, (u64 *)task_registers(task) + REGISTER_SYSTEM_CALL);
 	return system_call < 0 || here - stack >= KERNEL_STACK_SIZE;
+}
+
+// The stack pointer in a `jmp_buf`, or 0. glibc hides it with a guard from the thread's header.
+INLINE u64 jump_buffer_sp(u64 buffer, u64 sp, u64 thread)
+{
+	const u64 saved_at = 48, guard_at = 48, farthest = 1 << 28;
+	u64 saved = user_word(buffer + saved_at);
+	u64 revealed = (saved >> 17 | saved << 47) ^ user_word(thread + guard_at);
+	return revealed - sp < farthest ? revealed : saved - sp < farthest ? saved : 0;
 }

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use aya::maps::{Array, HashMap, Map, MapData, RingBuf};
 use aya::programs::tp_btf::BtfTracePointLink;
@@ -9,6 +10,7 @@ use aya::programs::{BtfTracePoint, Iter, PerfEvent, Program};
 use aya::{Btf, Ebpf, EbpfLoader};
 use profd_unwind::python::Layout;
 
+use crate::counters::{self, Counter, Counters};
 use crate::cpus::Cpus;
 use crate::error::during;
 use crate::rings::Decoder;
@@ -21,6 +23,7 @@ const LIFECYCLE: [(&str, &str); 3] = [
     ("process_fork", "sched_process_fork"),
 ];
 const WAITING: [(&str, &str); 2] = [("context_switch", "sched_switch"), ("wake", "sched_waking")];
+const COUNTING: (&str, &str) = ("count_at_switch", "sched_switch");
 const EVENT_RING_BYTES: u32 = 2 << 20;
 
 /// What to report of a process, beyond its markers, mappings, execs and exits.
@@ -32,6 +35,8 @@ pub struct Watch {
     pub waits: bool,
     /// Its threads wait at probes of the kind `Hold`.
     pub loads: bool,
+    pub calls: bool,
+    pub counters: bool,
 }
 
 impl Watch {
@@ -40,6 +45,8 @@ impl Watch {
             | (u32::from(self.stacks) * records::WATCH_STACKS)
             | (u32::from(self.waits) * records::WATCH_WAITS)
             | (u32::from(self.loads) * records::WATCH_LOADS)
+            | (u32::from(self.calls) * records::WATCH_CALLS)
+            | (u32::from(self.counters) * records::WATCH_COUNTERS)
     }
 }
 
@@ -50,6 +57,8 @@ pub struct Losses {
     pub switches: u64,
     /// Markers, forks, execs and exits.
     pub events: u64,
+    pub calls: u64,
+    pub counters: u64,
 }
 
 /// Dropping it unloads everything.
@@ -58,6 +67,8 @@ pub struct Collector {
     programs: Ebpf,
     probes: Probes,
     waiting_links: Vec<BtfTracePointLink>,
+    counters: Counters,
+    counting_link: Option<BtfTracePointLink>,
     rings: [RingBuf<MapData>; 2],
     stack_ring_bytes: usize,
     targets: HashMap<MapData, u32, u32>,
@@ -110,7 +121,7 @@ impl Collector {
             .map_err(during("create the eBPF maps"))?;
 
         let failed = during("load the eBPF programs");
-        for (name, tracepoint) in LIFECYCLE.into_iter().chain(WAITING) {
+        for (name, tracepoint) in LIFECYCLE.into_iter().chain(WAITING).chain([COUNTING]) {
             let program: &mut BtfTracePoint = program(&mut programs, name);
             program.load(tracepoint, &btf).map_err(&failed)?;
         }
@@ -129,6 +140,8 @@ impl Collector {
         Ok(Self {
             cpus: Cpus::open(tick.map_err(during("keep a program's descriptor"))?)?,
             waiting_links: Vec::new(),
+            counters: Counters::new(&programs)?,
+            counting_link: None,
             rings: [
                 take_map(&mut programs, "stacks")?,
                 take_map(&mut programs, "events")?,
@@ -200,15 +213,33 @@ impl Collector {
         if !follow {
             self.waiting_links.clear();
         } else if self.waiting_links.is_empty() {
-            let links = WAITING.into_iter().map(|(name, _)| {
-                let program: &mut BtfTracePoint = program(&mut self.programs, name);
-                let link = program.attach()?;
-                program.take_link(link)
-            });
-            let links: Result<_, _> = links.collect();
-            self.waiting_links = links.map_err(during("attach to the scheduler"))?;
+            let links = WAITING
+                .into_iter()
+                .map(|(name, _)| self.attach_to_scheduler(name));
+            self.waiting_links = links.collect::<Result<_, _>>()?;
         }
         Ok(())
+    }
+
+    /// The same, to read the counters at each context switch.
+    pub fn follow_counters(&mut self, follow: bool) -> Result<(), Error> {
+        if !follow {
+            self.counting_link = None;
+        } else if self.counting_link.is_none() {
+            self.counting_link = Some(self.attach_to_scheduler(COUNTING.0)?);
+        }
+        Ok(())
+    }
+
+    fn attach_to_scheduler(&mut self, name: &str) -> Result<BtfTracePointLink, Error> {
+        let program: &mut BtfTracePoint = program(&mut self.programs, name);
+        let link = program.attach().and_then(|link| program.take_link(link));
+        link.map_err(during("attach to the scheduler"))
+    }
+
+    /// `ResourceBusy` if no slot, or none of the processor's counters, is free.
+    pub fn open_counter(&mut self, event: counters::PerfEvent) -> std::io::Result<Arc<Counter>> {
+        self.counters.open(event)
     }
 
     /// Queues an `Asleep` event for each sleeping thread whose waits are watched, if `complete`
@@ -246,6 +277,8 @@ impl Collector {
             samples: count(records::LOST_SAMPLES),
             switches: count(records::LOST_SWITCHES),
             events: count(records::LOST_EVENTS),
+            calls: count(records::LOST_CALLS),
+            counters: count(records::LOST_COUNTERS),
         }
     }
 

@@ -62,8 +62,24 @@ pub enum What {
         id: u64,
         label: String,
     },
-    /// The thread waits in the dynamic loader for [`crate::Collector::release_holds`].
+    Call(Box<crate::Call>),
+    /// A function was called from a place that has not called it before.
+    NewCaller {
+        id: u64,
+        return_address: u64,
+    },
+    Counters(Box<Counts>),
+    /// The thread waits at a probe for [`crate::Collector::release_holds`].
     Hold,
+}
+
+/// The counters of the CPU that a thread is on, by their slots.
+#[derive(Debug)]
+pub struct Counts {
+    pub cpu: u32,
+    /// The thread has just been given that CPU.
+    pub is_arrival: bool,
+    pub values: [u64; crate::records::COUNTERS],
 }
 
 /// A thread as it knows itself.

@@ -1,6 +1,8 @@
 //! profd's kernel programs and their typed loader. It yields raw events in order of time.
 
+mod calls;
 mod collector;
+mod counters;
 mod cpus;
 mod error;
 mod event;
@@ -11,9 +13,13 @@ mod rings;
 mod support;
 mod uprobe;
 
+pub use calls::{
+    Call, CallProbes, CallProgram, CallSite, MOST_ARGUMENTS, Reads, SITE_ID_BITS, Tensor,
+};
 pub use collector::{Collector, Losses, Watch};
+pub use counters::{Counter, PerfEvent};
 pub use error::Error;
-pub use event::{Credentials, Event, Identity, Mapping, Stack, SwitchOut, Waker, What};
+pub use event::{Counts, Credentials, Event, Identity, Mapping, Stack, SwitchOut, Waker, What};
 pub use probes::{Probe, ProbeKind, Probes};
 
 /// A held thread goes on by itself after this long.

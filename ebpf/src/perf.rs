@@ -1,4 +1,4 @@
-//! The perf events that profd opens: timers, logs of mappings and execs, and uprobes.
+//! The perf events that profd opens: timers, counters, logs of mappings and execs, and uprobes.
 //!
 //! aya offers neither the log's records nor a choice of clock, so this calls the kernel itself.
 
@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytemuck::{Pod, Zeroable};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
+use crate::PerfEvent;
 use crate::event::{Event, Mapping, What};
 use crate::rings::{split, text, until_nul};
 
@@ -81,6 +82,27 @@ pub(crate) fn open_timer(cpu: u32, period_ns: u64, program: BorrowedFd) -> io::R
     // SAFETY: this request takes a descriptor by value, and both are open.
     unsafe { set_program(timer.as_raw_fd(), program.as_raw_fd()) }?;
     Ok(timer)
+}
+
+pub(crate) fn open_counter(event: PerfEvent, cpu: u32) -> io::Result<OwnedFd> {
+    // Pinned, because the counts of events that take turns would be estimates.
+    const PINNED: u64 = 1 << 2;
+    const EXCLUDE_USER: u64 = 1 << 4;
+    const EXCLUDE_KERNEL: u64 = 1 << 5;
+    let attributes = Attributes {
+        kind: event.kind,
+        config: event.config,
+        flags: PINNED
+            | (u64::from(!event.in_user) * EXCLUDE_USER)
+            | (u64::from(!event.in_kernel) * EXCLUDE_KERNEL),
+        ..Attributes::default()
+    };
+    let counter = open_event(attributes, cpu)?;
+    // A pinned event that found no free counter reads as an empty file.
+    match nix::unistd::read(&counter, &mut [0; 8])? {
+        0 => Err(io::ErrorKind::ResourceBusy.into()),
+        _ => Ok(counter),
+    }
 }
 
 /// A program attached to this event runs on every CPU, although the event names one.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use aya::{Btf, Ebpf};
 
-use crate::Error;
 use crate::error::during;
 use crate::records::COOKIE_READS_LABEL;
 use crate::support::Version;
 use crate::uprobe::{Object, Program};
+use crate::{CallProbes, Error};
 
 const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 
@@ -27,8 +27,15 @@ pub struct Probe {
     _link: OwnedFd,
 }
 
+impl From<OwnedFd> for Probe {
+    fn from(link: OwnedFd) -> Self {
+        Self { _link: link }
+    }
+}
+
 #[derive(Clone)]
 pub struct Probes {
+    pub calls: CallProbes,
     probe: Arc<Program>,
     hold: Option<Arc<Program>>,
 }
@@ -36,8 +43,9 @@ pub struct Probes {
 impl Probes {
     pub(crate) fn load(maps: &Ebpf, btf: &Btf, version: Version) -> Result<Self, Error> {
         let failed = during("load the uprobe programs");
-        let object = Object::link(OBJECT, maps, btf).map_err(&failed)?;
-        let load = |name| object.load(name, version >= (6, 6, 0)).map(Arc::new);
+        let object = Arc::new(Object::link(OBJECT, maps, btf).map_err(&failed)?);
+        let is_multi = version >= (6, 6, 0);
+        let load = |name| object.load(name, is_multi).map(Arc::new);
         let can_hold = version >= (6, 1, 0);
         Ok(Self {
             probe: load("probe").map_err(&failed)?,
@@ -45,6 +53,7 @@ impl Probes {
                 .then(|| load("hold"))
                 .transpose()
                 .map_err(&failed)?,
+            calls: CallProbes::new(object, is_multi, can_hold),
         })
     }
 
@@ -69,9 +78,7 @@ impl Probes {
             ProbeKind::Label => (&self.probe, COOKIE_READS_LABEL),
             ProbeKind::Hold => (self.hold.as_ref().expect("the caller asks `can_hold`"), 0),
         };
-        let link = program.attach(file, offset, flags | id);
-        Ok(Probe {
-            _link: link.map_err(during("attach a uprobe"))?,
-        })
+        let link = program.attach(file, &[offset], &[flags | id]);
+        link.map(Probe::from).map_err(during("attach a uprobe"))
     }
 }

@@ -53,19 +53,39 @@ shared! {
     const KIND_EXIT: u32 = 10;
     const KIND_PROBE: u32 = 11;
     const KIND_HOLD: u32 = 12;
+    const KIND_CALL: u32 = 16;
+    const KIND_TENSOR: u32 = 17;
+    const KIND_CALLERS: u32 = 18;
+    const KIND_CALLER: u32 = 19;
+    const KIND_COUNTERS: u32 = 20;
     const FLAG_RUNNABLE: u32 = 1;
     const FLAG_THROTTLED: u32 = 2;
     const FLAG_NO_USER_STACK: u32 = 4;
     const FLAG_PYTHON_BROKEN: u32 = 8;
     const FLAG_INCOMPLETE: u32 = 16;
     const FLAG_LAST_THREAD: u32 = 32;
+    const FLAG_ARRIVAL: u32 = 64;
     const WATCH_CHILDREN: u32 = 1;
     const WATCH_STACKS: u32 = 2;
     const WATCH_WAITS: u32 = 4;
     const WATCH_LOADS: u32 = 8;
+    const WATCH_CALLS: u32 = 32;
+    const WATCH_COUNTERS: u32 = 64;
     const LOST_SAMPLES: u32 = 0;
     const LOST_SWITCHES: u32 = 1;
     const LOST_EVENTS: u32 = 2;
+    const LOST_CALLS: u32 = 3;
+    const LOST_COUNTERS: u32 = 4;
+    const READS_TENSORS: u64 = 1;
+    const READS_GRADIENTS: u64 = 2;
+    const READS_TVM_ANYS: u64 = 3;
+    const READS_TVM_VALUES: u64 = 4;
+    const READS_JUMP_BUFFER: u64 = 5;
+    const COOKIE_READS_SHIFT: u32 = 60;
+    const COOKIE_SLOTS_SHIFT: u32 = 36;
+    const ARGUMENT_SLOTS: u32 = 24;
+    const TENSOR_WINDOW: u64 = 40;
+    const COUNTERS: usize = 8;
     const COOKIE_READS_LABEL: u64 = 1 << 63;
     const LONGEST_HOLD_NS: u64 = 1_000_000_000;
 
@@ -109,6 +129,26 @@ shared! {
         cookie: u64,
         label: [u8; 240],
     }
+    struct Call = call_record {
+        header: Header,
+        identity: Identity,
+        cookie: u64,
+        sp: u64,
+        top: u64,
+        flags: u64,
+        result: u64,
+        value: u64,
+    }
+    struct Tensor = tensor_record {
+        header: Header,
+        slot: u32,
+        tag: u32,
+        address: u64,
+        words: [u64; 17],
+        sizes_read: u64,
+        sizes: [u64; 12],
+    }
+    struct Counters = counters_record { header: Header, cpu: u64, values: [u64; COUNTERS], }
     struct Python = python { runtime: u64, generation: u64, layout: Layout, }
 }
 

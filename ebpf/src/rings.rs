@@ -6,13 +6,16 @@ use bytemuck::Pod;
 use profd_unwind::python::{self, Chain, decode_string};
 use profd_unwind::{Registers, StackCopy};
 
-use crate::event::{Credentials, Event, Identity, Stack, SwitchOut, Waker, What};
+use crate::calls::{Call, SITE_ID_BITS, Tensor};
+use crate::event::{Counts, Credentials, Event, Identity, Stack, SwitchOut, Waker, What};
 use crate::records::{self, Header};
 
 #[derive(Default)]
 pub(crate) struct Decoder {
     /// By thread: the time of a stack whose pages are arriving, and those pages.
     copies: HashMap<u32, (u64, StackCopy)>,
+    /// The same for a call, with what was read at it.
+    calls: HashMap<u32, (u64, Vec<Tensor>, Option<Chain>)>,
 }
 
 /// Splits a record into its fixed part and what follows.
@@ -112,6 +115,52 @@ impl Decoder {
                     label: text(&record.label),
                 }
             }
+            records::KIND_TENSOR => {
+                let (record, _) = split::<records::Tensor>(bytes)?;
+                self.call_at(&header).0.push(Tensor {
+                    slot: record.slot,
+                    tag: record.tag,
+                    address: record.address,
+                    words: record.words,
+                    sizes: record.sizes.get(..record.sizes_read as usize)?.to_vec(),
+                });
+                return None;
+            }
+            records::KIND_CALLERS => {
+                let (_, frames) = split::<records::Stack>(bytes)?;
+                *self.call_at(&header).1 = Some(chain(&header, frames));
+                return None;
+            }
+            records::KIND_CALL => {
+                let (record, _) = split::<records::Call>(bytes)?;
+                let (tensors, python) = self.call_at(&header);
+                What::Call(Box::new(Call {
+                    identity: identity(&record.identity),
+                    id: record.cookie % (1 << SITE_ID_BITS),
+                    sp: record.sp,
+                    top: record.top,
+                    flags: record.flags,
+                    result: record.result,
+                    value: record.value,
+                    tensors: std::mem::take(tensors),
+                    python: python.take(),
+                }))
+            }
+            records::KIND_CALLER => {
+                let (record, _) = split::<records::Call>(bytes)?;
+                What::NewCaller {
+                    id: record.cookie % (1 << SITE_ID_BITS),
+                    return_address: record.top,
+                }
+            }
+            records::KIND_COUNTERS => {
+                let (record, _) = split::<records::Counters>(bytes)?;
+                What::Counters(Box::new(Counts {
+                    cpu: record.cpu as u32,
+                    is_arrival: flag(records::FLAG_ARRIVAL),
+                    values: record.values,
+                }))
+            }
             records::KIND_HOLD => What::Hold,
             _ => return None,
         };
@@ -126,6 +175,15 @@ impl Decoder {
     /// Drops the pages of stacks whose last record found no room in the ring.
     pub(crate) fn forget_before(&mut self, time_ns: u64) {
         self.copies.retain(|_, (taken_ns, _)| *taken_ns >= time_ns);
+        self.calls.retain(|_, (taken_ns, ..)| *taken_ns >= time_ns);
+    }
+
+    fn call_at(&mut self, header: &Header) -> (&mut Vec<Tensor>, &mut Option<Chain>) {
+        let call = self.calls.entry(header.tid).or_default();
+        if call.0 != header.time_ns {
+            *call = (header.time_ns, Vec::new(), None);
+        }
+        (&mut call.1, &mut call.2)
     }
 
     fn add_page(&mut self, page: &records::Page) {
@@ -148,14 +206,16 @@ impl Decoder {
             initial_sp: record.initial_sp,
             thread_pointer: record.thread_pointer,
             copy: copy.unwrap_or_default().1,
-            python: Chain {
-                frames: python_frames
-                    .chunks_exact(size_of::<python::Frame>())
-                    .map(bytemuck::pod_read_unaligned)
-                    .collect(),
-                broken: header.flags & records::FLAG_PYTHON_BROKEN != 0,
-            },
+            python: chain(header, python_frames),
         })
+    }
+}
+
+fn chain(header: &Header, frames: &[u8]) -> Chain {
+    let frames = frames.chunks_exact(size_of::<python::Frame>());
+    Chain {
+        frames: frames.map(bytemuck::pod_read_unaligned).collect(),
+        broken: header.flags & records::FLAG_PYTHON_BROKEN != 0,
     }
 }
 

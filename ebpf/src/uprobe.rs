@@ -23,10 +23,10 @@ fn empty_attributes() -> bpf_attr {
 }
 
 /// # Safety
-/// `command` must return a descriptor, and the addresses in `attributes` must be valid for it.
-unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<OwnedFd> {
+/// The addresses in `attributes` must be valid for `command`.
+unsafe fn command(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<i32> {
     // SAFETY: the caller vouches for the attributes.
-    let fd = unsafe {
+    let result = unsafe {
         libc::syscall(
             libc::SYS_bpf,
             command as u32,
@@ -34,8 +34,28 @@ unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<OwnedFd
             size_of::<bpf_attr>(),
         )
     };
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(nix::errno::Errno::result(fd)? as i32) })
+    Ok(nix::errno::Errno::result(result)? as i32)
+}
+
+/// # Safety
+/// The same, and `making` must return a descriptor.
+unsafe fn bpf(making: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: the caller vouches for the attributes, and nothing else owns the new descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(command(making, attributes)?) })
+}
+
+/// For an array of perf events, which aya fills only with its own.
+pub(crate) fn set_entry(map: BorrowedFd, key: u32, value: Option<u32>) -> io::Result<()> {
+    let mut attributes = empty_attributes();
+    attributes.__bindgen_anon_2.map_fd = map.as_raw_fd() as u32;
+    attributes.__bindgen_anon_2.key = &raw const key as u64;
+    let mut action = bpf_cmd::BPF_MAP_DELETE_ELEM;
+    if let Some(value) = &value {
+        attributes.__bindgen_anon_2.__bindgen_anon_1.value = std::ptr::from_ref(value) as u64;
+        action = bpf_cmd::BPF_MAP_UPDATE_ELEM;
+    }
+    // SAFETY: such a map's keys and values have four bytes, and these outlive the call.
+    unsafe { command(action, &mut attributes) }.map(drop)
 }
 
 /// An object file, relocated for this kernel and for maps that exist already.
@@ -68,9 +88,12 @@ impl Object {
         let shared = maps
             .iter()
             .filter_map(|(name, map)| match owner.map(name)? {
-                Map::Array(data) | Map::HashMap(data) | Map::RingBuf(data) => {
-                    Some((name.as_str(), data.fd().as_fd().as_raw_fd(), map))
-                }
+                Map::Array(data)
+                | Map::HashMap(data)
+                | Map::LruHashMap(data)
+                | Map::PerCpuArray(data)
+                | Map::PerfEventArray(data)
+                | Map::RingBuf(data) => Some((name.as_str(), data.fd().as_fd().as_raw_fd(), map)),
                 _ => None,
             });
         object
@@ -84,7 +107,6 @@ impl Object {
         let program = &self.object.programs[name];
         let function = &self.object.functions[&program.function_key()];
         let functions = function.func_info.func_info_bytes();
-        let mut log = vec![0_u8; VERIFIER_LOG_BYTES];
         let mut attributes = empty_attributes();
         // SAFETY: every variant of the union is plain integers.
         let fields = unsafe { &mut attributes.__bindgen_anon_3 };
@@ -104,11 +126,16 @@ impl Object {
         (fields.func_info, fields.func_info_cnt) =
             (functions.as_ptr() as u64, function.func_info.num_info);
         fields.func_info_rec_size = function.func_info_rec_size as u32;
-        (fields.log_level, fields.log_buf, fields.log_size) =
-            (1, log.as_mut_ptr() as u64, log.len() as u32);
         // SAFETY: all the buffers outlive the call, and have the sizes given.
         let loaded = unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &mut attributes) };
         let fd = loaded.map_err(|error| {
+            // The log slows the verifier, so it is asked for only now.
+            let mut log = vec![0_u8; VERIFIER_LOG_BYTES];
+            attributes.__bindgen_anon_3.log_level = 1;
+            attributes.__bindgen_anon_3.log_buf = log.as_mut_ptr() as u64;
+            attributes.__bindgen_anon_3.log_size = log.len() as u32;
+            // SAFETY: as above.
+            let _ = unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &mut attributes) };
             let log = CStr::from_bytes_until_nul(&log)
                 .unwrap_or_default()
                 .to_string_lossy();
@@ -124,11 +151,17 @@ pub(crate) struct Program {
 }
 
 impl Program {
-    /// Returns the link.
-    pub(crate) fn attach(&self, file: BorrowedFd, offset: u64, cookie: u64) -> io::Result<OwnedFd> {
+    /// Returns the link. It can have several probes only if the program is for `uprobe_multi`.
+    pub(crate) fn attach(
+        &self,
+        file: BorrowedFd,
+        offsets: &[u64],
+        cookies: &[u64],
+    ) -> io::Result<OwnedFd> {
+        assert!(offsets.len() == cookies.len() && (self.is_multi || offsets.len() == 1));
         let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
         let event = (!self.is_multi)
-            .then(|| perf::open_uprobe(&path, offset))
+            .then(|| perf::open_uprobe(&path, offsets[0]))
             .transpose()?;
         let mut attributes = empty_attributes();
         // SAFETY: every variant of the union is plain integers.
@@ -137,15 +170,15 @@ impl Program {
         if let Some(event) = &event {
             fields.attach_type = bpf_attach_type::BPF_PERF_EVENT as u32;
             fields.__bindgen_anon_2.target_fd = event.as_raw_fd() as u32;
-            fields.__bindgen_anon_3.perf_event.bpf_cookie = cookie;
+            fields.__bindgen_anon_3.perf_event.bpf_cookie = cookies[0];
         } else {
             fields.attach_type = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
             fields.__bindgen_anon_3.uprobe_multi.path = path.as_ptr() as u64;
-            fields.__bindgen_anon_3.uprobe_multi.offsets = &raw const offset as u64;
-            fields.__bindgen_anon_3.uprobe_multi.cookies = &raw const cookie as u64;
-            fields.__bindgen_anon_3.uprobe_multi.cnt = 1;
+            fields.__bindgen_anon_3.uprobe_multi.offsets = offsets.as_ptr() as u64;
+            fields.__bindgen_anon_3.uprobe_multi.cookies = cookies.as_ptr() as u64;
+            fields.__bindgen_anon_3.uprobe_multi.cnt = offsets.len() as u32;
         }
-        // SAFETY: the path, the offset and the cookie outlive the call.
+        // SAFETY: the path, the offsets and the cookies outlive the call.
         unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }
     }
 }

@@ -9,4 +9,4 @@ pub mod python;
 mod x86_64;
 
 pub use memory::{Memory, StackCopy};
-pub use x86_64::{RED_ZONE, Registers, interrupted_sp};
+pub use x86_64::{Ends, Exit, RED_ZONE, Registers, find_ends, interrupted_sp, is_loop_head};

@@ -47,7 +47,16 @@ pub struct Options {
     /// Load the GPU library into running CUDA processes that were started without it
     #[arg(long)]
     attach: bool,
-    /// Also record device allocations
+    /// Count and time every call of these native functions; may be given again
+    #[arg(long, value_name = "GLOB")]
+    trace_fn: Vec<String>,
+    /// Count and time every operator, by the shapes of its arguments
+    #[arg(long)]
+    record_shapes: bool,
+    /// Count these perf events for each step and traced call, such as page-faults,instructions
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    counters: Vec<String>,
+    /// Also record resident memory, and the allocations of CUDA and PyTorch
     #[arg(long)]
     profile_memory: bool,
     /// Take no CPU samples; this works even where eBPF is not permitted
@@ -110,6 +119,9 @@ impl Options {
             attach: self.attach,
             profile_memory: self.profile_memory,
             gpu_only: self.gpu_only,
+            trace_fn: self.trace_fn.clone(),
+            record_shapes: self.record_shapes,
+            counters: self.counters.clone(),
             ..target
         };
         profd::api::check(&request).map_err(|problem| usage_error(&problem))?;

@@ -131,6 +131,11 @@ impl Module {
         self.elf.filter(table, keep)
     }
 
+    /// The string constants that contain `needle`.
+    pub fn constants(&self, needle: &str) -> Vec<String> {
+        self.elf.constants(needle)
+    }
+
     pub fn file_offset(&self, address: u64) -> Option<u64> {
         self.elf.file_offset(address)
     }

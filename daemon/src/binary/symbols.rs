@@ -113,19 +113,20 @@ impl Elf {
 
     pub(super) fn search(&self, table: Table, needle: &str) -> Vec<(Symbol, String)> {
         let finder = memmem::Finder::new(needle);
-        let mut found = self.select(table, |block, take| {
-            let mut from = 0;
-            while from < block.len()
-                && let Some(at) = finder.find(&block[from..])
-            {
-                let start = memrchr(0, &block[..from + at]).map_or(0, |nul| nul + 1);
-                let end = memchr(0, &block[from + at..]).map_or(block.len(), |nul| from + at + nul);
-                take(start, &block[start..end]);
-                from = end + 1;
-            }
-        });
+        let mut found = self.select(table, |block, take| each_containing(&finder, block, take));
         found.retain(|(_, name)| name.contains(needle));
         found
+    }
+
+    pub(super) fn constants(&self, needle: &str) -> Vec<String> {
+        let finder = memmem::Finder::new(needle);
+        let found = self.section(".rodata").map(|section| {
+            self.strings(section, |block, take| each_containing(&finder, block, take))
+        });
+        let found = found.into_iter().flatten();
+        found
+            .map(|(_, text)| String::from_utf8_lossy(&text).into_owned())
+            .collect()
     }
 
     pub(super) fn filter(
@@ -144,17 +145,14 @@ impl Elf {
         })
     }
 
-    /// The symbols whose names `pick` takes from blocks of whole strings.
-    fn select(
+    /// The strings that `pick` takes from blocks of whole ones, with their offsets.
+    fn strings(
         &self,
-        table: Table,
+        section: &Section,
         mut pick: impl FnMut(&[u8], &mut dyn FnMut(usize, &[u8])),
-    ) -> Vec<(Symbol, String)> {
-        let Some((symbols, names)) = self.table(table) else {
-            return Vec::new();
-        };
-        let mut strings: Vec<(u32, Box<[u8]>)> = Vec::new();
-        self.stream(names, |block, offset| {
+    ) -> Vec<(u32, Box<[u8]>)> {
+        let mut strings = Vec::new();
+        self.stream(section, |block, offset| {
             let whole = memrchr(0, block).map_or(block.len(), |nul| nul + 1);
             pick(&block[..whole], &mut |start, string| {
                 strings.push((offset + start as u32, string.into()));
@@ -165,6 +163,19 @@ impl Elf {
                 0
             }
         });
+        strings
+    }
+
+    /// The symbols whose names `pick` takes.
+    fn select(
+        &self,
+        table: Table,
+        pick: impl FnMut(&[u8], &mut dyn FnMut(usize, &[u8])),
+    ) -> Vec<(Symbol, String)> {
+        let Some((symbols, names)) = self.table(table) else {
+            return Vec::new();
+        };
+        let strings = self.strings(names, pick);
         let mut found = Vec::new();
         if !strings.is_empty() {
             // A linker may store a name as the end of a longer one.
@@ -203,6 +214,18 @@ impl Elf {
             sorted,
             names_offset: names.sh_offset.get(LE),
         })
+    }
+}
+
+fn each_containing(finder: &memmem::Finder, block: &[u8], take: &mut dyn FnMut(usize, &[u8])) {
+    let mut from = 0;
+    while from < block.len()
+        && let Some(at) = finder.find(&block[from..])
+    {
+        let start = memrchr(0, &block[..from + at]).map_or(0, |nul| nul + 1);
+        let end = memchr(0, &block[from + at..]).map_or(block.len(), |nul| from + at + nul);
+        take(start, &block[start..end]);
+        from = end + 1;
     }
 }
 

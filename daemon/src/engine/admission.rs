@@ -122,6 +122,8 @@ impl State {
             self.sessions[index].do_without_ebpf(why);
         }
 
+        self.sessions[index].open_counters(|event| self.collector.open_counter(event));
+
         let adopted = self.adopt_targets(index, &targets, now_ns);
         if adopted.is_err() {
             self.sessions.pop();

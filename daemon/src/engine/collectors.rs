@@ -17,6 +17,9 @@ impl State {
             let needs = session.wanted(now_ns);
             let before = std::mem::replace(&mut session.needs, needs);
             has_changed |= needs != before;
+            if before.stacks && !needs.stacks {
+                session.end_all_calls(now_ns);
+            }
             newly_sampled.extend((needs.stacks && !before.stacks).then_some(session.id));
         }
         if has_changed {
@@ -40,7 +43,11 @@ impl State {
         }
         // The scheduler comes last, as attaching to it can wait for other tracers.
         self.links.update_tracing(&mut self.sessions);
-        let applied = self.collector.sample_every(period_ns);
+        let counts = self.sessions.iter().any(|session| session.needs.counters);
+        let applied = self
+            .collector
+            .sample_every(period_ns)
+            .and_then(|()| self.collector.follow_counters(counts));
         if let Err(error) = applied.and_then(|()| self.collector.follow_waits(waits)) {
             self.fail_all(now_ns, &error.to_string());
         }
@@ -65,6 +72,8 @@ impl State {
             watch.children |= session.plan.follows_children || session.plan.is_broad();
             watch.stacks |= may_record && session.needs.stacks;
             watch.waits |= may_record && session.needs.waits;
+            watch.calls |= may_record && session.needs.calls;
+            watch.counters |= may_record && session.needs.counters;
             watch.loads |= session.needs.loads;
         }
         if !is_wanted {

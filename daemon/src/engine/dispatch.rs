@@ -115,6 +115,27 @@ impl State {
                     session.probe_fired(process, &hit);
                 }
             }
+            What::Call(call) => {
+                let codes = self.codes.entry(pid).or_default();
+                for session in &mut self.sessions {
+                    session.call(process, codes, tid, time_ns, &call);
+                }
+            }
+            What::NewCaller { id, return_address } => {
+                for session in &self.sessions {
+                    if let Some((tracer, module, address)) =
+                        session.new_caller(process, id, return_address)
+                    {
+                        self.prober
+                            .watch_caller(session.id, tracer, module, address);
+                    }
+                }
+            }
+            What::Counters(counts) => {
+                for session in &mut self.sessions {
+                    session.counted(process.serial, tid, time_ns, &counts);
+                }
+            }
             What::Fork {
                 child,
                 child_inner_pid,
@@ -141,7 +162,7 @@ impl State {
                 process.waits.forget(tid);
                 self.sessions
                     .iter_mut()
-                    .for_each(|session| session.thread_ended(process, tid));
+                    .for_each(|session| session.thread_ended(process, tid, time_ns));
             }
             _ => {}
         }

@@ -2,10 +2,12 @@
 //!
 //! GPU tracing needs no eBPF, and rented GPUs often come in containers that forbid it.
 
+use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
+use std::sync::Arc;
 
-use profd_ebpf::{Collector, Error, Event, Losses, Probes, Watch};
+use profd_ebpf::{Collector, Counter, Error, Event, Losses, PerfEvent, Probes, Watch};
 use profd_unwind::python::Layout;
 use tonic::Status;
 
@@ -83,6 +85,8 @@ impl Source {
         fn clear_python(pid: u32) = ();
         fn sample_every(period_ns: Option<u64>) -> Result<(), Error> = Ok(());
         fn follow_waits(follow: bool) -> Result<(), Error> = Ok(());
+        fn follow_counters(follow: bool) -> Result<(), Error> = Ok(());
+        fn open_counter(event: PerfEvent) -> io::Result<Arc<Counter>> = Err(io::Error::other("they need eBPF"));
         fn list_sleepers(complete: impl FnMut(&mut Event) -> bool) -> Result<(), Error> = Ok(());
         fn release_holds(through_ns: u64) = ();
         fn refresh_cpus() -> Result<(), Error> = Ok(());

@@ -224,6 +224,8 @@ impl State {
             samples: self.losses.samples - before.samples,
             switches: self.losses.switches - before.switches,
             events: self.losses.events - before.events,
+            calls: self.losses.calls - before.calls,
+            counters: self.losses.counters - before.counters,
         };
         self.sessions
             .iter_mut()

@@ -187,6 +187,14 @@ pub(crate) fn cgroup_members(cgroup: &Path) -> Vec<u32> {
     pids
 }
 
+/// None for a process that has given up its memory.
+pub(crate) fn resident_bytes(pid: u32) -> Option<u64> {
+    const PAGE_BYTES: u64 = 4096;
+    let sizes = read_text(&directory(pid), "statm", 256);
+    let pages: u64 = sizes.split(' ').nth(1)?.parse().ok()?;
+    (pages > 0).then_some(pages * PAGE_BYTES)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

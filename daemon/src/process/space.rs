@@ -61,6 +61,18 @@ impl AddressSpace {
         }
     }
 
+    /// Where an address of the module with this id is in the process.
+    pub fn address_of(&self, id: u64, address: u64) -> Option<u64> {
+        self.mappings
+            .values()
+            .find_map(|(_, backing)| match backing {
+                Backing::Module { module, bias } if module.id == id => {
+                    Some(address.wrapping_add(*bias))
+                }
+                _ => None,
+            })
+    }
+
     /// A module that is mapped in pieces comes more than once.
     pub fn modules(&self) -> impl Iterator<Item = &Arc<Module>> {
         self.mappings

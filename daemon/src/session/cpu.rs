@@ -151,6 +151,7 @@ impl Session {
 
     /// The kernel's rings were full. They are shared, so the records may have been anyone's.
     pub fn lost_in_kernel(&mut self, losses: Losses) {
+        self.calls_lost_in_kernel(losses);
         let is_keeping = self
             .running
             .as_ref()

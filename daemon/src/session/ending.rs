@@ -36,7 +36,7 @@ impl Reason {
 
 pub(super) struct Ending {
     time_ns: u64,
-    reason: Reason,
+    pub reason: Reason,
     /// Where in the schedule it came, such as "step 3 (wait)".
     position: String,
     had_window: bool,
@@ -51,6 +51,7 @@ impl Session {
         if self.running.is_none() {
             self.start(time_ns);
         }
+        self.end_all_calls(time_ns);
         let Some(running) = &mut self.running else {
             return;
         };
@@ -162,6 +163,7 @@ impl Session {
     }
 
     pub fn finish(mut self) {
+        self.finish_calls();
         let Some(ending) = self.ending.take() else {
             return;
         };

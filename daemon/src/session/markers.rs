@@ -44,6 +44,9 @@ impl Session {
     pub(super) fn holds_loads(&self) -> bool {
         let is_missing = self.markers.found_in.is_empty() && !self.plan.is_broad();
         matches!(self.plan.marker, Marker::Symbol(_)) && (self.plan.is_launch() || is_missing)
+            || self.tracer.as_ref().is_some_and(|tracer| {
+                self.plan.is_launch() || tracer.lacks_a_function() && !self.plan.is_broad()
+            })
     }
 
     /// What to look for in a module that a member has mapped.
@@ -61,6 +64,7 @@ impl Session {
             module: Arc::clone(module),
             marker: None,
             holds_loads: true,
+            tracer: None,
         })
     }
 
@@ -78,6 +82,7 @@ impl Session {
             module: Arc::clone(module),
             marker: Some(self.plan.marker.clone()),
             holds_loads: self.holds_loads(),
+            tracer: self.tracer.clone(),
         })
     }
 
@@ -96,6 +101,7 @@ impl Session {
     pub fn ready(&mut self) {
         self.markers.is_ready = true;
         self.output.respond(Response::Ready(Ready {}));
+        self.tell_of_unmet_wishes();
         if self.plan.schedule.counts_steps()
             && !self.plan.is_launch()
             && !self.gpu_marker_may_be_near()
@@ -193,6 +199,7 @@ impl Session {
             .as_mut()?
             .cut
             .boundary(&member.lineage, time_ns);
+        self.read_resident(serial, time_ns.saturating_sub(1));
         self.schedule_moved(time_ns);
         Some(())
     }

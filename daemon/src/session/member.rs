@@ -4,7 +4,10 @@ use profd_ebpf::{Identity, Waker};
 use profd_trace::proto::{self, record::Kind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::calls::ProcessCalls;
+use super::counters::ProcessCounters;
 use super::cut::Lineage;
+use super::memory;
 use super::output::Output;
 use crate::process::{Info, Process, procfs};
 use crate::steps::Labels;
@@ -36,6 +39,9 @@ pub(super) struct Member {
     /// False for a launched process before its exec, and for a rank that was not asked for.
     pub is_recorded: bool,
     pub labels: Labels,
+    pub calls: ProcessCalls,
+    pub counters: ProcessCounters,
+    pub live_allocations: memory::Live,
     pub markers_seen: u64,
     pub last_marker_ns: u64,
     /// The ids of the modules that it has mapped.
@@ -60,6 +66,9 @@ impl Member {
             is_root: false,
             is_recorded: true,
             labels: Labels::default(),
+            calls: ProcessCalls::default(),
+            counters: ProcessCounters::default(),
+            live_allocations: memory::Live::default(),
             markers_seen: 0,
             last_marker_ns: 0,
             modules: FxHashSet::default(),
@@ -189,6 +198,7 @@ impl Member {
 
     pub fn thread_ended(&mut self, tid: u32, uses_gpu: bool) {
         self.labels.forget(tid);
+        self.counters.forget(tid);
         if let Some(thread) = self.threads.remove(&tid).filter(|_| !uses_gpu) {
             self.by_inner_tid.retain(|_, id| *id != thread.id);
         }

@@ -80,6 +80,8 @@ impl Session {
     }
 
     pub fn leave(&mut self, serial: Serial, time_ns: u64) {
+        self.end_calls(serial, None, time_ns);
+        self.write_counters(serial);
         let Some(member) = self.members.remove(&serial) else {
             return;
         };
@@ -97,7 +99,8 @@ impl Session {
         }
     }
 
-    pub fn thread_ended(&mut self, process: &Process, tid: u32) {
+    pub fn thread_ended(&mut self, process: &Process, tid: u32, time_ns: u64) {
+        self.end_calls(process.serial, Some(tid), time_ns);
         if let Some(member) = self.members.get_mut(&process.serial) {
             member.thread_ended(tid, process.image.is_injected);
         }

@@ -1,5 +1,7 @@
 //! One recording: which processes are in it, what of theirs is kept, and when it ends.
 
+mod calls;
+mod counters;
 mod cpu;
 mod cut;
 mod ending;
@@ -7,17 +9,21 @@ mod gpu;
 mod markers;
 mod member;
 mod membership;
+mod memory;
 mod output;
 mod plan;
 mod stepper;
 mod timeline;
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 pub(crate) use cpu::Tick;
 pub(crate) use ending::Reason;
 pub(crate) use markers::Hit;
 pub(crate) use plan::{Plan, Scope, cgroup_directory};
+use profd_ebpf::Counter;
+use profd_trace::model::{Event, Place};
 use profd_trace::proto::{ClockAnchor, Header, record::Kind};
 use rustc_hash::FxHashMap;
 
@@ -27,6 +33,7 @@ use self::member::{Ids, Member};
 use self::output::Output;
 use crate::api::proto::{Progress, record_response::Kind as Response};
 use crate::api::{Caller, Responses};
+use crate::calls::Tracer;
 use crate::process::Serial;
 use crate::schedule::Phase;
 use crate::{MILLISECOND, SECOND};
@@ -45,6 +52,8 @@ pub(crate) struct Needs {
     pub gpu: bool,
     /// Threads should wait in the dynamic loader until new libraries have been probed.
     pub loads: bool,
+    pub calls: bool,
+    pub counters: bool,
 }
 
 pub(crate) struct Session {
@@ -64,6 +73,12 @@ pub(crate) struct Session {
     running: Option<Running>,
     markers: markers::State,
     gpu: gpu::State,
+    tracer: Option<Arc<Tracer>>,
+    counters: Vec<Arc<Counter>>,
+    /// Calls and readings, which go to the output in batches.
+    unsent: Vec<Event>,
+    has_kept_call: bool,
+    last_resident_ns: u64,
     samples: u64,
     longest_wait: Option<cpu::LongestWait>,
     /// When the timers were last started for it.
@@ -103,6 +118,13 @@ impl Session {
         output.record(clock_anchor());
         Ok(Self {
             id,
+            tracer: plan
+                .traces_calls()
+                .then(|| Arc::new(Tracer::new(id, plan.wishes.clone()))),
+            counters: Vec::new(),
+            unsent: Vec::new(),
+            has_kept_call: false,
+            last_resident_ns: 0,
             plan,
             caller,
             needs: Needs::default(),
@@ -154,6 +176,8 @@ impl Session {
             waits: stacks && !self.plan.is_broad(),
             gpu: wants(GPU_LEAD_NS),
             loads: self.holds_loads(),
+            calls: stacks && self.tracer.is_some(),
+            counters: stacks && !self.counters.is_empty(),
         }
     }
 
@@ -192,6 +216,9 @@ impl Session {
     pub fn tick(&mut self, now_ns: u64) {
         self.advance(now_ns);
         self.end_if_stuck(now_ns);
+        self.check_tracer(now_ns);
+        self.read_all_resident(now_ns);
+        self.send_calls();
         if now_ns > self.last_anchor_ns + BETWEEN_ANCHORS_NS {
             self.last_anchor_ns = now_ns;
             self.output.record(clock_anchor());
@@ -224,6 +251,15 @@ impl Session {
             awaits_boundary: stage.is_none(),
         }));
         self.write_counts();
+    }
+
+    /// None unless what a member did at that time is kept.
+    fn place(&self, serial: Serial, time_ns: u64) -> Option<Place> {
+        let member = self
+            .members
+            .get(&serial)
+            .filter(|member| member.is_recorded)?;
+        self.running.as_ref()?.cut.place(&member.lineage, time_ns)
     }
 
     pub fn count(&mut self, name: &'static str, increase: u64) {

@@ -2,15 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
+use profd_ebpf::PerfEvent;
+use profd_trace::model::MOST_COUNTERS;
+
 use crate::SECOND;
 use crate::api::proto::{self, amount::Unit};
+use crate::calls::{Wishes, parse_perf_event};
 use crate::schedule::{Amount, Schedule};
-use crate::steps::Marker;
+use crate::steps::{Marker, SymbolPattern};
 
 const DEFAULT_HZ: u32 = 499;
 const WHOLE_MACHINE_HZ: u32 = 19;
 const HIGHEST_HZ: u32 = 10_000;
 const DEFAULT_STEP_TIMEOUT_NS: u64 = 120 * SECOND;
+const MOST_PATTERNS: usize = 64;
 const SHORTEST_PHASE_NS: u64 = SECOND / 1000;
 
 pub(crate) enum Scope {
@@ -39,6 +44,9 @@ pub(crate) struct Plan {
     pub attaches: bool,
     pub profiles_memory: bool,
     pub is_gpu_only: bool,
+    pub wishes: Wishes,
+    /// With their names as typed.
+    pub counters: Vec<(String, PerfEvent)>,
 }
 
 impl Plan {
@@ -63,7 +71,27 @@ impl Plan {
         let (Some(scope), None) = (scopes.next(), scopes.next()) else {
             return Err("name one thing to record: processes, a command, a cgroup or all".into());
         };
+        let needs_cpu =
+            request.record_shapes || !request.trace_fn.is_empty() || !request.counters.is_empty();
+        if request.gpu_only && needs_cpu {
+            return Err("--gpu-only rules out --trace-fn, --record-shapes and --counters".into());
+        }
+        if request.trace_fn.len() > MOST_PATTERNS || request.trace_fn.contains(&String::new()) {
+            return Err(format!(
+                "give --trace-fn at most {MOST_PATTERNS} times, each with a function's name or a pattern"
+            ));
+        }
         Ok(Self {
+            wishes: Wishes {
+                patterns: request
+                    .trace_fn
+                    .iter()
+                    .map(|glob| SymbolPattern::new(glob))
+                    .collect(),
+                shapes: request.record_shapes,
+                allocations: request.profile_memory,
+            },
+            counters: counters(&request.counters)?,
             frequency_hz: match (request.frequency_hz, &scope) {
                 (0, Scope::All) => WHOLE_MACHINE_HZ,
                 (0, _) => DEFAULT_HZ,
@@ -96,6 +124,16 @@ impl Plan {
         SECOND / u64::from(self.frequency_hz)
     }
 
+    /// TVM's operators are probed unasked, but not on a whole machine.
+    pub fn traces_calls(&self) -> bool {
+        let Wishes {
+            patterns,
+            shapes,
+            allocations,
+        } = &self.wishes;
+        !self.is_gpu_only && (!self.is_broad() || *shapes || *allocations || !patterns.is_empty())
+    }
+
     pub fn is_launch(&self) -> bool {
         matches!(self.scope, Scope::Launch { .. })
     }
@@ -104,6 +142,19 @@ impl Plan {
     pub fn is_broad(&self) -> bool {
         matches!(self.scope, Scope::Cgroup(_) | Scope::All)
     }
+}
+
+fn counters(names: &[String]) -> Result<Vec<(String, PerfEvent)>, String> {
+    let mut counters: Vec<(String, _)> = Vec::new();
+    for name in names.iter().map(|name| name.trim()) {
+        if counters.iter().all(|(known, _)| known != name) {
+            counters.push((name.into(), parse_perf_event(name)?));
+        }
+        if counters.len() > MOST_COUNTERS {
+            return Err(format!("--counters takes at most {MOST_COUNTERS} events"));
+        }
+    }
+    Ok(counters)
 }
 
 fn or_default(value: u64, default: u64) -> u64 {

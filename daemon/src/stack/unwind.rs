@@ -111,6 +111,16 @@ pub(crate) fn unwind(process: &Process, codes: &mut Codes, tid: u32, stack: &Sta
     }
 }
 
+impl RawStack {
+    /// A stack of which only the Python frames were taken.
+    pub fn of_python(codes: &mut Codes, chain: Option<&python::Chain>) -> Self {
+        let frames = chain.iter().flat_map(|chain| chain.frames.iter().rev());
+        let frames = frames.filter(|frame| frame.code != 0);
+        let frames = frames.filter_map(|frame| python_frame(codes, frame));
+        Self::new(frames.collect(), Vec::new())
+    }
+}
+
 pub(super) fn native_frame(process: &Process, address: u64) -> RawFrame {
     match process.image.space.find(address) {
         Some(Backing::Module { module, bias }) => RawFrame::Native {

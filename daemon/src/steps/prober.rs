@@ -8,6 +8,7 @@ use profd_ebpf::{Probe, ProbeKind, Probes};
 
 use super::{Marker, SymbolPattern, pytorch};
 use crate::binary::{Module, Table};
+use crate::calls::Tracer;
 
 /// A pattern that matches more is surely too wide, and before Linux 6.6 each is slow to remove.
 const MOST_PROBES: usize = 32;
@@ -56,6 +57,7 @@ pub(crate) struct Search {
     /// None to look only for the dynamic loader.
     pub marker: Option<Marker>,
     pub holds_loads: bool,
+    pub tracer: Option<Arc<Tracer>>,
 }
 
 /// The marker was found in a module, and probed unless there is a problem.
@@ -67,6 +69,8 @@ pub(crate) struct Probed {
 
 enum Request {
     Search(Search),
+    /// A return address that a session's tracer should probe.
+    Caller(u64, Arc<Tracer>, Arc<Module>, u64),
     Release(u64),
     Call(Box<dyn FnOnce() + Send>),
 }
@@ -92,6 +96,16 @@ impl Prober {
 
     pub fn search(&self, search: Search) {
         self.send(Request::Search(search));
+    }
+
+    pub fn watch_caller(
+        &self,
+        session: u64,
+        tracer: Arc<Tracer>,
+        module: Arc<Module>,
+        address: u64,
+    ) {
+        self.send(Request::Caller(session, tracer, module, address));
     }
 
     /// Removes a session's probes.
@@ -125,6 +139,7 @@ impl Drop for Prober {
 #[derive(Default)]
 struct Placed {
     probes: Vec<(Probe, Arc<Module>, Role)>,
+    of_calls: Vec<Probe>,
 }
 
 fn serve(probes: Option<&Probes>, queue: &mpsc::Receiver<Request>, report: &dyn Fn(Probed)) {
@@ -132,7 +147,12 @@ fn serve(probes: Option<&Probes>, queue: &mpsc::Receiver<Request>, report: &dyn 
         let mut sessions: HashMap<u64, Placed> = HashMap::new();
         // The kernel waits for a grace period after each removal, and can wait for many at once.
         let remove = |placed: Placed| {
-            for probe in placed.probes {
+            for probe in placed
+                .probes
+                .into_iter()
+                .map(|(probe, ..)| probe)
+                .chain(placed.of_calls)
+            {
                 let _ = thread::Builder::new().spawn_scoped(scope, move || drop(probe));
             }
         };
@@ -142,6 +162,15 @@ fn serve(probes: Option<&Probes>, queue: &mpsc::Receiver<Request>, report: &dyn 
                     let placed = sessions.entry(search.session).or_default();
                     let probed = probes.and_then(|probes| placed.search(probes, &search));
                     probed.into_iter().for_each(report);
+                }
+                Request::Caller(session, tracer, module, address) => {
+                    if let Some((probes, placed)) = probes.zip(sessions.get_mut(&session)) {
+                        (placed.of_calls).extend(tracer.watch_caller(
+                            &probes.calls,
+                            &module,
+                            address,
+                        ));
+                    }
                 }
                 Request::Release(session) => sessions.remove(&session).into_iter().for_each(remove),
                 Request::Call(call) => call(),
@@ -164,6 +193,10 @@ impl Placed {
                     );
                 }
             }
+        }
+        // Before the marker, which then fires first, so that a call is in the step that it opens.
+        if let Some(tracer) = &search.tracer {
+            self.of_calls.extend(tracer.search(&probes.calls, module));
         }
         let sites = match search.marker.as_ref()? {
             Marker::Auto | Marker::Label(_) => pytorch::sites(module),

@@ -48,7 +48,11 @@ impl SymbolPattern {
         addresses
     }
 
-    fn matches(&self, symbol: &str) -> bool {
+    pub fn keyword(&self) -> &str {
+        &self.keyword
+    }
+
+    pub fn matches(&self, symbol: &str) -> bool {
         // These are reached from inside the function, so they would count its calls twice.
         let is_fragment = symbol.contains(".cold") || symbol.contains(".part.");
         let symbol = symbol.split('@').next().unwrap_or(symbol);

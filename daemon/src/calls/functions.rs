@@ -1,0 +1,48 @@
+//! Finds functions, with the parts that the compiler has moved out of them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use crate::binary::{Module, Table};
+
+pub(super) struct Found {
+    /// As the file spells it.
+    pub symbol: String,
+    /// Its code, and then its cold parts.
+    pub parts: Vec<Range<u64>>,
+}
+
+/// The functions whose symbols hold `keyword` and pass `accept`. Aliases give one.
+pub(super) fn find(
+    module: &Module,
+    tables: &[Table],
+    keyword: &str,
+    accept: impl Fn(&str) -> bool,
+) -> Vec<Found> {
+    let mut functions = BTreeMap::<u64, Found>::new();
+    let mut cold_parts = HashMap::<String, Vec<Range<u64>>>::new();
+    let symbols = tables
+        .iter()
+        .flat_map(|table| module.search(*table, keyword));
+    for (symbol, name) in symbols.filter(|(symbol, _)| symbol.is_code) {
+        let code = symbol.address..symbol.address.saturating_add(symbol.size);
+        let name = name.split('@').next().unwrap_or_default();
+        if let Some((owner, _)) = name.split_once(".cold") {
+            cold_parts.entry(owner.into()).or_default().push(code);
+            continue;
+        }
+        // Of several names for one function, the public one is the plainest.
+        let rank = |name: &str| (name.bytes().take_while(|&b| b == b'_').count(), name.len());
+        let known = functions.get(&symbol.address);
+        if known.is_none_or(|known| rank(name) < rank(&known.symbol)) && accept(name) {
+            let (symbol, parts) = (name.to_owned(), vec![code]);
+            functions.insert(parts[0].start, Found { symbol, parts });
+        }
+    }
+    let mut functions = Vec::from_iter(functions.into_values());
+    for function in &mut functions {
+        let cold = cold_parts.get(&function.symbol).into_iter().flatten();
+        function.parts.extend(cold.cloned());
+    }
+    functions
+}

@@ -1,0 +1,73 @@
+//! PyTorch's operators and backward nodes in a library.
+
+use profd_ebpf::Reads;
+use profd_trace::model::{Frame, FrameKind};
+use profd_trace::operators;
+
+use super::arguments::{Argument, arguments};
+use super::functions::{Found, find};
+use super::schemas;
+use crate::binary::{Module, Table, demangle, demangle_with_arguments};
+
+const OPERATORS: &str = "_ZN2at4_ops";
+/// The end of `apply(std::vector<at::Tensor>&&)`.
+const NODES: &str = "5applyEOSt6vector";
+/// torch.profiler leaves these out too: they only read a field.
+const UNOBSERVED: [&str; 5] = ["size", "is_leaf", "output_nr", "_version", "is_complex"];
+
+pub(super) struct Operator {
+    pub found: Found,
+    pub name: String,
+    pub reads: Reads,
+    pub arguments: Vec<Argument>,
+}
+
+pub(super) fn operators(module: &Module) -> Vec<Operator> {
+    let is_call = |symbol: &str| symbol.starts_with(OPERATORS) && symbol.contains("4callE");
+    // Only the full table has the cold parts, but it is far larger.
+    if find(module, &[Table::Dynamic], OPERATORS, is_call).is_empty() {
+        return Vec::new();
+    }
+    let tables = [Table::Full, Table::Dynamic];
+    let schemas = schemas::read(module);
+    let calls = find(module, &tables, OPERATORS, is_call).into_iter();
+    let calls = calls.filter_map(|found| {
+        let signature = demangle_with_arguments(&found.symbol)?;
+        let function = signature.split('(').next()?;
+        let schema = schemas.get(
+            function
+                .strip_prefix("at::_ops::")?
+                .strip_suffix("::call")?,
+        );
+        let name = match schema {
+            Some(schema) if UNOBSERVED.contains(&&*schema.name) => return None,
+            Some(schema) => format!("aten::{}", schema.name),
+            None => {
+                let frame = Frame::named(FrameKind::Native, function.into());
+                operators::operator(&frame)?.name.to_string()
+            }
+        };
+        let arguments = arguments(&signature, schema.map(|schema| schema.returns_in_memory));
+        let slots = arguments.iter().map(|argument| match argument {
+            Argument::Tensor { slot, .. } => 1 << slot,
+            _ => 0,
+        });
+        Some(Operator {
+            found,
+            name,
+            reads: Reads::Tensors(slots.sum()),
+            arguments,
+        })
+    });
+    let is_node = |symbol: &str| symbol.starts_with("_ZN5torch8autograd") && !symbol.contains('.');
+    let nodes = find(module, &tables, NODES, is_node).into_iter();
+    let nodes = nodes.filter_map(|found| {
+        Some(Operator {
+            name: operators::backward_node(&demangle(&found.symbol))?.into(),
+            found,
+            reads: Reads::Gradients,
+            arguments: Vec::new(),
+        })
+    });
+    calls.chain(nodes).collect()
+}

@@ -1,0 +1,349 @@
+//! Probes the functions that one session wants. It is slow, so it runs on the prober's thread, and
+//! the engine's only looks up the sites.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, Mutex};
+
+use profd_ebpf::{CallProbes, CallProgram, CallSite, Probe, Reads, SITE_ID_BITS};
+use profd_trace::operators::tvm_operator;
+
+use super::functions::{Found, find};
+use super::{Action, Function, Purpose, Site, pytorch};
+use crate::binary::{Module, Table, demangle};
+use crate::lock;
+use crate::steps::SymbolPattern;
+
+const MOST_TRACED: usize = 1000;
+/// Before Linux 6.6, each probe takes a tenth of a second to remove.
+const MOST_SLOW_PROBES: usize = 256;
+const MOST_CALLERS: usize = 256;
+const MOST_KEPT_MODULES: usize = 2048;
+const INDEX_BITS: u32 = 18;
+
+const UNDEFINED_TENSOR: &str = "_ZN3c1019UndefinedTensorImpl10_singletonE";
+const ALLOCATE: &str = "_ZN3c109alloc_cpuEm";
+const FREE: &str = "_ZN3c108free_cpuEPv";
+const CATCH: &str = "__cxa_begin_catch";
+const LONG_JUMPS: [&str; 4] = ["longjmp", "_longjmp", "siglongjmp", "__longjmp_chk"];
+const BOTH_TABLES: &[Table] = &[Table::Full, Table::Dynamic];
+
+#[derive(Clone, Default)]
+pub(crate) struct Wishes {
+    pub patterns: Vec<SymbolPattern>,
+    pub shapes: bool,
+    pub allocations: bool,
+}
+
+/// What the searches have found so far.
+#[derive(Default)]
+pub(crate) struct Findings {
+    /// How many functions each pattern has matched.
+    pub matches: Vec<usize>,
+    /// To suggest near matches from, while a pattern has none.
+    pub modules: Vec<Arc<Module>>,
+    pub has_operators: bool,
+    /// The module that has PyTorch's undefined tensor, and its address there.
+    pub undefined_tensors: Vec<(u64, u64)>,
+    /// Why something that was asked for cannot be done.
+    pub failure: Option<String>,
+    /// The same for what was not, or is only a part.
+    pub warning: Option<String>,
+    callers: HashSet<(u64, u64)>,
+}
+
+pub(crate) struct Tracer {
+    tag: u64,
+    pub wishes: Wishes,
+    sites: Mutex<Vec<Arc<Site>>>,
+    pub findings: Mutex<Findings>,
+}
+
+/// The probes of one link, by address.
+#[derive(Default)]
+struct Batch {
+    sites: BTreeMap<u64, (Reads, Vec<Action>)>,
+    /// The entries of functions whose ends must be found at their callers.
+    unending: HashSet<u64>,
+}
+
+impl Batch {
+    fn add(&mut self, address: u64, reads: Reads, action: Action) {
+        let site = self.sites.entry(address).or_insert((reads, Vec::new()));
+        site.1.push(action);
+    }
+
+    fn add_function(&mut self, module: &Module, found: &Found, function: Function) {
+        let needs_result = function.purpose == Purpose::Allocates;
+        let ends = profd_unwind::find_ends(module, &found.parts, needs_result);
+        let function = Arc::new(Function {
+            has_other_exits: ends.has_other_exits,
+            loops_to_entry: ends.loops_to_entry,
+            ..function
+        });
+        self.add(
+            ends.entry,
+            function.reads,
+            Action::Enter(Arc::clone(&function)),
+        );
+        for exit in ends.exits {
+            self.add(
+                exit.address,
+                Reads::Nothing,
+                Action::Exit(Arc::clone(&function), exit),
+            );
+        }
+        self.unending
+            .extend(ends.has_other_exits.then_some(ends.entry));
+    }
+}
+
+fn function(name: &str, purpose: Purpose, reads: Reads) -> Function {
+    Function {
+        name: name.into(),
+        purpose,
+        reads,
+        arguments: Vec::new(),
+        has_other_exits: false,
+        loops_to_entry: false,
+    }
+}
+
+impl Tracer {
+    pub fn new(session: u64, wishes: Wishes) -> Self {
+        Self {
+            tag: session % (1 << (SITE_ID_BITS - INDEX_BITS)),
+            sites: Mutex::default(),
+            findings: Mutex::new(Findings {
+                matches: vec![0; wishes.patterns.len()],
+                ..Findings::default()
+            }),
+            wishes,
+        }
+    }
+
+    pub fn has_sites(&self) -> bool {
+        !lock(&self.sites).is_empty()
+    }
+
+    pub fn lacks_a_function(&self) -> bool {
+        lock(&self.findings).matches.contains(&0)
+    }
+
+    /// None for another session's.
+    pub fn site(&self, id: u64) -> Option<Arc<Site>> {
+        (id >> INDEX_BITS == self.tag).then_some(())?;
+        lock(&self.sites)
+            .get(id as usize % (1 << INDEX_BITS))
+            .cloned()
+    }
+
+    pub fn search(&self, probes: &CallProbes, module: &Arc<Module>) -> Vec<Probe> {
+        let mut placed = Vec::new();
+        let mut place = |batch: Result<Batch, String>, program, is_asked_for| {
+            let attached =
+                batch.and_then(|batch| self.attach(probes, module, batch, program, &mut placed));
+            if let Err(problem) = attached {
+                let findings = &mut *lock(&self.findings);
+                let kept = if is_asked_for {
+                    &mut findings.failure
+                } else {
+                    &mut findings.warning
+                };
+                kept.get_or_insert(problem);
+            }
+        };
+        place(
+            Ok(self.operators(module)),
+            CallProgram::Plain,
+            self.wishes.shapes,
+        );
+        if !self.wishes.patterns.is_empty() {
+            place(self.traced(module), CallProgram::Plain, true);
+        }
+        if self.wishes.allocations {
+            let (allocating, freeing) = allocator(module);
+            place(Ok(freeing), CallProgram::Plain, false);
+            place(Ok(allocating), CallProgram::FromPython, false);
+        }
+        placed
+    }
+
+    /// Probes a return address.
+    pub fn watch_caller(
+        &self,
+        probes: &CallProbes,
+        module: &Arc<Module>,
+        address: u64,
+    ) -> Vec<Probe> {
+        let mut placed = Vec::new();
+        let is_new = {
+            let callers = &mut lock(&self.findings).callers;
+            callers.len() < MOST_CALLERS && callers.insert((module.id, address))
+        };
+        if is_new && !profd_unwind::is_loop_head(&**module, address) {
+            let mut batch = Batch::default();
+            batch.add(address, Reads::Nothing, Action::Resume);
+            // Calls that end there unseen are counted as such.
+            let _ = self.attach(probes, module, batch, CallProgram::Plain, &mut placed);
+        }
+        placed
+    }
+
+    fn operators(&self, module: &Module) -> Batch {
+        let mut batch = Batch::default();
+        for (prefix, reads) in [
+            ("__tvm_ffi_", Reads::TvmAnys),
+            ("tvmgen_", Reads::TvmValues),
+        ] {
+            let reads = if self.wishes.shapes {
+                reads
+            } else {
+                Reads::Nothing
+            };
+            let is_operator = |symbol: &str| tvm_operator(symbol).is_some();
+            for found in find(module, &[Table::Dynamic], prefix, is_operator) {
+                let name = tvm_operator(&found.symbol).unwrap_or_default();
+                batch.add_function(module, &found, function(name, Purpose::Operator, reads));
+            }
+        }
+        if self.wishes.shapes {
+            for operator in pytorch::operators(module) {
+                let function = Function {
+                    arguments: operator.arguments,
+                    ..function(&operator.name, Purpose::Operator, operator.reads)
+                };
+                batch.add_function(module, &operator.found, function);
+            }
+            let undefined = module.search(Table::Dynamic, UNDEFINED_TENSOR).into_iter();
+            let undefined = undefined.map(|(symbol, _)| (module.id, symbol.address));
+            lock(&self.findings).undefined_tensors.extend(undefined);
+        }
+        lock(&self.findings).has_operators |= !batch.sites.is_empty();
+        batch
+    }
+
+    fn traced(&self, module: &Arc<Module>) -> Result<Batch, String> {
+        let mut functions = BTreeMap::new();
+        for (index, pattern) in self.wishes.patterns.iter().enumerate() {
+            let found = find(module, BOTH_TABLES, pattern.keyword(), |symbol| {
+                pattern.matches(symbol)
+            });
+            let matches = &mut lock(&self.findings).matches;
+            matches[index] += found.len();
+            let total: usize = matches.iter().sum();
+            if total > MOST_TRACED {
+                return Err(format!(
+                    "--trace-fn {pattern} brings the functions to trace to {total}, with those in {}, \
+                     and the limit is {MOST_TRACED}; use a narrower pattern. \
+                     `profctl report --view functions` shows which take the time",
+                    module.path
+                ));
+            }
+            functions.extend(found.into_iter().map(|found| (found.parts[0].start, found)));
+        }
+        {
+            let findings = &mut *lock(&self.findings);
+            if !findings.matches.contains(&0) {
+                findings.modules.clear();
+            } else if findings.modules.len() < MOST_KEPT_MODULES {
+                findings.modules.push(Arc::clone(module));
+            }
+        }
+        let mut batch = Batch::default();
+        for found in functions.values() {
+            let name = demangle(&found.symbol);
+            batch.add_function(
+                module,
+                found,
+                function(&name, Purpose::Traced, Reads::Nothing),
+            );
+        }
+        // A static program has its own.
+        let tables = if functions.is_empty() {
+            &[Table::Dynamic]
+        } else {
+            BOTH_TABLES
+        };
+        let entry = |found: Found| profd_unwind::find_ends(&**module, &found.parts, true).entry;
+        for found in find(module, tables, CATCH, |symbol| symbol == CATCH) {
+            batch.add(entry(found), Reads::Nothing, Action::Catch);
+        }
+        for found in find(module, tables, "longjmp", |symbol| {
+            LONG_JUMPS.contains(&symbol)
+        }) {
+            batch.add(entry(found), Reads::JumpBuffer, Action::LongJump);
+        }
+        Ok(batch)
+    }
+
+    fn attach(
+        &self,
+        probes: &CallProbes,
+        module: &Arc<Module>,
+        batch: Batch,
+        program: CallProgram,
+        placed: &mut Vec<Probe>,
+    ) -> Result<(), String> {
+        let Some(file) = module.descriptor().filter(|_| !batch.sites.is_empty()) else {
+            return Ok(());
+        };
+        let (mut calls, mut unending) = (Vec::new(), Vec::new());
+        let mut sites = lock(&self.sites);
+        let (most, advice) = match probes.is_fast() {
+            true => (1 << INDEX_BITS, ""),
+            false => (MOST_SLOW_PROBES, ", as this kernel is older than 6.6"),
+        };
+        if sites.len() + batch.sites.len() > most {
+            return Err(format!(
+                "the functions in {} need {} probes, and the limit is {most}{advice}; name fewer with \
+                 --trace-fn, or do without --record-shapes: --view ops then works from samples",
+                module.path,
+                batch.sites.len()
+            ));
+        }
+        for (address, (reads, actions)) in batch.sites {
+            let Some(offset) = module.file_offset(address) else {
+                continue;
+            };
+            let id = self.tag << INDEX_BITS | sites.len() as u64;
+            let module = Arc::clone(module);
+            sites.push(Arc::new(Site { module, actions }));
+            let site = CallSite { offset, id, reads };
+            calls.push(site);
+            unending.extend(batch.unending.contains(&address).then_some(site));
+        }
+        drop(sites);
+        // The second runs first, so that the wait for a caller's probe is no part of the call.
+        for (program, sites) in [(program, calls), (CallProgram::Callers, unending)] {
+            let attached = probes.attach(file, program, &sites);
+            placed.extend(attached.map_err(|error| format!("in {}: {error}", module.path))?);
+        }
+        Ok(())
+    }
+}
+
+/// The probes of `c10::alloc_cpu`, and of `c10::free_cpu`.
+fn allocator(module: &Module) -> (Batch, Batch) {
+    let (mut allocating, mut freeing) = (Batch::default(), Batch::default());
+    let named = |name: &str| find(module, &[Table::Dynamic], name, |symbol| symbol == name);
+    for found in named(FREE) {
+        freeing.add(found.parts[0].start, Reads::Nothing, Action::Free);
+    }
+    if !freeing.sites.is_empty() {
+        for found in find(module, BOTH_TABLES, ALLOCATE, |symbol| symbol == ALLOCATE) {
+            allocating.add_function(
+                module,
+                &found,
+                function("", Purpose::Allocates, Reads::Nothing),
+            );
+        }
+    }
+    // Only its entry needs the Python frames.
+    let is_exit = |_: &u64, (_, actions): &mut (Reads, Vec<Action>)| {
+        matches!(actions[..], [Action::Exit(..)])
+    };
+    freeing
+        .sites
+        .extend(allocating.sites.extract_if(.., is_exit));
+    (allocating, freeing)
+}

@@ -1,0 +1,112 @@
+use profd_tests::{Finished, Job, Scratch};
+use serde_json::Value;
+
+use crate::{MILLISECOND, number, row};
+
+fn traced(scratch: &Scratch, flags: &str, scene: &str) -> (Finished, Vec<Value>) {
+    let program = scratch.compile("calls.cc", flags);
+    let options = "--trace-fn counted_* --trace-fn model::scale*";
+    let finished = scratch.run(options, program, scene).succeeded();
+    (finished, scratch.results().rows("calls"))
+}
+
+#[test]
+fn every_call_counts_from_before_main_in_threads_and_children() {
+    for flags in ["", "-static", "-O0", "-fcf-protection -no-pie"] {
+        let (_, rows) = traced(&Scratch::default(), flags, "processes");
+        let leaf = row(&rows, "counted_leaf");
+        let found = ["count", "threads", "unreturned"].map(|column| number(leaf, column));
+        assert_eq!(found, [1 + 1000 + 500 + 30, 6, 0], "{flags}");
+        assert_eq!((rows.len(), &leaf["source"]), (1, &"exact".into()));
+    }
+}
+
+#[test]
+fn a_running_job_is_traced_from_then_on() {
+    let scratch = Scratch::default();
+    let mut job = Job::ready(scratch.compile("calls.cc", ""), "processes");
+    let recorder = scratch.start_recording(&job, "--trace-fn counted_leaf");
+    job.go();
+    job.finish().succeeded();
+    recorder.finish().succeeded();
+    let rows = scratch.results().rows("calls");
+    assert_eq!(row(&rows, "counted_leaf")["count"], 1530);
+}
+
+#[test]
+fn times_agree_with_the_jobs_own_clock() {
+    let scratch = Scratch::default();
+    let (log, rows) = traced(&scratch, "", "times");
+    let logged = |name: &str| log.logged(name).iter().map(|line| line[0]).sum::<u64>();
+    let within = |name: &str, column: &str, least_ms: u64, most_ns: u64| {
+        let found = number(row(&rows, name), column);
+        let truth = least_ms * MILLISECOND..=most_ns;
+        assert!(truth.contains(&found), "{name} {column} {found} {truth:?}");
+    };
+    within("counted_recursive", "total_ns", 20, logged("recursive"));
+    within("counted_sleeper", "elapsed_ns", 300, logged("parallel"));
+    within("counted_sleeper", "total_ns", 1200, 4 * logged("parallel"));
+    within("counted_tail", "total_ns", 30, logged("tail"));
+
+    let counts = rows.iter().map(|row| {
+        let name = row["name"].as_str().unwrap();
+        assert_eq!(row["unreturned"], 0, "{name}");
+        format!("{name} {}", row["count"])
+    });
+    let mut counts = Vec::from_iter(counts);
+    counts.sort();
+    let expected = "counted_leaf 1, counted_recursive 50, counted_sleeper 4, counted_switch 80, \
+                    counted_tail 3, model::scale<double> 1, model::scale<int> 1";
+    assert_eq!(counts.join(", "), expected);
+
+    let alone = Job::ready(scratch.path("calls"), "times").finish();
+    assert_eq!(log.logged("sum"), alone.logged("sum"));
+    let [slices] = scratch.results().query(
+        "trace.pftrace",
+        [
+            "select count(*) as n, max(depth) - min(depth) as deep from slice \
+          where name = 'counted_recursive' and category != 'sampled_stack'",
+        ],
+    );
+    assert_eq!(slices, [serde_json::json!({"n": 50, "deep": 49})]);
+}
+
+#[test]
+fn exceptions_and_long_jumps_harm_neither_the_job_nor_the_count() {
+    for flags in ["", "-static"] {
+        let (log, rows) = traced(&Scratch::default(), flags, "exceptions");
+        assert_eq!(log.logged("escaped"), [[5, 5]]);
+        for name in ["counted_thrower", "counted_passer", "counted_jumper"] {
+            let row = row(&rows, name);
+            let counts = [number(row, "count"), number(row, "unreturned")];
+            assert_eq!(counts, [10, 5], "{row} {flags}");
+            // The job sleeps for 250 ms after they were left.
+            assert!(number(row, "total_ns") < 200 * MILLISECOND, "{row} {flags}");
+        }
+    }
+}
+
+#[test]
+fn a_library_that_is_loaded_later_is_traced_from_its_first_call() {
+    let scratch = Scratch::default();
+    let library = scratch.compile_as("steps.so", "steps.c", "-DLIBRARY -shared -fPIC");
+    let loader = scratch.compile("steps.c", "-DLOADER");
+    let arguments = format!("12 2 {}", library.display());
+    (scratch.run("--trace-fn in_*", loader, &arguments)).succeeded();
+    let rows = scratch.results().rows("calls");
+    assert_eq!(row(&rows, "in_steps_5_to_10")["count"], 6);
+    assert_eq!(row(&rows, "in_other_steps")["count"], 6);
+}
+
+#[test]
+fn a_pattern_that_matches_nothing_or_too_much_says_what_to_use() {
+    let scratch = Scratch::default();
+    let program = scratch.compile("calls.cc", "");
+    let run = |options: &str| scratch.run(options, &program, "processes");
+    run("--trace-fn counted_leef")
+        .said("matches no function")
+        .said("counted_leaf");
+    run("--trace-fn counted_tail").said("were not called");
+    run("--trace-fn *").exited(125).said("narrower pattern");
+    run("--record-shapes").said("found no operators");
+}

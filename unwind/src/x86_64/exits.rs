@@ -1,0 +1,299 @@
+//! Where to probe a function to see each of its calls begin and end.
+//!
+//! The kernel emulates a probed branch, but single-steps a `ret`, which in a virtual machine costs
+//! ten times as much. So a `ret` is probed at the branches that lead straight to it, if it can be.
+//! A probe inside an instruction would corrupt the program, so only instructions that can be
+//! reached from the entry are ever named.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
+
+use iced_x86::{ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+
+use crate::Memory;
+
+const LARGEST_PART: u64 = 1 << 20;
+/// Between a branch and the `ret` that it stands for.
+const LONGEST_TAIL: usize = 24;
+const MOST_BRANCHES: usize = 4;
+const LONGEST_SEARCH: usize = 4000;
+const LONGEST_INSTRUCTION: usize = 15;
+
+/// An instruction after which the function returns, if the flags say so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exit {
+    pub address: u64,
+    /// A branch's condition, and whether it must be taken.
+    condition: Option<(ConditionCode, bool)>,
+}
+
+impl Exit {
+    pub fn returns(&self, flags: u64) -> bool {
+        let [carry, parity, zero, sign, overflow] =
+            [0, 2, 6, 7, 11].map(|bit| flags >> bit & 1 == 1);
+        self.condition.is_none_or(|(code, is_taken)| {
+            let holds = match code {
+                ConditionCode::None => true,
+                ConditionCode::o => overflow,
+                ConditionCode::no => !overflow,
+                ConditionCode::b => carry,
+                ConditionCode::ae => !carry,
+                ConditionCode::e => zero,
+                ConditionCode::ne => !zero,
+                ConditionCode::be => carry || zero,
+                ConditionCode::a => !carry && !zero,
+                ConditionCode::s => sign,
+                ConditionCode::ns => !sign,
+                ConditionCode::p => parity,
+                ConditionCode::np => !parity,
+                ConditionCode::l => sign != overflow,
+                ConditionCode::ge => sign == overflow,
+                ConditionCode::le => zero || sign != overflow,
+                ConditionCode::g => !zero && sign == overflow,
+            };
+            holds == is_taken
+        })
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Ends {
+    /// Runs once a call, with the stack and the arguments as the caller left them.
+    pub entry: u64,
+    pub exits: Vec<Exit>,
+    /// It can end without passing any of `exits`, as by a tail call.
+    pub has_other_exits: bool,
+    /// One call can pass `entry` again.
+    pub loops_to_entry: bool,
+}
+
+/// `parts` are the function and then its cold parts. With `needs_result`, all exits are `ret`s.
+pub fn find_ends(code: &impl Memory, parts: &[Range<u64>], needs_result: bool) -> Ends {
+    let start = parts[0].start;
+    let Some(body) = Body::decode(code, parts) else {
+        return Ends {
+            entry: start,
+            exits: Vec::new(),
+            has_other_exits: true,
+            loops_to_entry: false,
+        };
+    };
+    let first = &body.instructions[&start];
+    let entry = match first.mnemonic() {
+        Mnemonic::Endbr64 if !body.jumps_to.contains_key(&first.next_ip()) => first.next_ip(),
+        _ => start,
+    };
+    let mut ends = Ends {
+        entry,
+        exits: Vec::new(),
+        has_other_exits: false,
+        loops_to_entry: body.jumps_to.contains_key(&start),
+    };
+    let flows = || (body.instructions.values()).map(|one| (one, one.flow_control()));
+    // A jump table can lead anywhere, so no branch is then known to be the only way to a `ret`.
+    let has_table = flows().any(|(_, flow)| flow == FlowControl::IndirectBranch);
+    let leaves = (body.jumps_to.keys()).any(|to| !body.instructions.contains_key(to));
+    ends.has_other_exits = has_table || leaves;
+    for (ret, _) in flows().filter(|(_, flow)| *flow == FlowControl::Return) {
+        if !body.reached.contains(&ret.ip()) {
+            ends.has_other_exits = true;
+            continue;
+        }
+        let branches = (!has_table && !needs_result).then(|| body.branches_to(ret));
+        ends.exits.extend(branches.flatten().unwrap_or_else(|| {
+            vec![Exit {
+                address: ret.ip(),
+                condition: None,
+            }]
+        }));
+    }
+    ends
+}
+
+/// Whether the instruction at a return address can run again without another such call.
+pub fn is_loop_head(code: &impl Memory, return_address: u64) -> bool {
+    let decode = |address: u64| {
+        let mut bytes = [0; LONGEST_INSTRUCTION];
+        let length = code.read(address, &mut bytes);
+        let next = Decoder::with_ip(64, &bytes[..length], address, DecoderOptions::NONE).decode();
+        // Going on past a call could lead into another function, if that call never returns.
+        let is_call = matches!(
+            next.flow_control(),
+            FlowControl::Call | FlowControl::IndirectCall
+        );
+        (!next.is_invalid() && !is_call).then_some(next)
+    };
+    leads_back(return_address, decode) == Some(true)
+}
+
+fn successors(instruction: &Instruction) -> impl Iterator<Item = u64> + use<> {
+    let target = Some(instruction.near_branch_target()).filter(|_| is_jump(instruction));
+    let goes_on = !matches!(
+        instruction.flow_control(),
+        FlowControl::UnconditionalBranch
+            | FlowControl::IndirectBranch
+            | FlowControl::Return
+            | FlowControl::Exception
+            | FlowControl::Interrupt
+    );
+    target
+        .into_iter()
+        .chain(goes_on.then(|| instruction.next_ip()))
+}
+
+fn is_jump(instruction: &Instruction) -> bool {
+    matches!(
+        instruction.flow_control(),
+        FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch
+    )
+}
+
+/// None if the search gave up.
+fn leads_back(start: u64, decode: impl Fn(u64) -> Option<Instruction>) -> Option<bool> {
+    let (mut pending, mut seen) = (vec![start], HashSet::new());
+    while let Some(address) = pending.pop() {
+        (seen.len() < LONGEST_SEARCH).then_some(())?;
+        for next in decode(address).iter().flat_map(successors) {
+            if next == start {
+                return Some(true);
+            }
+            pending.extend(seen.insert(next).then_some(next));
+        }
+    }
+    Some(false)
+}
+
+struct Body {
+    instructions: BTreeMap<u64, Instruction>,
+    /// By target: the jumps that go there.
+    jumps_to: BTreeMap<u64, Vec<u64>>,
+    /// From the entry, without jump tables or exceptions.
+    reached: HashSet<u64>,
+}
+
+impl Body {
+    /// None unless the parts hold nothing but instructions.
+    fn decode(code: &impl Memory, parts: &[Range<u64>]) -> Option<Self> {
+        let mut instructions = BTreeMap::new();
+        for part in parts {
+            let size = (part.end.checked_sub(part.start)).filter(|&size| size <= LARGEST_PART)?;
+            let bytes = code.bytes(part.start, size as usize)?;
+            for instruction in Decoder::with_ip(64, &bytes, part.start, DecoderOptions::NONE) {
+                (!instruction.is_invalid()).then_some(())?;
+                instructions.insert(instruction.ip(), instruction);
+            }
+        }
+        instructions.get(&parts[0].start)?;
+        let mut jumps_to = BTreeMap::<_, Vec<_>>::new();
+        for jump in instructions.values().filter(|one| is_jump(one)) {
+            let target = jump.near_branch_target();
+            jumps_to.entry(target).or_default().push(jump.ip());
+        }
+        let (mut pending, mut reached) = (vec![parts[0].start], HashSet::new());
+        while let Some(address) = pending.pop() {
+            if let Some(instruction) = instructions.get(&address)
+                && reached.insert(address)
+            {
+                pending.extend(successors(instruction));
+            }
+        }
+        Some(Self {
+            instructions,
+            jumps_to,
+            reached,
+        })
+    }
+
+    /// The branches of which every path to `ret` takes exactly one, last of all.
+    fn branches_to(&self, ret: &Instruction) -> Option<Vec<Exit>> {
+        let (mut exits, mut address) = (Vec::new(), ret.ip());
+        for _ in 0..LONGEST_TAIL {
+            for jump in self.jumps_to.get(&address).into_iter().flatten() {
+                exits.push(self.exit_at(&self.instructions[jump], true)?);
+            }
+            let (_, before) = self.instructions.range(..address).next_back()?;
+            (before.next_ip() == address).then_some(())?;
+            // Padding is never run, but what a call returns to is.
+            if self.reached.contains(&before.ip()) || before.mnemonic() != Mnemonic::Nop {
+                match before.flow_control() {
+                    FlowControl::Next => {}
+                    FlowControl::ConditionalBranch => {
+                        exits.push(self.exit_at(before, false)?);
+                        return (exits.len() <= MOST_BRANCHES).then_some(exits);
+                    }
+                    _ if successors(before).any(|next| next == address) && !is_jump(before) => {
+                        return None;
+                    }
+                    _ => return (exits.len() <= MOST_BRANCHES).then_some(exits),
+                }
+            }
+            address = before.ip();
+        }
+        None
+    }
+
+    fn exit_at(&self, jump: &Instruction, is_taken: bool) -> Option<Exit> {
+        let is_plain = jump.is_jcc_short_or_near() || jump.is_jmp_short_or_near();
+        // A probe in a loop would fire on every round.
+        let loops = leads_back(jump.ip(), |at| self.instructions.get(&at).copied());
+        (is_plain && loops == Some(false) && self.reached.contains(&jump.ip())).then(|| Exit {
+            address: jump.ip(),
+            condition: Some((jump.condition_code(), is_taken)),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::StackCopy;
+
+    const ZERO_FLAG: u64 = 1 << 6;
+
+    fn code(hex: &str) -> StackCopy {
+        let bytes = hex
+            .split(' ')
+            .map(|byte| u8::from_str_radix(byte, 16).unwrap());
+        let mut code = StackCopy::default();
+        code.add(0, &Vec::from_iter(bytes));
+        code
+    }
+
+    /// Each exit's address, and whether it returns without and with the zero flag.
+    fn ends(hex: &str) -> (u64, Vec<(u64, bool, bool)>, bool) {
+        let code = code(hex);
+        let ends = find_ends(&code, &Vec::from_iter(code.ranges()), false);
+        let exits = ends.exits.iter();
+        let exits = exits.map(|exit| (exit.address, exit.returns(0), exit.returns(ZERO_FLAG)));
+        (ends.entry, exits.collect(), ends.has_other_exits)
+    }
+
+    #[test]
+    fn a_return_is_probed_at_the_branches_before_it() {
+        // endbr64; push rbx; call rax; jne +2; pop rbx; ret; ud2
+        let guarded = ends("f3 0f 1e fa 53 ff d0 75 02 5b c3 0f 0b");
+        assert_eq!(guarded, (4, vec![(7, false, true)], false));
+        // push rbx; je +4; call rax; jmp +0; pop rbx; ret
+        let joined = ends("53 74 04 ff d0 eb 00 5b c3");
+        assert_eq!(joined.1, [(1, false, true), (5, true, true)]);
+    }
+
+    #[test]
+    fn a_return_after_a_call_or_a_loop_is_probed_itself() {
+        // push rbx; je +2; call rax; pop rbx; ret
+        assert_eq!(ends("53 74 02 ff d0 5b c3").1, [(6, true, true)]);
+        // nop; dec edi; jne -4; ret
+        assert_eq!(ends("90 ff cf 75 fc c3").1, [(5, true, true)]);
+        assert_eq!(ends("c3"), (0, vec![(0, true, true)], false));
+    }
+
+    #[test]
+    fn what_cannot_be_followed_is_left_to_the_caller() {
+        // A tail call, a jump table, and bytes that are no instructions.
+        for hex in ["e9 00 10 00 00", "ff e0 c3", "90 06 c3"] {
+            assert_eq!(ends(hex), (0, Vec::new(), true), "{hex}");
+        }
+        assert!(is_loop_head(&code("ff d0 ff cf 75 fc c3"), 2));
+        assert!(!is_loop_head(&code("ff d0 ff cf 75 fa c3"), 2));
+    }
+}
