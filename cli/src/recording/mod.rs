@@ -1,7 +1,7 @@
 //! What `record` and `run` share: start a session, write its capture, and tell the user.
 
+mod arguments;
 mod engine;
-mod options;
 mod progress;
 mod results;
 
@@ -11,7 +11,7 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 pub use engine::Choice;
-pub use options::Options;
+pub use arguments::Options;
 use profd::api::proto::{Finished, RecordRequest, finished::Outcome, record_response::Kind};
 use tokio_stream::{Stream, StreamExt};
 

@@ -1,11 +1,13 @@
 //! The gRPC API. `profctl` reaches it over a Unix socket, or calls it in its own process.
 
 mod caller;
+mod options;
 mod server;
 
 use std::sync::Arc;
 
 pub use caller::Caller;
+pub use options::Options;
 pub use server::serve;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -26,11 +28,6 @@ pub const DEFAULT_SOCKET: &str = "/run/profd/profd.sock";
 
 pub(crate) type Responses = mpsc::Sender<Result<RecordResponse, Status>>;
 pub type RecordStream = ReceiverStream<Result<RecordResponse, Status>>;
-
-/// Says what is wrong with a request that no engine would take.
-pub fn check(request: &RecordRequest) -> Result<(), String> {
-    Plan::new(request.clone()).map(drop)
-}
 
 /// An engine. Dropping the last clone stops it.
 #[derive(Clone)]

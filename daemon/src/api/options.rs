@@ -1,34 +1,17 @@
-//! The options that `record` and `run` share.
+//! The options that say what a session keeps, for `record`, `run` and `PROFD_AUTOSTART`.
 
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use profd::api::proto::{Amount, RecordRequest, Schedule, amount::Unit};
 
-use crate::export::Format;
-use crate::report::usage_error;
+use super::proto::{Amount, RecordRequest, Schedule, amount::Unit};
+use crate::session::Plan;
 
 const SCHEDULE: &str = "Schedule (each N is a count of steps, such as 6, or a time, such as 2s)";
 const HIGHEST_RANK: u32 = 1 << 20;
 
 #[derive(Args)]
 pub struct Options {
-    /// Where the results go; %h, %p and %q{VAR} stand for the host, the pid and a variable
-    /// [default: profd-<command>-<time>]
-    #[arg(short, long, value_name = "DIR")]
-    pub(super) output: Option<String>,
-    /// Replace the results that DIR holds
-    #[arg(long)]
-    pub(super) force: bool,
-    /// The exports to write beside the capture
-    #[arg(
-        long,
-        value_name = "F",
-        value_enum,
-        value_delimiter = ',',
-        default_value = "perfetto"
-    )]
-    pub(super) format: Vec<Format>,
     /// The longest time to record, such as 500ms or 2m
     #[arg(short, long, value_name = "T", value_parser = positive_time)]
     duration: Option<u64>,
@@ -93,8 +76,8 @@ pub struct Options {
 }
 
 impl Options {
-    /// Adds these options to a request that names its target.
-    pub fn request(&self, target: RecordRequest) -> anyhow::Result<RecordRequest> {
+    /// Adds these options to a request that names its target. An error is bad usage.
+    pub fn request(&self, target: RecordRequest) -> Result<RecordRequest, String> {
         let request = RecordRequest {
             no_children: self.no_children,
             ranks: self
@@ -124,10 +107,7 @@ impl Options {
             counters: self.counters.clone(),
             ..target
         };
-        profd::api::check(&request).map_err(|problem| usage_error(&problem))?;
-        if let Some(pattern) = &self.output {
-            super::results::expand(pattern, 0).map_err(|problem| usage_error(&problem))?;
-        }
+        Plan::new(request.clone())?;
         Ok(request)
     }
 }

@@ -1,0 +1,42 @@
+//! The options that `record` and `run` share.
+
+use clap::Args;
+use profd::api::proto::RecordRequest;
+
+use crate::export::Format;
+use crate::report::usage_error;
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Options {
+    /// Where the results go; %h, %p and %q{VAR} stand for the host, the pid and a variable
+    /// [default: profd-<command>-<time>]
+    #[arg(short, long, value_name = "DIR")]
+    pub(super) output: Option<String>,
+    /// Replace the results that DIR holds
+    #[arg(long)]
+    pub(super) force: bool,
+    /// The exports to write beside the capture
+    #[arg(
+        long,
+        value_name = "F",
+        value_enum,
+        value_delimiter = ',',
+        default_value = "perfetto"
+    )]
+    pub(super) format: Vec<Format>,
+    #[command(flatten)]
+    session: profd::api::Options,
+}
+
+impl Options {
+    /// Adds these options to a request that names its target.
+    pub fn request(&self, target: RecordRequest) -> anyhow::Result<RecordRequest> {
+        let request = self.session.request(target);
+        let request = request.map_err(|problem| usage_error(&problem))?;
+        if let Some(pattern) = &self.output {
+            super::results::expand(pattern, 0).map_err(|problem| usage_error(&problem))?;
+        }
+        Ok(request)
+    }
+}
