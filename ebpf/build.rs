@@ -11,7 +11,7 @@ fn main() -> ExitCode {
     let clang = std::env::var("CLANG").unwrap_or_else(|_| "clang".into());
     println!("cargo::rustc-env=CLANG={clang}");
     let out = std::env::var("OUT_DIR").expect("cargo sets OUT_DIR");
-    for name in ["profd", "probes"] {
+    for name in ["execs", "profd", "probes"] {
         let status = Command::new(&clang)
             .args(FLAGS.split(' '))
             .args([

@@ -5,7 +5,7 @@ set -eu
 
 build="build-essential clang"
 demo="$build python3 python3-venv"
-test="$demo python3-dev nodejs npm shellcheck gdb golang-go xz-utils"
+test="$demo python3-dev nodejs npm shellcheck gdb golang-go xz-utils iproute2 openssl sudo"
 
 case ${1:-} in
     build) packages=$build ;;

@@ -180,9 +180,13 @@ pub fn run(args: ExportArgs) -> anyhow::Result<()> {
     }
 }
 
-/// Writes the formats into the capture's directory, and returns the files.
-pub fn write_beside(capture: &Path, formats: &[Format]) -> anyhow::Result<Vec<PathBuf>> {
-    let recording = Recording::open(&[capture])?;
+/// Writes the formats under their usual names, and returns the files.
+pub fn write_into(
+    folder: &Path,
+    captures: &[PathBuf],
+    formats: &[Format],
+) -> anyhow::Result<Vec<PathBuf>> {
+    let recording = Recording::open(captures)?;
     let (cycles, worker) = (recording.cycles(), export::worker_name(&recording, None));
     let mut written = Vec::new();
     for (index, &format) in formats.iter().enumerate() {
@@ -200,7 +204,7 @@ pub fn write_beside(capture: &Path, formats: &[Format]) -> anyhow::Result<Vec<Pa
                 max_bytes: None,
                 worker: None,
                 cycle,
-                path: &capture.with_file_name(format.file_name(&worker, cycle)),
+                path: &folder.join(format.file_name(&worker, cycle)),
             };
             written.extend(job.write(&recording)?);
         }

@@ -1,20 +1,27 @@
 //! `profctl`: records machine-learning jobs, and reads what was recorded.
 
+mod doctor;
+mod engine;
 mod env;
 mod export;
+mod fetch;
+mod manuals;
 mod open;
 mod ps;
 mod record;
 mod recording;
 mod report;
 mod run;
+mod sessions;
 
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
+
+use self::sessions::{Id, Verb};
 
 /// Finds out why a machine-learning job's step is slow, without changing or restarting the job.
 #[derive(Parser)]
@@ -22,12 +29,8 @@ use tracing_subscriber::EnvFilter;
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// Use the daemon at this socket [default: $PROFD_SOCKET, or /run/profd/profd.sock if it is there]
-    #[arg(long, global = true, value_name = "PATH", conflicts_with = "embedded")]
-    socket: Option<PathBuf>,
-    /// Run the engine in this process, which needs root
-    #[arg(long, global = true)]
-    embedded: bool,
+    #[command(flatten)]
+    engine: engine::Choice,
 }
 
 #[derive(Subcommand)]
@@ -46,6 +49,31 @@ enum Command {
     Export(export::ExportArgs),
     /// Show captures in the browser, and hand their timeline to Perfetto
     Open(open::OpenArgs),
+    /// List your sessions in the daemon
+    Sessions(sessions::SessionsArgs),
+    /// Have a session keep nothing for now
+    Pause(Id),
+    /// Have a paused session go on
+    Resume(Id),
+    /// End a session, and wait until its capture is whole
+    Stop(Id),
+    /// Write a session's results, as far as it has got
+    Fetch(fetch::FetchArgs),
+    /// Delete a session that has ended from the daemon
+    Remove(Id),
+    /// Check what recording needs of this machine, and say how to mend what is missing
+    Doctor,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages of profctl and profd
+    Man {
+        /// The folder to write them to
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
+    /// What the offer of sudo runs as root
+    #[command(hide = true)]
+    Engine { path: PathBuf },
 }
 
 fn main() -> ExitCode {
@@ -56,16 +84,26 @@ fn main() -> ExitCode {
         .with_writer(std::io::stderr)
         .init();
 
-    let engine = recording::Choice::new(cli.socket, cli.embedded);
+    let engine = cli.engine;
     let done = |()| ExitCode::SUCCESS;
     let result = match cli.command {
-        Command::Record(args) => record::run(&args, &engine),
-        Command::Run(args) => run::run(&args, &engine),
+        Command::Record(args) => record::run(&args, engine),
+        Command::Run(args) => run::run(&args, engine),
         Command::Env => env::run().map(done),
         Command::Ps(args) => ps::run(&args).map(done),
-        Command::Report(args) => report::run(args).map(done),
+        Command::Report(args) => report::run(args, &engine).map(done),
         Command::Export(args) => export::run(args).map(done),
         Command::Open(args) => open::run(args).map(done),
+        Command::Sessions(args) => sessions::list(&args, &engine).map(done),
+        Command::Pause(Id { id }) => sessions::control(Verb::Pause, id, &engine).map(done),
+        Command::Resume(Id { id }) => sessions::control(Verb::Resume, id, &engine).map(done),
+        Command::Stop(Id { id }) => sessions::control(Verb::Stop, id, &engine).map(done),
+        Command::Remove(Id { id }) => sessions::control(Verb::Remove, id, &engine).map(done),
+        Command::Fetch(args) => fetch::run(&args, &engine),
+        Command::Doctor => doctor::run(&engine),
+        Command::Completions { shell } => manuals::completions(shell, Cli::command()).map(done),
+        Command::Man { folder } => manuals::man_pages(&folder, Cli::command()).map(done),
+        Command::Engine { path } => engine::sudo::serve(&path).map(done),
     };
     result.unwrap_or_else(|error| match error.downcast::<clap::Error>() {
         Ok(usage) => usage.exit(),
@@ -76,16 +114,22 @@ fn main() -> ExitCode {
     })
 }
 
-/// Tells the user. Messages can hold a target's names, which must not drive the terminal.
+/// Tells the user.
 fn say(message: impl std::fmt::Display) {
-    let mut line = String::from("profctl: ");
-    for character in message.to_string().chars() {
+    let line = format!("profctl: {}\n", printable(&message.to_string()));
+    // A terminal that has hung up must not keep the results from being written.
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// Messages can hold a target's names, which must not drive the terminal.
+fn printable(message: &str) -> String {
+    let mut text = String::new();
+    for character in message.chars() {
         match character {
-            '\n' => line.push_str("\n  "),
-            control if control.is_control() => line.extend(control.escape_default()),
-            plain => line.push(plain),
+            '\n' => text.push_str("\n  "),
+            control if control.is_control() => text.extend(control.escape_default()),
+            plain => text.push(plain),
         }
     }
-    // A terminal that has hung up must not keep the results from being written.
-    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+    text
 }

@@ -3,75 +3,94 @@
 use std::io::Write;
 use std::process::ExitCode;
 
+use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args};
+use profd::api::positive_time;
 use profd::api::proto::RecordRequest;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::SignalStream;
 
-use crate::recording::{self, Choice, Options, Subject, Verdict};
-
-const NOTHING_KEPT: u8 = 3;
+use crate::engine::{Choice, Engine, sudo};
+use crate::recording::{self, Arguments, Session, Subject, Verdict};
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("target").required(true))]
+#[command(group = ArgGroup::new("target"))]
+#[command(group = ArgGroup::new("what").args(["pid", "cgroup", "pod", "job", "all", "last"]).multiple(true).required(true))]
 pub struct RecordArgs {
     /// The processes to record
     #[arg(short, long, group = "target", num_args = 1.., value_delimiter = ',')]
     pid: Vec<u32>,
     /// Record all processes in this cgroup and under it
-    #[arg(long, group = "target", value_name = "PATH")]
+    #[arg(long, group = "target", value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
     cgroup: Option<String>,
+    /// Record a Kubernetes pod that runs on this node
+    #[arg(long, group = "target", value_name = "[NS/]NAME", value_parser = NonEmptyStringValueParser::new())]
+    pod: Option<String>,
+    /// Record what a Slurm job runs on this node
+    #[arg(long, group = "target", value_name = "SLURM_ID", value_parser = NonEmptyStringValueParser::new())]
+    job: Option<String>,
     /// Record the whole machine
     #[arg(long, group = "target")]
     all: bool,
+    /// Give what the daemon has sampled in this much of the past; with no target, all that you may see
+    #[arg(long, value_name = "T", value_parser = positive_time)]
+    last: Option<u64>,
     #[command(flatten)]
-    options: Options,
+    arguments: Arguments,
 }
 
 impl RecordArgs {
-    fn subject(&self) -> Subject {
+    fn subject(&self, is_here: bool) -> Subject {
         let pid = self.pid.first().copied();
-        let name = match pid {
-            Some(pid) => std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default(),
-            None if self.all => "all".into(),
-            None => "cgroup".into(),
+        let name = match (pid, &self.pod, &self.job) {
+            (Some(pid), ..) => match std::fs::read(format!("/proc/{pid}/comm")) {
+                Ok(name) if is_here => String::from_utf8_lossy(&name).trim_end().to_owned(),
+                _ => format!("pid{pid}"),
+            },
+            (_, Some(pod), _) => pod.clone(),
+            (.., Some(job)) => format!("job{job}"),
+            _ if self.cgroup.is_some() => "cgroup".into(),
+            _ => "all".into(),
         };
         Subject {
-            name: String::from_utf8_lossy(&name).trim_end().to_owned(),
+            name,
             pid: pid.unwrap_or_else(std::process::id),
         }
     }
 }
 
-#[tokio::main(flavor = "current_thread")]
-pub async fn run(args: &RecordArgs, engine: &Choice) -> anyhow::Result<ExitCode> {
-    let request = args.options.request(RecordRequest {
+pub fn run(args: &RecordArgs, mut engine: Choice) -> anyhow::Result<ExitCode> {
+    let request = args.arguments.request(RecordRequest {
         pids: args.pid.clone(),
         cgroup: args.cgroup.clone().unwrap_or_default(),
+        pod: args.pod.clone().unwrap_or_default(),
+        job: args.job.clone().unwrap_or_default(),
         all: args.all,
+        last_ns: args.last.unwrap_or(0),
         ..RecordRequest::default()
     })?;
-    let stream = |kind| signal(kind).map(SignalStream::new);
-    let interruptions = stream(SignalKind::interrupt())?
-        .merge(stream(SignalKind::terminate())?)
-        .merge(stream(SignalKind::hangup())?);
+    let _socket_folder = sudo::offer(&mut engine, &request);
+    record(args, &engine, request).map(ExitCode::from)
+}
 
-    let mut session = recording::start(engine, &args.options, &args.subject(), request).await?;
+#[tokio::main(flavor = "current_thread")]
+async fn record(
+    args: &RecordArgs,
+    engine: &Choice,
+    request: RecordRequest,
+) -> anyhow::Result<Verdict> {
+    let (options, subject) = (
+        &args.arguments.results,
+        args.subject(engine.hosts.is_empty()),
+    );
+    if !engine.hosts.is_empty() {
+        return recording::hosts::record(engine, options, &subject, request).await;
+    }
+    if request.detach {
+        let id = recording::detach(&mut Engine::reach(engine, &request).await?, request).await?;
+        writeln!(std::io::stdout(), "{id}")?;
+        return Ok(Verdict::Whole);
+    }
+    let interruptions = recording::interruptions()?;
+    let mut session = Session::start(engine, options, &subject, request).await?;
     let ending = session.follow(interruptions, || {}, true).await;
-    let verdict = session.conclude(ending, &args.options, |summary| {
-        match std::io::stdout().write_all(summary.as_bytes()) {
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-                crate::say(format_args!(
-                    "cannot print the summary: {error}; `profctl report` gives it"
-                ));
-            }
-            _ => {}
-        }
-    });
-    Ok(match verdict {
-        Verdict::Whole => ExitCode::SUCCESS,
-        Verdict::Failed => ExitCode::FAILURE,
-        Verdict::Empty | Verdict::NoBoundary => NOTHING_KEPT.into(),
-    })
+    Ok(session.conclude(ending, options, recording::print_summary))
 }

@@ -1,11 +1,13 @@
 //! `profctl report`.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
 use profd_trace::{Recording, report};
+
+use crate::engine::Choice;
 
 /// A terminal's screenful.
 const DEFAULT_ROWS: usize = 25;
@@ -13,8 +15,11 @@ const DEFAULT_ROWS: usize = 25;
 #[derive(Args, Debug)]
 pub struct ReportArgs {
     /// Captures, PyTorch traces, or directories that hold them
-    #[arg(value_name = "CAPTURE", required = true)]
+    #[arg(value_name = "CAPTURE", required_unless_present = "session")]
     captures: Vec<PathBuf>,
+    /// A session of the daemon's, which need not have finished
+    #[arg(long, value_name = "ID", conflicts_with = "captures")]
+    session: Option<u64>,
     /// What to report on
     #[arg(long, value_enum, default_value_t = View::Summary)]
     view: View,
@@ -61,7 +66,15 @@ pub enum Format {
     Json,
 }
 
-pub fn run(args: ReportArgs) -> anyhow::Result<()> {
+pub fn run(args: ReportArgs, engine: &Choice) -> anyhow::Result<()> {
+    let copy = args
+        .session
+        .map(|id| crate::fetch::copy(engine, id))
+        .transpose()?;
+    let recording = match &copy {
+        Some(file) => Recording::open(&[file])?,
+        None => open(&args.captures)?,
+    };
     let view = match args.view {
         View::Summary => report::View::Summary,
         View::Steps => report::View::Steps,
@@ -73,7 +86,7 @@ pub fn run(args: ReportArgs) -> anyhow::Result<()> {
         View::Memory => report::View::Memory,
         View::Quality => report::View::Quality,
     };
-    let mut table = report::build(&open(&args.captures)?, view, args.step)?;
+    let mut table = report::build(&recording, view, args.step)?;
     if let Some(column) = &args.sort_by {
         let sorted = table.sort_by(column);
         sorted.map_err(|error| usage_error(&format!("--sort-by: {error}")))?;
@@ -102,8 +115,8 @@ pub fn print(table: &report::Table, format: Format) -> anyhow::Result<()> {
 }
 
 /// The text that `record` prints at its end.
-pub fn summary(capture: &Path) -> anyhow::Result<String> {
-    let recording = Recording::open(&[capture])?;
+pub fn summary(captures: &[PathBuf]) -> anyhow::Result<String> {
+    let recording = Recording::open(captures)?;
     Ok(report::build(&recording, report::View::Summary, None)?.to_text())
 }
 

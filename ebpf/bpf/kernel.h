@@ -63,7 +63,7 @@ struct ns_common { u32 inum; } RELOCATED;
 struct pid_namespace { struct ns_common ns; } RELOCATED;
 struct upid { int nr; struct pid_namespace *ns; } RELOCATED;
 struct pid { u32 level; struct upid numbers[1]; } RELOCATED;
-struct mm_struct { unsigned long start_stack, start_code, end_code; } RELOCATED;
+struct mm_struct { unsigned long start_stack, start_code, end_code, env_start, env_end; } RELOCATED;
 struct thread_struct { unsigned long fsbase; } RELOCATED;
 struct cfs_rq { int throttle_count; } RELOCATED;
 struct sched_entity { struct cfs_rq *cfs_rq; } RELOCATED;

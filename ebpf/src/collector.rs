@@ -79,7 +79,7 @@ pub struct Collector {
     pending: Vec<Event>,
 }
 
-fn program<'a, P>(programs: &'a mut Ebpf, name: &str) -> &'a mut P
+pub(crate) fn program<'a, P>(programs: &'a mut Ebpf, name: &str) -> &'a mut P
 where
     &'a mut P: TryFrom<&'a mut Program>,
 {
@@ -87,7 +87,7 @@ where
     found.expect("profd.c defines this program")
 }
 
-fn take_map<M: TryFrom<Map, Error = aya::maps::MapError>>(
+pub(crate) fn take_map<M: TryFrom<Map, Error = aya::maps::MapError>>(
     programs: &mut Ebpf,
     name: &str,
 ) -> Result<M, Error> {
@@ -95,17 +95,22 @@ fn take_map<M: TryFrom<Map, Error = aya::maps::MapError>>(
     map.try_into().map_err(during("open an eBPF map"))
 }
 
+pub(crate) fn loader_and_types<'a>() -> Result<(EbpfLoader<'a>, Btf), Error> {
+    // A new loader parses the kernel's types for itself. Drop those before parsing them again.
+    let mut loader = EbpfLoader::new();
+    loader.btf(None);
+    let btf = Btf::from_sys_fs().map_err(|error| Error::NoBtf {
+        reason: std::error::Error::source(&error)
+            .unwrap_or(&error)
+            .to_string(),
+    })?;
+    Ok((loader, btf))
+}
+
 impl Collector {
     pub fn load() -> Result<Self, Error> {
         let version = support::check()?;
-        // A new loader parses the kernel's types for itself. Drop those before parsing them again.
-        let mut loader = EbpfLoader::new();
-        loader.btf(None);
-        let btf = Btf::from_sys_fs().map_err(|error| Error::NoBtf {
-            reason: std::error::Error::source(&error)
-                .unwrap_or(&error)
-                .to_string(),
-        })?;
+        let (mut loader, btf) = loader_and_types()?;
         let cpu_count = std::thread::available_parallelism().map_or(1, usize::from);
         // A PyTorch job sends about 12 MB a second from each busy CPU.
         let stack_ring_bytes = (cpu_count << 21)

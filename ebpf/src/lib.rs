@@ -6,11 +6,12 @@ mod counters;
 mod cpus;
 mod error;
 mod event;
+mod execs;
 mod perf;
 mod probes;
 mod records;
 mod rings;
-mod support;
+pub mod support;
 mod uprobe;
 
 pub use calls::{
@@ -20,6 +21,7 @@ pub use collector::{Collector, Losses, Watch};
 pub use counters::{Counter, PerfEvent};
 pub use error::Error;
 pub use event::{Counts, Credentials, Event, Identity, Mapping, Stack, SwitchOut, Waker, What};
+pub use execs::Execs;
 pub use probes::{Probe, ProbeKind, Probes};
 
 /// A held thread goes on by itself after this long.

@@ -6,7 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use crate::Error;
 use crate::error::during;
 
-pub(crate) type Version = (u32, u32, u32);
+const SYS_ADMIN: u32 = 21;
+
+pub type Version = (u32, u32, u32);
 
 /// Returns the kernel's version.
 pub(crate) fn check() -> Result<Version, Error> {
@@ -15,6 +17,10 @@ pub(crate) fn check() -> Result<Version, Error> {
         return Err(Error::ForeignProc);
     }
     check_capabilities()?;
+    check_kernel()
+}
+
+pub fn check_kernel() -> Result<Version, Error> {
     let system = nix::sys::utsname::uname().map_err(during("ask for the kernel's version"))?;
     let release = system.release().to_string_lossy().into_owned();
     let version = upstream_version(&release, &system.version().to_string_lossy());
@@ -27,19 +33,24 @@ pub(crate) fn check() -> Result<Version, Error> {
     Ok(version)
 }
 
-fn check_capabilities() -> Result<(), Error> {
-    const SYS_ADMIN: u32 = 21;
+fn capabilities() -> Result<u64, Error> {
+    let status = fs::read_to_string("/proc/self/status").map_err(during("read /proc"))?;
+    let parse = |line: &str| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok();
+    Ok(status.lines().find_map(parse).unwrap_or(0))
+}
+
+pub fn is_administrator() -> bool {
+    capabilities().is_ok_and(|held| held >> SYS_ADMIN & 1 == 1)
+}
+
+pub fn check_capabilities() -> Result<(), Error> {
     // Each with whether CAP_SYS_ADMIN can stand in for it.
     const NEEDED: [(&str, u32, bool); 3] = [
         ("CAP_BPF", 39, true),
         ("CAP_PERFMON", 38, true),
         ("CAP_SYS_PTRACE", 19, false),
     ];
-    let status = fs::read_to_string("/proc/self/status").map_err(during("read /proc"))?;
-    let held = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok())
-        .unwrap_or(0);
+    let held = capabilities()?;
     let has = |bit: u32| held >> bit & 1 == 1;
     let missing: Vec<_> = NEEDED
         .into_iter()

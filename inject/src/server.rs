@@ -14,7 +14,9 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, sockopt};
 use profd_inject_abi::ring::Writer;
-use profd_inject_abi::{Command, Markers, Reply, Topic, WAIT_VARIABLE, socket_name};
+use profd_inject_abi::{
+    AUTOSTART_VARIABLE, Command, Markers, Reply, Topic, WAIT_VARIABLE, socket_name,
+};
 
 use crate::descriptor::{MAX_PEERS, Socket};
 use crate::host;
@@ -54,12 +56,17 @@ pub fn start(shared: &'static Shared) {
     });
 }
 
-/// Under `profctl run`, holds the calling thread until the engine has said what it wants.
+/// In a job that is recorded from its start, waits until the engine has said what it wants.
 pub fn await_session(shared: &Shared) {
     if let Some(session) = std::env::var_os(WAIT_VARIABLE) {
         host::wait_until(SESSION_LIMIT, || {
             shared.is_instructed.load(Acquire) || !exists(&session)
         });
+    } else if std::env::var(AUTOSTART_VARIABLE)
+        .is_ok_and(|value| !["", "0"].contains(&value.trim()))
+    {
+        // Nothing says whether a daemon is there, so this is shorter.
+        host::wait_until(SESSION_LIMIT / 2, || shared.is_instructed.load(Acquire));
     }
     shared.is_instructed.store(true, Release);
 }

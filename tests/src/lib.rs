@@ -20,3 +20,13 @@ pub fn next_random(state: &mut u64) -> u64 {
         .wrapping_add(1442695040888963407);
     *state >> 33
 }
+
+/// Waits for something that is sure to come, however busy the machine is.
+#[track_caller]
+pub fn eventually(mut has_come: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !has_come() {
+        assert!(start.elapsed().as_secs() < 100, "it never came");
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+}

@@ -1,7 +1,8 @@
 //! What `record` and `run` share: start a session, write its capture, and tell the user.
 
 mod arguments;
-mod engine;
+mod conclusion;
+pub mod hosts;
 mod progress;
 mod results;
 
@@ -10,15 +11,18 @@ use std::io::Write;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-pub use engine::Choice;
-pub use arguments::Options;
-use profd::api::proto::{Finished, RecordRequest, finished::Outcome, record_response::Kind};
+pub use arguments::{Arguments, Options};
+pub use conclusion::{Ending, Verdict, conclude, print_summary};
+use profd::api::proto::{RecordRequest, record_response::Kind};
+pub use progress::describe;
+pub use results::{Directory, unwritable};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_stream::wrappers::SignalStream;
 use tokio_stream::{Stream, StreamExt};
 
-use self::engine::{Engine, Responses};
 use self::progress::ProgressLine;
-use self::results::Directory;
-use crate::{export, report, say};
+use crate::engine::{Choice, Engine, Responses};
+use crate::say;
 
 /// Signals closer together than this are one request, sent to both the process and its group.
 const SAME_INTERRUPTION: Duration = Duration::from_secs(1);
@@ -29,52 +33,77 @@ pub struct Subject {
     pub pid: u32,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
-    Whole,
-    Failed,
-    Empty,
-    NoBoundary,
-}
-
-pub enum Ending {
-    Finished(Finished),
-    /// The stream ended early, for this reason.
-    BrokeOff(String),
-    WriteFailed(std::io::Error),
-}
-
 pub struct Session {
     // Dropped before the engine, which waits for its sessions to end.
     responses: Responses,
     engine: Engine,
     capture: File,
     directory: Directory,
+    /// Comes before its messages.
+    prefix: String,
 }
 
-pub async fn start(
-    choice: &Choice,
-    options: &Options,
-    subject: &Subject,
-    request: RecordRequest,
-) -> anyhow::Result<Session> {
-    // A write past `ulimit -f` should fail like any other, and not kill the process.
-    let _ = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::from_raw(libc::SIGXFSZ));
-    let directory = Directory::prepare(options, subject);
-    let mut engine = Engine::reach(choice).await?;
-    // Of two faults, a target that cannot be recorded is the one to hear about.
-    let responses = engine.record(request).await?;
-    let directory = directory?;
-    let capture = directory.create(options.force)?;
-    Ok(Session {
-        responses,
-        engine,
-        capture,
-        directory,
-    })
+pub fn interruptions() -> std::io::Result<impl Stream<Item = ()>> {
+    let stream = |kind| signal(kind).map(SignalStream::new);
+    Ok(stream(SignalKind::interrupt())?
+        .merge(stream(SignalKind::terminate())?)
+        .merge(stream(SignalKind::hangup())?))
+}
+
+/// A write past `ulimit -f` should fail like any other, and not kill the process.
+pub fn survive_file_limit() {
+    let _ = signal(SignalKind::from_raw(libc::SIGXFSZ));
+}
+
+/// Returns the session's id once it is ready.
+pub async fn detach(engine: &mut Engine, request: RecordRequest) -> anyhow::Result<u64> {
+    let mut responses = engine.record(request).await?;
+    let mut id = 0;
+    while let Some(Ok(response)) = responses.next().await {
+        match response.kind {
+            Some(Kind::Accepted(session)) => id = session,
+            Some(Kind::Message(text)) => say(text),
+            Some(Kind::Detached(_)) => return Ok(id),
+            Some(Kind::Chunk(_)) => {
+                anyhow::bail!("{} is too old for --detach; upgrade it", engine.name())
+            }
+            _ => {}
+        }
+    }
+    anyhow::bail!("{} stopped answering", engine.name())
 }
 
 impl Session {
+    pub async fn start(
+        choice: &Choice,
+        options: &Options,
+        subject: &Subject,
+        request: RecordRequest,
+    ) -> anyhow::Result<Self> {
+        survive_file_limit();
+        let directory = Directory::prepare(options, subject);
+        let engine = Engine::reach(choice, &request).await?;
+        Self::on(engine, request, directory, options.force).await
+    }
+
+    async fn on(
+        mut engine: Engine,
+        request: RecordRequest,
+        directory: anyhow::Result<Directory>,
+        replace: bool,
+    ) -> anyhow::Result<Self> {
+        // Of two faults, a target that cannot be recorded is the one to hear about.
+        let responses = engine.record(request).await?;
+        let directory = directory?;
+        Ok(Self {
+            responses,
+            engine,
+            capture: directory.create(replace)?,
+            directory,
+            prefix: String::new(),
+        })
+    }
+
     /// Writes the capture until the session ends. An interruption asks it to, and a second one
     /// stops waiting for that.
     pub async fn follow(
@@ -84,7 +113,7 @@ impl Session {
         may_redraw: bool,
     ) -> Ending {
         let mut interruptions = pin!(interruptions);
-        let mut progress = ProgressLine::new(may_redraw);
+        let mut progress = ProgressLine::new(may_redraw, &self.prefix);
         let (mut id, mut stopped) = (None, None::<Instant>);
         let ending = loop {
             let response = tokio::select! {
@@ -113,14 +142,14 @@ impl Session {
                 Some(Kind::Progress(now)) => progress.show(&now),
                 Some(Kind::Message(text)) => {
                     progress.clear();
-                    say(text);
+                    say(format_args!("{}{text}", self.prefix));
                 }
                 Some(Kind::Finished(finished)) => match self.capture.sync_data() {
                     Ok(()) => break Ending::Finished(finished),
                     Err(error) => break Ending::WriteFailed(error),
                 },
-                // From a newer daemon.
-                None => {}
+                // The last is from a newer daemon.
+                Some(Kind::Detached(_) | Kind::Target(_)) | None => {}
             }
         };
         progress.clear();
@@ -128,63 +157,8 @@ impl Session {
         ending
     }
 
-    /// Writes the exports, gives `show` the summary, and says what went wrong if anything did.
     pub fn conclude(self, ending: Ending, options: &Options, show: impl FnOnce(&str)) -> Verdict {
-        let capture = self.directory.capture();
-        let kept = format!("what was collected is in {}", capture.display());
-        let (verdict, problem) = match ending {
-            Ending::WriteFailed(error) => {
-                say(format_args!(
-                    "{}. Until then, {kept}",
-                    results::unwritable(&capture, &error)
-                ));
-                return Verdict::Failed;
-            }
-            Ending::BrokeOff(why) => (
-                Verdict::Failed,
-                Some(format!("the recording broke off, as {why}; {kept}")),
-            ),
-            Ending::Finished(finished) => match finished.outcome() {
-                Outcome::Whole => (Verdict::Whole, None),
-                Outcome::Empty => (Verdict::Empty, Some(finished.message)),
-                Outcome::NoBoundary => (Verdict::NoBoundary, Some(finished.message)),
-                Outcome::Failed | Outcome::Unspecified => (
-                    Verdict::Failed,
-                    Some(format!("{}; {kept}", finished.message)),
-                ),
-            },
-        };
-        let written = report::summary(&capture).and_then(|summary| {
-            show(&summary);
-            export::write_beside(&capture, &options.format)
-        });
-        match &written {
-            Ok(exports) => {
-                let files = [&capture]
-                    .into_iter()
-                    .chain(exports)
-                    .map(|path| path.display().to_string());
-                say(format_args!(
-                    "wrote {}",
-                    files.collect::<Vec<_>>().join(", ")
-                ));
-                let is_trace = |path: &std::path::PathBuf| {
-                    path.extension().is_some_and(|end| end == "pftrace")
-                };
-                if verdict == Verdict::Whole && exports.iter().any(is_trace) {
-                    say("open the .pftrace file at https://ui.perfetto.dev");
-                }
-            }
-            Err(error) => say(format_args!(
-                "{error:#}; {kept}, and `profctl export` can convert it"
-            )),
-        }
-        problem.into_iter().for_each(say);
-        if written.is_ok() {
-            verdict
-        } else {
-            Verdict::Failed
-        }
+        conclude(&self.directory, ending, options, show)
     }
 
     /// Leaves no results, when there was nothing to record.

@@ -8,15 +8,17 @@ pub(super) struct ProgressLine {
     /// Otherwise each new phase gets a line of its own.
     redraws: bool,
     is_showing: bool,
-    stage: Option<(String, u32, bool)>,
+    stage: Option<(String, u32, bool, bool)>,
+    prefix: String,
 }
 
 impl ProgressLine {
-    pub fn new(may_redraw: bool) -> Self {
+    pub fn new(may_redraw: bool, prefix: &str) -> Self {
         Self {
             redraws: may_redraw && std::io::stderr().is_terminal(),
             is_showing: false,
             stage: None,
+            prefix: prefix.into(),
         }
     }
 
@@ -25,13 +27,15 @@ impl ProgressLine {
             progress.phase.clone(),
             progress.cycle,
             progress.awaits_boundary,
+            progress.paused,
         ));
+        let text = format!("{}{}", self.prefix, describe(progress));
         if self.redraws {
             self.is_showing = true;
-            let _ = write!(std::io::stderr(), "\r\x1b[Kprofctl: {}", describe(progress));
+            let _ = write!(std::io::stderr(), "\r\x1b[Kprofctl: {text}");
         } else if stage != self.stage {
             self.stage = stage;
-            crate::say(describe(progress));
+            crate::say(text);
         }
     }
 
@@ -42,11 +46,12 @@ impl ProgressLine {
     }
 }
 
-fn describe(progress: &Progress) -> String {
+pub fn describe(progress: &Progress) -> String {
     let mut parts = vec![match progress.awaits_boundary {
         true => format!("{}, from the next step boundary", progress.phase),
         false => progress.phase.clone(),
     }];
+    parts.extend(progress.paused.then(|| "paused".into()));
     parts.extend(progress.step.map(|step| format!("step {step}")));
     parts.extend((progress.cycle > 1).then(|| format!("cycle {}", progress.cycle)));
     parts.extend((progress.samples > 0).then(|| format!("{} samples", progress.samples)));

@@ -10,14 +10,13 @@ use profd_trace::capture::FILE_NAME;
 use super::{Options, Subject};
 use crate::export::is_result_file;
 
-pub(super) struct Directory {
-    path: PathBuf,
+pub struct Directory {
+    pub path: PathBuf,
     /// The folders that were made for it, innermost first. They go again if they stay empty.
     made: Vec<PathBuf>,
 }
 
 impl Directory {
-    /// Makes sure that a capture can be written, but leaves an old one until [`Self::create`].
     pub fn prepare(options: &Options, subject: &Subject) -> anyhow::Result<Self> {
         let path = match &options.output {
             Some(pattern) => expand(pattern, subject.pid)
@@ -25,12 +24,17 @@ impl Directory {
                 .into(),
             None => default_name(subject),
         };
+        Self::at(path, options.force)
+    }
+
+    /// Makes sure that a capture can be written, but leaves an old one until [`Self::create`].
+    pub fn at(path: PathBuf, replace: bool) -> anyhow::Result<Self> {
         let missing = path.ancestors().take_while(|folder| !folder.exists());
         let directory = Self {
             made: missing.map(PathBuf::from).collect(),
             path,
         };
-        if directory.capture().exists() && !options.force {
+        if directory.capture().exists() && !replace {
             bail!(
                 "{} already holds a capture; choose another -o, or pass --force to replace it",
                 directory.path.display()
@@ -47,21 +51,25 @@ impl Directory {
     }
 
     pub fn create(&self, replace: bool) -> anyhow::Result<File> {
-        let create = || {
-            // Exports of the old capture would pass for the new one's.
-            let replaces = replace && self.capture().exists();
-            for entry in fs::read_dir(&self.path)?.filter(|_| replaces) {
-                let entry = entry?;
-                if entry.file_name().to_str().is_some_and(is_result_file) {
-                    match entry.file_type()?.is_dir() {
-                        true => fs::remove_dir_all(entry.path())?,
-                        false => fs::remove_file(entry.path())?,
-                    }
+        let created = self
+            .clear(replace)
+            .and_then(|()| File::create_new(self.capture()));
+        created.map_err(|error| unwritable(&self.capture(), &error))
+    }
+
+    pub fn clear(&self, replace: bool) -> io::Result<()> {
+        // Exports of the old capture would pass for the new one's.
+        let replaces = replace && self.capture().exists();
+        for entry in fs::read_dir(&self.path)?.filter(|_| replaces) {
+            let entry = entry?;
+            if entry.file_name().to_str().is_some_and(is_result_file) {
+                match entry.file_type()?.is_dir() {
+                    true => fs::remove_dir_all(entry.path())?,
+                    false => fs::remove_file(entry.path())?,
                 }
             }
-            File::create_new(self.capture())
-        };
-        create().map_err(|error| unwritable(&self.capture(), &error))
+        }
+        Ok(())
     }
 }
 
@@ -73,7 +81,7 @@ impl Drop for Directory {
     }
 }
 
-pub(super) fn unwritable(path: &Path, error: &io::Error) -> anyhow::Error {
+pub fn unwritable(path: &Path, error: &io::Error) -> anyhow::Error {
     let advice = match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some space, or choose",
         _ => "choose",

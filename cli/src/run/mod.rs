@@ -13,7 +13,9 @@ use profd::api::proto::{Launch, RecordRequest};
 use profd::gpu::SessionHold;
 
 use self::child::Child;
-use crate::recording::{self, Choice, Options, Subject, Verdict};
+use crate::engine::{Choice, Engine, sudo};
+use crate::recording::{self, Arguments, Session, Subject, Verdict};
+use crate::report::usage_error;
 use crate::say;
 
 const RECORDING_FAILED: u8 = 125;
@@ -24,18 +26,22 @@ pub struct RunArgs {
     #[arg(long)]
     strict: bool,
     #[command(flatten)]
-    options: Options,
+    arguments: Arguments,
     /// The command and its arguments
     #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
-pub fn run(args: &RunArgs, engine: &Choice) -> anyhow::Result<ExitCode> {
-    let mut request = args.options.request(RecordRequest {
+pub fn run(args: &RunArgs, mut engine: Choice) -> anyhow::Result<ExitCode> {
+    if !engine.hosts.is_empty() {
+        return Err(usage_error("`run` starts COMMAND here, so --host is for `record`").into());
+    }
+    let mut request = args.arguments.request(RecordRequest {
         launch: Some(Launch::default()),
         ..RecordRequest::default()
     })?;
-    let (variables, hold) = match profd::gpu::environment(true) {
+    let _socket_folder = sudo::offer(&mut engine, &request);
+    let (variables, mut hold) = match profd::gpu::environment(true) {
         Ok(environment) => {
             environment.messages.iter().for_each(say);
             (environment.variables, environment.hold)
@@ -60,7 +66,11 @@ pub fn run(args: &RunArgs, engine: &Choice) -> anyhow::Result<ExitCode> {
             .collect(),
     });
 
-    let verdict = record(args, engine, request, &mut child, hold).unwrap_or_else(|error| {
+    let verdict = match request.detach {
+        true => detach(&engine, request),
+        false => record(args, &engine, request, &mut child, hold.take()),
+    };
+    let verdict = verdict.unwrap_or_else(|error| {
         let next = if args.strict || child.has_ended() {
             ""
         } else {
@@ -78,6 +88,15 @@ pub fn run(args: &RunArgs, engine: &Choice) -> anyhow::Result<ExitCode> {
 }
 
 #[tokio::main(flavor = "current_thread")]
+async fn detach(engine: &Choice, request: RecordRequest) -> anyhow::Result<Verdict> {
+    let id = recording::detach(&mut Engine::reach(engine, &request).await?, request).await?;
+    say(format_args!(
+        "session {id} is detached; `profctl fetch {id}` gets its results"
+    ));
+    Ok(Verdict::Whole)
+}
+
+#[tokio::main(flavor = "current_thread")]
 async fn record(
     args: &RunArgs,
     engine: &Choice,
@@ -90,7 +109,7 @@ async fn record(
         name: name.to_string_lossy().into(),
         pid: child.pid(),
     };
-    let mut session = recording::start(engine, &args.options, &subject, request).await?;
+    let mut session = Session::start(engine, &args.arguments.results, &subject, request).await?;
     // The terminal is COMMAND's too, so progress is not redrawn in place.
     let ending = session
         .follow(tokio_stream::pending(), || child.start(), false)
@@ -100,13 +119,15 @@ async fn record(
         session.discard();
         return Ok(Verdict::Empty);
     }
-    Ok(session.conclude(ending, &args.options, |summary| {
-        let _ = std::io::stderr().write_all(summary.as_bytes());
-    }))
+    Ok(
+        session.conclude(ending, &args.arguments.results, |summary| {
+            let _ = std::io::stderr().write_all(summary.as_bytes());
+        }),
+    )
 }
 
 /// The executable file that a shell would find for this word.
-fn program(word: &OsStr) -> Option<String> {
+pub fn program(word: &OsStr) -> Option<String> {
     let candidates: Vec<PathBuf> = match word.as_encoded_bytes().contains(&b'/') {
         true => vec![word.into()],
         false => std::env::split_paths(&std::env::var_os("PATH")?)

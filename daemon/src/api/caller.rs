@@ -10,16 +10,15 @@ use tonic::Status;
 
 use crate::process::procfs;
 
-/// Its members may record any process.
-const PRIVILEGED_GROUP: &str = "profd";
-
 #[derive(Clone, Debug)]
-pub struct Caller {
+pub(crate) struct Caller {
     pub(crate) uid: u32,
     gid: u32,
     /// In the engine's PID namespace, or 0 if it cannot be seen from there.
     pid: u32,
     is_privileged: bool,
+    /// For the log.
+    pub(crate) origin: String,
 }
 
 nix::ioctl_none!(parent_namespace, 0xb7, 2);
@@ -42,9 +41,10 @@ fn parent(namespace: &File) -> Option<File> {
 }
 
 impl Caller {
-    pub(super) fn new(uid: u32, gid: u32, pid: u32) -> Self {
+    /// The members of `privileged_group` may record any process.
+    pub(crate) fn new(uid: u32, gid: u32, pid: u32, privileged_group: &str) -> Self {
         let is_in_group = || {
-            let group = Group::from_name(PRIVILEGED_GROUP).ok()??;
+            let group = Group::from_name(privileged_group).ok()??;
             let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
             Some(
                 group.gid.as_raw() == gid
@@ -57,16 +57,34 @@ impl Caller {
             gid,
             pid,
             is_privileged,
+            origin: format!("pid {pid}"),
+        }
+    }
+
+    /// One who is not a process on this host, and so names pids as the daemon does.
+    pub(crate) fn from_afar(uid: u32, gid: u32, privileged_group: &str, origin: String) -> Self {
+        Self {
+            origin,
+            ..Self::new(uid, gid, std::process::id(), privileged_group)
+        }
+    }
+
+    /// The same caller, who has shown that they could be root.
+    pub(crate) fn trusted(self) -> Self {
+        Self {
+            is_privileged: true,
+            ..self
         }
     }
 
     /// The engine's own process, which may do whatever its capabilities allow.
-    pub fn embedded() -> Self {
+    pub(crate) fn embedded() -> Self {
         Self {
             uid: nix::unistd::geteuid().as_raw(),
             gid: nix::unistd::getegid().as_raw(),
             pid: std::process::id(),
             is_privileged: true,
+            origin: "the engine".into(),
         }
     }
 
@@ -86,6 +104,11 @@ impl Caller {
                 || procfs::Status::of(tid).is_none_or(|status| !status.has_memory)
         };
         self.is_privileged || credentials == own && is_traceable()
+    }
+
+    /// False for a process that has ended.
+    pub(crate) fn may_record_now(&self, pid: u32) -> bool {
+        procfs::live_thread(pid).is_some_and(|(tid, now)| self.may_record(tid, now.credentials))
     }
 
     /// The engine's id for the process that the caller knows as `pid`.

@@ -1,92 +1,68 @@
-//! The gRPC API. `profctl` reaches it over a Unix socket, or calls it in its own process.
+//! The gRPC API. `profctl` reaches it over a socket, or calls the engine in its own process.
 
 mod caller;
+pub(crate) mod connections;
+mod grpc;
 mod options;
-mod server;
+pub(crate) mod tls;
 
 use std::sync::Arc;
 
-pub use caller::Caller;
-pub use options::Options;
-pub use server::serve;
+pub(crate) use caller::Caller;
+pub(crate) use grpc::Api;
+pub use options::{Options, positive_time};
+pub use tls::read_pem;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::server::UdsConnectInfo;
-use tonic::{Request, Response, Status};
+use tonic::Status;
 
-use self::proto::{RecordRequest, RecordResponse, StopRequest, StopResponse};
-use crate::engine::Engine;
+use self::proto::{RecordRequest, RecordResponse};
+use crate::engine::{Control, Engine};
 use crate::session::Plan;
 
 /// The messages and stubs of `proto/profd.proto`.
 pub mod proto {
-    #![allow(clippy::allow_attributes_without_reason, reason = "generated code")]
+    #![allow(
+        clippy::allow_attributes_without_reason,
+        clippy::large_enum_variant,
+        reason = "generated code"
+    )]
     tonic::include_proto!("profd.v1");
 }
 
 pub const DEFAULT_SOCKET: &str = "/run/profd/profd.sock";
+pub const DEFAULT_PORT: u16 = 7463;
 
-pub(crate) type Responses = mpsc::Sender<Result<RecordResponse, Status>>;
 pub type RecordStream = ReceiverStream<Result<RecordResponse, Status>>;
 
-/// An engine. Dropping the last clone stops it.
-#[derive(Clone)]
-pub struct Service {
-    engine: Arc<Engine>,
-}
+/// An engine for one session, with the rights of this process. Dropping it stops it.
+pub struct Embedded(Engine);
 
-impl Service {
+impl Embedded {
+    const SESSION: u64 = 1;
+
     pub fn start() -> std::io::Result<Self> {
-        crate::binary::allow_many_files()?;
-        Ok(Self {
-            engine: Arc::new(Engine::start()?),
-        })
+        Engine::start().map(Self)
     }
 
-    pub async fn record(
-        &self,
-        caller: Caller,
-        request: RecordRequest,
-    ) -> Result<RecordStream, Status> {
+    pub async fn record(&self, request: RecordRequest) -> Result<RecordStream, Status> {
         let plan = Plan::new(request).map_err(Status::invalid_argument)?;
-        let (responses, stream) = mpsc::channel(16);
-        self.engine.record(plan, caller, responses).await?;
+        let (client, stream) = mpsc::channel(16);
+        let (caller, sink) = (Caller::embedded(), Arc::new(client));
+        self.0.record(Self::SESSION, plan, caller, sink).await?;
         Ok(stream.into())
     }
 
-    pub async fn stop(&self, caller: Caller, session: u64) -> Result<(), Status> {
-        self.engine.stop(session, caller).await
+    pub async fn stop(&self) -> Result<(), Status> {
+        self.0.control(Self::SESSION, Control::Stop).await
     }
 }
 
-/// The kernel vouches for the process at the other end of the socket.
-fn peer<T>(request: &Request<T>) -> Result<Caller, Status> {
-    let connection = request.extensions().get::<UdsConnectInfo>();
-    let credentials = connection.and_then(|connection| connection.peer_cred);
-    let credentials =
-        credentials.ok_or_else(|| Status::unauthenticated("the caller is unknown"))?;
-    let pid = credentials.pid().and_then(|pid| u32::try_from(pid).ok());
-    Ok(Caller::new(
-        credentials.uid(),
-        credentials.gid(),
-        pid.unwrap_or(0),
-    ))
-}
-
-#[tonic::async_trait]
-impl proto::profd_server::Profd for Service {
-    type RecordStream = RecordStream;
-
-    async fn record(
-        &self,
-        request: Request<RecordRequest>,
-    ) -> Result<Response<RecordStream>, Status> {
-        let stream = Service::record(self, peer(&request)?, request.into_inner()).await;
-        stream.map(Response::new)
+/// The last of an error's causes. The transport's own words, before it, say nothing.
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    let mut cause = error;
+    while let Some(source) = cause.source() {
+        cause = source;
     }
-
-    async fn stop(&self, request: Request<StopRequest>) -> Result<Response<StopResponse>, Status> {
-        Service::stop(self, peer(&request)?, request.get_ref().session).await?;
-        Ok(Response::new(StopResponse {}))
-    }
+    cause.to_string()
 }

@@ -15,6 +15,12 @@ pub struct Options {
     /// The longest time to record, such as 500ms or 2m
     #[arg(short, long, value_name = "T", value_parser = positive_time)]
     duration: Option<u64>,
+    /// Begin this much later, and on all hosts together
+    #[arg(long, value_name = "T", value_parser = time)]
+    delay: Option<u64>,
+    /// Leave the session with the daemon, and print its id for `fetch` and the like
+    #[arg(long)]
+    detach: bool,
     /// Samples per CPU-second [default: 499; 19 for --all]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = value_parser!(u32).range(1..))]
     frequency: Option<u32>,
@@ -87,6 +93,8 @@ impl Options {
                 .collect(),
             frequency_hz: self.frequency.unwrap_or(0),
             duration_ns: self.duration.unwrap_or(0),
+            delay_ns: self.delay.unwrap_or(0),
+            detach: self.detach,
             schedule: Some(Schedule {
                 skip_first: self.skip_first,
                 wait: self.wait,
@@ -123,7 +131,7 @@ fn time(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "give a time such as 500ms, 0.2s or 2m".into())
 }
 
-fn positive_time(text: &str) -> Result<u64, String> {
+pub fn positive_time(text: &str) -> Result<u64, String> {
     Some(time(text)?)
         .filter(|&ns| ns > 0)
         .ok_or_else(|| "the time must be more than zero".into())

@@ -1,123 +1,39 @@
-//! Starts and stops sessions, and finds the running processes that belong in them.
+//! Starts sessions, and finds the running processes that belong in them.
 
 use std::collections::{HashMap, HashSet};
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 
-use nix::poll::{PollFd, PollFlags, poll};
 use profd_ebpf::{Watch, monotonic_ns};
 use tonic::Status;
 
 use super::inbox::{Message, Start};
 use super::state::State;
-use crate::api::Caller;
-use crate::process::{Process, Serial, procfs};
-use crate::session::{Plan, Reason, Scope, Session, cgroup_directory};
-
-const MOST_SESSIONS: usize = 128;
-const MOST_SESSIONS_EACH: usize = 32;
-
-/// A process that the caller may record, held so that its pid cannot pass to another unseen.
-pub(super) struct Target {
-    pid: u32,
-    handle: OwnedFd,
-}
-
-impl Target {
-    fn open(pid: u32, caller: &Caller) -> Result<Self, Status> {
-        let gone = || {
-            Status::not_found(format!(
-                "there is no process {pid}; check the id with `profctl ps`"
-            ))
-        };
-        let own_pid = caller
-            .resolve(pid)?
-            .and_then(procfs::Status::of)
-            .ok_or_else(gone)?
-            .pid;
-        // SAFETY: this call takes two numbers and returns a new descriptor or -1.
-        let fd =
-            nix::errno::Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, own_pid, 0) });
-        // SAFETY: nothing else owns the new descriptor.
-        let handle = unsafe { OwnedFd::from_raw_fd(fd.map_err(|_| gone())? as i32) };
-        let (tid, status) = procfs::live_thread(own_pid).ok_or_else(gone)?;
-        if !caller.may_record(tid, status.credentials) {
-            tracing::warn!(
-                uid = caller.uid,
-                pid = own_pid,
-                "refused to record another user's process"
-            );
-            return Err(Status::permission_denied(format!(
-                "process {pid} belongs to another user, or is protected from tracing; record it as root"
-            )));
-        }
-        Ok(Self {
-            pid: own_pid,
-            handle,
-        })
-    }
-
-    fn has_exited(&self) -> bool {
-        poll(
-            &mut [PollFd::new(self.handle.as_fd(), PollFlags::POLLIN)],
-            0_u8,
-        ) != Ok(0)
-    }
-}
-
-/// The processes that the request names, if the caller may make it.
-pub(super) fn targets(plan: &Plan, caller: &Caller) -> Result<Vec<Target>, Status> {
-    match &plan.scope {
-        Scope::Pids(pids) => pids.iter().map(|&pid| Target::open(pid, caller)).collect(),
-        Scope::Launch { pid, .. } => Ok(vec![Target::open(*pid, caller)?]),
-        _ if !caller.is_privileged() => {
-            tracing::warn!(
-                uid = caller.uid,
-                "refused to record a cgroup or the whole machine"
-            );
-            Err(Status::permission_denied(
-                "--all and --cgroup are for root and the profd group",
-            ))
-        }
-        Scope::Cgroup(name) if cgroup_directory(name).is_none() => Err(Status::not_found(format!(
-            "there is no cgroup {}; give a directory under /sys/fs/cgroup",
-            name.display()
-        ))),
-        Scope::Cgroup(_) | Scope::All => Ok(Vec::new()),
-    }
-}
-
-pub(super) fn no_session(id: u64) -> Status {
-    Status::not_found(format!("there is no session {id} of yours"))
-}
+use super::target::{Target, targets};
+use crate::metrics::{self, Counter};
+use crate::process::{Finder, Process, Serial, procfs};
+use crate::session::{Scope, Session, cgroup_directory};
 
 impl State {
-    pub fn admit(
-        &mut self,
-        id: u64,
-        Start {
+    pub fn admit(&mut self, start: Start) -> Result<(), Status> {
+        let Start {
+            id,
             plan,
             caller,
-            client,
-        }: Start,
-    ) -> Result<(), Status> {
-        let own = self
-            .sessions
-            .iter()
-            .filter(|session| session.caller.uid == caller.uid)
-            .count();
-        // Root has a share of its own, so that no one can lock it out.
-        if own >= MOST_SESSIONS_EACH || self.sessions.len() >= MOST_SESSIONS && caller.uid != 0 {
-            let message =
-                format!("too many sessions are running, {own} of them yours; try again later");
-            return Err(Status::resource_exhausted(message));
+            sink,
+        } = start;
+        let targets = targets(&plan.scope, &caller)?;
+        if matches!(plan.scope, Scope::Started(pid) if self.is_autostarted(pid)) {
+            return Err(Status::already_exists("its job is being recorded"));
         }
-        let targets = targets(&plan, &caller)?;
+        let finder = match &plan.scope {
+            Scope::Group(group) => Some(Finder::new(group).map_err(Status::not_found)?),
+            _ => None,
+        };
         self.collector.check(&plan)?;
         let now_ns = monotonic_ns();
-        tracing::info!(session = id, uid = caller.uid, "session started");
         self.sessions
-            .push(Session::new(id, plan, caller, client, now_ns)?);
+            .push(Session::new(id, plan, caller, sink, now_ns)?);
         let index = self.sessions.len() - 1;
+        self.sessions[index].finder = finder;
         if let Some(why) = self.collector.why_no_ebpf() {
             self.sessions[index].do_without_ebpf(why);
         }
@@ -135,13 +51,26 @@ impl State {
         self.admit_strays(now_ns);
         self.probe_launch_programs(index, &targets);
         self.apply_needs(now_ns);
-        if !self.sessions[index].plan.is_launch() {
-            self.sessions[index].start(monotonic_ns());
+        if !self.sessions[index].plan.awaits_exec() {
+            self.sessions[index].start_when_due(monotonic_ns());
         }
+        tracing::info!(session = id, "session started");
+        metrics::add(Counter::SessionsStarted, 1);
         let mailbox = self.mailbox.clone();
         self.prober
             .when_idle(move || mailbox.send(Message::Ready(id)));
         Ok(())
+    }
+
+    /// A process whose parent has gone can be told from a new job only by this.
+    fn is_autostarted(&self, pid: u32) -> bool {
+        let parent = self.processes.get(&pid).map(|process| process.info.parent);
+        let has_orphan = |session: &Session| {
+            matches!(session.plan.scope, Scope::Started(root) if root != pid)
+                && session.pids().any(|member| member == pid)
+                && procfs::parent_and_birth(pid).map(|(parent, _)| parent) != parent
+        };
+        self.sessions.iter().any(has_orphan)
     }
 
     fn adopt_targets(
@@ -159,6 +88,10 @@ impl State {
                 )));
             }
         }
+        self.adopt_families(index, now_ns)
+    }
+
+    fn adopt_families(&mut self, index: usize, now_ns: u64) -> Result<(), Status> {
         // A child forked during a search is found by the next, and later ones by the kernel.
         let mut count = 0;
         while self.sessions[index].plan.follows_children
@@ -219,8 +152,7 @@ impl State {
         }
         let (session, process) = (&mut self.sessions[index], &self.processes[&pid]);
         let serial = process.serial;
-        let is_allowed = procfs::live_thread(pid)
-            .is_some_and(|(tid, status)| session.caller.may_record(tid, status.credentials));
+        let is_allowed = session.caller.may_record_now(pid);
         if is_allowed && !session.has(serial) {
             session.join(process, parent, is_root, now_ns);
             self.search_modules(pid);
@@ -270,12 +202,32 @@ impl State {
         }
     }
 
-    /// Forks bring in nearly everything, but not a process that enters the namespace from outside.
+    /// Forks bring in nearly everything, but not a process that enters from outside.
     pub fn admit_strays(&mut self, now_ns: u64) {
         for index in 0..self.sessions.len() {
             if matches!(self.sessions[index].plan.scope, Scope::All) {
                 self.adopt_each(index, procfs::pids(), now_ns);
+            } else if let Err(status) = self.adopt_group(index, now_ns) {
+                self.sessions[index].note("too_many_processes", || status.message().into());
             }
+        }
+    }
+
+    /// A pod's containers and a job's steps are each started from outside it.
+    fn adopt_group(&mut self, index: usize, now_ns: u64) -> Result<(), Status> {
+        let session = &mut self.sessions[index];
+        let Some(finder) = &mut session.finder else {
+            return Ok(());
+        };
+        let mut heads = finder.heads(|pid| session.caller.may_record_now(pid));
+        let members: HashSet<u32> = session.pids().collect();
+        heads.retain(|pid| !members.contains(pid));
+        for &pid in &heads {
+            self.adopt(index, pid, None, true, now_ns)?;
+        }
+        match heads.is_empty() {
+            true => Ok(()),
+            false => self.adopt_families(index, now_ns),
         }
     }
 
@@ -294,19 +246,5 @@ impl State {
 
     fn forks_are_reliable(&self) -> bool {
         self.collector.losses().events == 0
-    }
-
-    pub fn stop(&mut self, id: u64, caller: &Caller, now_ns: u64) -> Result<(), Status> {
-        let session = self.session(id).ok_or_else(|| no_session(id))?;
-        if caller.uid != session.caller.uid && caller.uid != 0 {
-            tracing::warn!(
-                uid = caller.uid,
-                session = id,
-                "refused to stop another user's session"
-            );
-            return Err(no_session(id));
-        }
-        session.end(now_ns, Reason::Stopped);
-        Ok(())
     }
 }

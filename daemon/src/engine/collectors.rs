@@ -60,7 +60,7 @@ impl State {
             return;
         };
         let mut watch = Watch::default();
-        let mut is_wanted = false;
+        let (mut is_wanted, mut wants_gpu) = (false, false);
         for session in self
             .sessions
             .iter()
@@ -69,6 +69,7 @@ impl State {
             // A launched process is not recorded yet, but must be from the moment of its exec.
             let may_record = session.records(process.serial) || session.plan.is_launch();
             is_wanted = true;
+            wants_gpu |= !session.plan.is_background();
             watch.children |= session.plan.follows_children || session.plan.is_broad();
             watch.stacks |= may_record && session.needs.stacks;
             watch.waits |= may_record && session.needs.waits;
@@ -90,7 +91,9 @@ impl State {
                 false => Waits::default(),
             };
         }
-        if process.image.is_injected {
+        if !wants_gpu {
+            self.links.close(process.serial);
+        } else if process.image.is_injected {
             self.links.open(process, &mut self.sessions, now_ns);
         } else if process.image.has_cuda {
             self.links.attach(process, &mut self.sessions);

@@ -274,7 +274,7 @@ impl State {
         };
         let before = process.serial;
         self.links.retire(before, &mut self.sessions, time_ns);
-        process.end_exec();
+        process.end_exec(credentials);
         for session in &mut self.sessions {
             session.exec(before, process, credentials, time_ns);
         }

@@ -7,27 +7,26 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use tokio::sync::oneshot;
 use tonic::Status;
 
-use crate::api::{Caller, Responses};
+use super::Control;
+use crate::api::Caller;
 use crate::gpu::LinkEvent;
 use crate::process::Serial;
-use crate::session::Plan;
+use crate::session::{Plan, Sink};
 use crate::steps::Probed;
 
 pub(super) type Reply = oneshot::Sender<Result<(), Status>>;
 
 pub(super) struct Start {
+    pub id: u64,
     pub plan: Plan,
     pub caller: Caller,
-    pub client: Responses,
+    pub sink: Arc<dyn Sink>,
 }
 
 pub(super) enum Message {
     Start(Box<Start>, Reply),
-    Stop {
-        session: u64,
-        caller: Caller,
-        reply: Reply,
-    },
+    Control(u64, Control, Reply),
+    Ping(Reply),
     ShutDown,
     Probed(Probed),
     /// All modules that this session began with have been searched.

@@ -70,6 +70,12 @@ impl Links {
         }
     }
 
+    /// No session that traces the GPU has this process any more.
+    pub fn close(&mut self, serial: Serial) {
+        self.attached.remove(&serial);
+        self.by_process.remove(&serial);
+    }
+
     /// Loads the library into a process that has CUDA without it, if a session asks for that.
     pub fn attach(&mut self, process: &Process, sessions: &mut [Session]) {
         let (serial, pid) = (process.serial, process.info.pid);

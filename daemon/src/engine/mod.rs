@@ -4,24 +4,29 @@
 
 mod admission;
 mod collectors;
+mod control;
 mod dispatch;
 mod inbox;
 mod links;
 mod polled;
 mod source;
 mod state;
+mod target;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tonic::Status;
 
+pub(crate) use self::control::Control;
 use self::inbox::{Inbox, Mailbox, Message, Start};
 use self::state::State;
-use crate::api::{Caller, Responses};
-use crate::session::Plan;
+pub(crate) use self::target::{Target, check_rights};
+use crate::api::Caller;
+use crate::session::{Plan, Sink};
 
 /// How long the engine waits for a file system. The kernel's rings hold somewhat more than this.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -34,6 +39,7 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub fn start() -> std::io::Result<Self> {
+        crate::binary::allow_many_files()?;
         let inbox = Inbox::new()?;
         let mailbox = inbox.mailbox();
         let thread = std::thread::Builder::new().name("engine".into());
@@ -43,25 +49,29 @@ impl Engine {
 
     pub async fn record(
         &self,
+        id: u64,
         plan: Plan,
         caller: Caller,
-        client: Responses,
+        sink: Arc<dyn Sink>,
     ) -> Result<(), Status> {
         let start = Box::new(Start {
+            id,
             plan,
             caller,
-            client,
+            sink,
         });
         self.ask(|reply| Message::Start(start, reply)).await
     }
 
-    pub async fn stop(&self, session: u64, caller: Caller) -> Result<(), Status> {
-        self.ask(|reply| Message::Stop {
-            session,
-            caller,
-            reply,
-        })
-        .await
+    /// It does not ask whose session that is.
+    pub async fn control(&self, session: u64, control: Control) -> Result<(), Status> {
+        self.ask(|reply| Message::Control(session, control, reply))
+            .await
+    }
+
+    pub async fn answers_within(&self, limit: Duration) -> bool {
+        let answer = tokio::time::timeout(limit, self.ask(Message::Ping)).await;
+        matches!(answer, Ok(Ok(())))
     }
 
     /// Ends all sessions in good order, and refuses new ones.
@@ -106,17 +116,14 @@ fn raise_priority() {
 fn run(inbox: &Inbox) {
     raise_priority();
     crate::binary::set_patience(PATIENCE);
-    let mut next_session = 1;
     loop {
         match inbox.wait() {
             Message::ShutDown => return,
-            Message::Stop { session, reply, .. } => {
-                drop(reply.send(Err(admission::no_session(session))))
-            }
+            Message::Ping(reply) => drop(reply.send(Ok(()))),
+            Message::Control(session, _, reply) => drop(reply.send(Err(control::ended(session)))),
             Message::Start(start, reply) => {
                 // A fault in handling one job must not take the service from the next.
-                let busy =
-                    AssertUnwindSafe(|| State::serve(inbox, &mut next_session, *start, reply));
+                let busy = AssertUnwindSafe(|| State::serve(inbox, *start, reply));
                 match catch_unwind(busy) {
                     Ok(state::Next::ShutDown) => return,
                     Ok(state::Next::Idle) => {}
@@ -124,6 +131,7 @@ fn run(inbox: &Inbox) {
                         tracing::error!("the engine failed, and its sessions have broken off")
                     }
                 }
+                crate::release_memory();
             }
             // News for sessions that have ended.
             _ => {}

@@ -67,7 +67,7 @@ impl Source {
                 Scope::Launch { is_strict, .. } => {
                     !is_strict || Path::new("/dev/nvidiactl").exists()
                 }
-                Scope::Cgroup(_) | Scope::All => false,
+                Scope::Started(_) | Scope::Cgroup(_) | Scope::Group(_) | Scope::All => false,
             };
         if !may_use_gpu {
             return Err(Status::failed_precondition(why));

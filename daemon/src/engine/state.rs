@@ -9,14 +9,16 @@ use super::inbox::{Inbox, Mailbox, Message, Reply, Start};
 use super::links::Links;
 use super::source::Source;
 use crate::binary::Modules;
-use crate::process::Process;
+use crate::process::{Process, procfs};
 use crate::session::{Plan, Reason, Session};
 use crate::stack::Codes;
 use crate::steps::Prober;
 use crate::{MILLISECOND, SECOND};
 
 /// Stacks do not wake the engine, so this is how often it collects them.
-const POLL_MS: u8 = 10;
+const POLL_MS: u16 = 10;
+/// The always-on session is in no hurry, and a ring that is filling up does wake the engine.
+const BACKGROUND_POLL_MS: u16 = 1000;
 
 pub(super) enum Next {
     Idle,
@@ -55,13 +57,14 @@ pub(super) struct State {
     is_shutting_down: bool,
     often: Every,
     seldom: Every,
+    background_search_ns: u64,
 }
 
 impl State {
     /// Runs from the start of one session until none is left.
-    pub fn serve(inbox: &Inbox, next_session: &mut u64, start: Start, reply: Reply) -> Next {
+    pub fn serve(inbox: &Inbox, start: Start, reply: Reply) -> Next {
         // A wrong pid deserves its own message, even where the programs could not be loaded.
-        let loaded = super::admission::targets(&start.plan, &start.caller)
+        let loaded = super::target::targets(&start.plan.scope, &start.caller)
             .and_then(|_| Self::load(inbox, &start.plan));
         let mut state = match loaded {
             Ok(state) => state,
@@ -70,7 +73,7 @@ impl State {
                 return Next::Idle;
             }
         };
-        state.handle(Message::Start(Box::new(start), reply), next_session, 0);
+        state.handle(Message::Start(Box::new(start), reply), 0);
         while !state.sessions.is_empty() {
             state.sleep(inbox);
             // Taken first, so that the boundaries around a GPU record are known when it is handled.
@@ -82,7 +85,7 @@ impl State {
                 .iter_mut()
                 .for_each(|session| session.tick(now_ns));
             for message in messages {
-                state.handle(message, next_session, now_ns);
+                state.handle(message, now_ns);
             }
             state.tidy(now_ns);
         }
@@ -114,6 +117,11 @@ impl State {
             is_shutting_down: false,
             often: Every::default(),
             seldom: Every::default(),
+            // Only into a container do processes come that are not forks of known ones.
+            background_search_ns: match procfs::is_first_namespace() {
+                true => 10 * SECOND,
+                false => SECOND,
+            },
         })
     }
 
@@ -124,24 +132,27 @@ impl State {
                 .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
                 .collect();
             // An interrupted wait is as good as a finished one.
-            let _ = poll(&mut descriptors, POLL_MS);
+            let _ = poll(&mut descriptors, self.pace(POLL_MS, BACKGROUND_POLL_MS));
         }
     }
 
-    fn handle(&mut self, message: Message, next_session: &mut u64, now_ns: u64) {
+    fn pace<T>(&self, usual: T, in_background: T) -> T {
+        match self.sessions.iter().all(|one| one.plan.is_background()) {
+            true => in_background,
+            false => usual,
+        }
+    }
+
+    fn handle(&mut self, message: Message, now_ns: u64) {
         match message {
             Message::Start(_, reply) if self.is_shutting_down => {
                 let _ = reply.send(Err(Status::unavailable("the daemon is shutting down")));
             }
-            Message::Start(start, reply) => {
-                let _ = reply.send(self.admit(*next_session, *start));
-                *next_session += 1;
+            Message::Start(start, reply) => drop(reply.send(self.admit(*start))),
+            Message::Control(session, control, reply) => {
+                drop(reply.send(self.control(session, control, now_ns)))
             }
-            Message::Stop {
-                session,
-                caller,
-                reply,
-            } => drop(reply.send(self.stop(session, &caller, now_ns))),
+            Message::Ping(reply) => drop(reply.send(Ok(()))),
             Message::ShutDown => {
                 self.is_shutting_down = true;
                 self.fail_all(now_ns, "the daemon was stopped during the recording");
@@ -196,7 +207,8 @@ impl State {
             self.mend_processes(now_ns);
             self.admit_cgroup_members(now_ns);
         }
-        if self.seldom.is_due(now_ns, SECOND) {
+        let between_searches_ns = self.pace(SECOND, self.background_search_ns);
+        if self.seldom.is_due(now_ns, between_searches_ns) {
             // So that a hung job's capture shows its waits even if the profiler is killed.
             self.cut_open_waits(now_ns, now_ns.saturating_sub(SECOND / 2));
             self.admit_strays(now_ns);

@@ -1,6 +1,8 @@
 //! The processes that sessions watch, as they were at the moment of the event being handled.
 
+mod groups;
 mod memory;
+pub(crate) mod pods;
 pub(crate) mod procfs;
 mod space;
 mod waits;
@@ -9,8 +11,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub(crate) use groups::{Finder, Group};
 pub(crate) use memory::LiveMemory;
-use profd_ebpf::{Mapping, Watch};
+use profd_ebpf::{Credentials, Mapping, Watch};
 use profd_unwind::native::Rule;
 pub(crate) use space::{AddressSpace, Backing};
 pub(crate) use waits::{Span, Waits};
@@ -40,6 +43,8 @@ pub(crate) struct Info {
     pub rank: Option<u32>,
     pub world_size: Option<u32>,
     pub cgroup: String,
+    /// The user who could trace it, unless only root could.
+    pub owner: Option<u32>,
 }
 
 /// What the mappings have shown.
@@ -110,6 +115,8 @@ impl Process {
         self.info.command = procfs::command(tid);
         (self.info.rank, self.info.world_size) = procfs::rank(tid);
         self.info.cgroup = procfs::cgroup(tid);
+        self.info.owner =
+            sole_user(status.credentials).filter(|&uid| procfs::owner(tid) == Some(uid));
         let root = Root::of(&procfs::directory(tid), status.credentials.uids[1]);
         self.root = root.or(self.root.take());
         self.perf_map = Arc::new(PerfMap::new(self.root.clone(), self.info.inner_pid));
@@ -148,10 +155,14 @@ impl Process {
         self.read_surroundings();
     }
 
-    pub fn end_exec(&mut self) {
+    pub fn end_exec(&mut self, credentials: Credentials) {
         self.is_execing = false;
         self.serial = Serial::next();
+        let user = sole_user(credentials);
+        self.info.owner = user;
         self.read_surroundings();
+        // By now /proc may show a later program.
+        self.info.owner = self.info.owner.filter(|_| self.info.owner == user);
     }
 
     /// Returns the module, if the mapping has one.
@@ -193,4 +204,9 @@ impl Process {
         let Range { start, end } = python.runtime;
         Some((python, start.wrapping_add(*bias)..end.wrapping_add(*bias)))
     }
+}
+
+/// The user of a process that is neither setuid nor setgid.
+fn sole_user(Credentials { uids, gids }: Credentials) -> Option<u32> {
+    (uids == [uids[0]; 3] && gids == [gids[0]; 3]).then_some(uids[0])
 }

@@ -34,6 +34,12 @@ pub(crate) fn pids() -> impl Iterator<Item = u32> {
     numbered_entries("/proc".as_ref())
 }
 
+/// Whether this process is in the PID namespace that the kernel began with.
+pub(crate) fn is_first_namespace() -> bool {
+    const PROC_PID_INIT_INO: u64 = 0xefff_fffc;
+    fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() == PROC_PID_INIT_INO)
+}
+
 pub(crate) fn tids(pid: u32) -> impl Iterator<Item = u32> {
     numbered_entries(&directory(pid).join("task"))
 }
@@ -97,6 +103,20 @@ pub(crate) fn command(tid: u32) -> Vec<String> {
     line.split_terminator('\0').map(str::to_owned).collect()
 }
 
+/// The variables that a program was started with, unless it has written over them.
+pub(crate) struct Environment(String);
+
+impl Environment {
+    pub fn of(tid: u32) -> Self {
+        Self(read_text(&directory(tid), "environ", 4 << 20))
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        let mut entries = self.0.split('\0');
+        entries.find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    }
+}
+
 /// The rank and world size that a launcher put in the environment.
 pub(crate) fn rank(tid: u32) -> (Option<u32>, Option<u32>) {
     const VARIABLES: [(&str, &str); 3] = [
@@ -104,11 +124,8 @@ pub(crate) fn rank(tid: u32) -> (Option<u32>, Option<u32>) {
         ("SLURM_PROCID", "SLURM_NTASKS"),
         ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ];
-    let text = read_text(&directory(tid), "environ", 4 << 20);
-    let number = |name: &str| {
-        let mut entries = text.split('\0').filter_map(|entry| entry.split_once('='));
-        entries.find(|(key, _)| *key == name)?.1.trim().parse().ok()
-    };
+    let environment = Environment::of(tid);
+    let number = |name| environment.get(name)?.trim().parse().ok();
     let mut launchers = VARIABLES
         .into_iter()
         .map(|(rank, size)| (number(rank), number(size)));
@@ -117,14 +134,17 @@ pub(crate) fn rank(tid: u32) -> (Option<u32>, Option<u32>) {
         .unwrap_or_default()
 }
 
-/// Its cgroup: of the unified hierarchy, or of the first older one in which it is not at the root.
-pub(crate) fn cgroup(tid: u32) -> String {
+/// Its cgroup in each hierarchy, the unified one first.
+pub(crate) fn cgroups(tid: u32) -> Vec<String> {
     let text = read_text(&directory(tid), "cgroup", 64 << 10);
-    let mut paths = text
-        .lines()
-        .rev()
-        .filter_map(|line| line.splitn(3, ':').nth(2));
-    paths.find(|path| *path != "/").unwrap_or("/").to_owned()
+    let paths = text.lines().rev().map(|line| line.splitn(3, ':').nth(2));
+    paths.flatten().map(str::to_owned).collect()
+}
+
+/// The first of those in which it is not at the root.
+pub(crate) fn cgroup(tid: u32) -> String {
+    let mut paths = cgroups(tid).into_iter();
+    paths.find(|path| path != "/").unwrap_or("/".into())
 }
 
 /// Container runtimes all put the container's 64-digit id in the name of its cgroup.
@@ -160,15 +180,28 @@ fn executable_mapping(line: &[u8]) -> Option<Mapping> {
     })
 }
 
+/// Its parent, and its time of birth in clock ticks, which tells it from others with that pid.
+pub(crate) fn parent_and_birth(pid: u32) -> Option<(u32, u64)> {
+    let stat = read_text(&directory(pid), "stat", 4096);
+    let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
+    Some((fields.nth(1)?.parse().ok()?, fields.nth(17)?.parse().ok()?))
+}
+
+/// The process and its ancestors, nearest first, each with its time of birth.
+pub(crate) fn lineage(mut pid: u32) -> impl Iterator<Item = (u32, u64)> {
+    const MOST: usize = 256;
+    let next = move || {
+        let (parent, birth) = parent_and_birth(pid)?;
+        Some((std::mem::replace(&mut pid, parent), birth))
+    };
+    std::iter::from_fn(next).take(MOST)
+}
+
 /// The children of every process.
 pub(crate) fn children() -> HashMap<u32, Vec<u32>> {
     let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
     for pid in pids() {
-        let stat = read_text(&directory(pid), "stat", 4096);
-        let parent = stat
-            .rsplit_once(')')
-            .and_then(|(_, rest)| rest.split_whitespace().nth(1));
-        if let Some(parent) = parent.and_then(|parent| parent.parse().ok()) {
+        if let Some((parent, _)) = parent_and_birth(pid) {
             children.entry(parent).or_default().push(pid);
         }
     }

@@ -8,6 +8,7 @@ use super::Session;
 use super::member::Member;
 use super::output::LateText;
 use crate::api::proto::{Finished, finished::Outcome};
+use crate::metrics::{self, Counter};
 use crate::steps::Marker;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -134,6 +135,9 @@ impl Session {
         if self.output.client_is_gone() {
             return self.end(now_ns, Reason::Stopped);
         }
+        if let Some(failure) = self.output.failure() {
+            return self.end(now_ns, Reason::Error(failure));
+        }
         self.end_if_done(now_ns);
         let Some(running) = &self.running else { return };
         let is_overdue =
@@ -155,6 +159,10 @@ impl Session {
         {
             self.end(now_ns, Reason::StepTimeout(awaited.title()));
         }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ending.is_some()
     }
 
     /// Whether it has ended, and nothing more will come.
@@ -229,10 +237,13 @@ impl Session {
             samples = self.samples,
             "session ended"
         );
+        metrics::add(Counter::SessionsEnded(reason), 1);
         let finished = Finished {
             outcome: outcome.into(),
             reason: reason.into(),
             message: String::new(),
+            samples: self.samples,
+            gpu_records: self.gpu.records,
         };
         self.output.finish(finished, ending.time_ns, cause);
     }

@@ -74,6 +74,9 @@ impl Session {
     }
 
     pub fn await_gpu(&mut self, serial: Serial, through_ns: u64) {
+        if self.plan.is_background() {
+            return;
+        }
         let awaited_ns = self.gpu.awaited.entry(serial).or_default();
         *awaited_ns = through_ns.max(*awaited_ns);
     }
@@ -125,7 +128,7 @@ impl Session {
         {
             releasing.remove(&serial);
         }
-        if !self.records(serial) && !self.awaits_gpu(serial) {
+        if !self.records(serial) && !self.awaits_gpu(serial) || self.plan.is_background() {
             return;
         }
         match event {

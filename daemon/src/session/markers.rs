@@ -54,7 +54,7 @@ impl Session {
         let member = self
             .members
             .get_mut(&serial)
-            .filter(|_| self.ending.is_none())?;
+            .filter(|_| self.ending.is_none() && !self.plan.is_background())?;
         if member.is_recorded {
             member.modules.insert(module.id);
             return self.search(module);

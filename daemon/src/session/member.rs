@@ -9,7 +9,7 @@ use super::counters::ProcessCounters;
 use super::cut::Lineage;
 use super::memory;
 use super::output::Output;
-use crate::process::{Info, Process, procfs};
+use crate::process::{Info, Process, pods, procfs};
 use crate::steps::Labels;
 
 const MOST_ANCESTORS: usize = 64;
@@ -27,7 +27,8 @@ impl Ids {
 
 pub(super) struct Thread {
     pub id: u32,
-    name: String,
+    /// As the capture has it.
+    name: Option<String>,
     /// CPU time seen since its last kept sample, when the timers run faster than the session asks.
     pub unsampled_ns: Option<u64>,
 }
@@ -84,7 +85,8 @@ impl Member {
                 python_version: String::new(),
                 cgroup: info.cgroup.clone(),
                 container: procfs::container(&info.cgroup),
-                only_woke: false,
+                owner: info.owner,
+                ..proto::Process::default()
             },
             is_declared: false,
             threads: FxHashMap::default(),
@@ -132,8 +134,28 @@ impl Member {
 
     pub fn declare(&mut self, output: &Output) {
         if !std::mem::replace(&mut self.is_declared, true) {
+            self.name_pod();
             output.record(Kind::Process(self.record.clone()));
         }
+    }
+
+    /// It and its threads will enter the capture again.
+    pub fn undeclare(&mut self) {
+        self.is_declared = false;
+        self.threads
+            .values_mut()
+            .for_each(|thread| thread.name = None);
+    }
+
+    /// As late as can be, since the kubelet names a container's log only once it runs.
+    fn name_pod(&mut self) -> Option<()> {
+        let record = &mut self.record;
+        record.container_name.is_empty().then_some(())?;
+        record.pod_uid = pods::uid_in(&record.cgroup)?;
+        let pod = pods::with_uid(&record.pod_uid)?;
+        (record.pod, record.pod_namespace) = (pod.name, pod.namespace);
+        record.container_name = pods::container_name(&record.container)?;
+        Some(())
     }
 
     pub fn thread(
@@ -161,16 +183,16 @@ impl Member {
         let is_news = self
             .threads
             .get(&tid)
-            .is_none_or(|thread| thread.name != name);
+            .is_none_or(|thread| thread.name.as_deref() != Some(name));
 
         self.declare(output);
         let thread = self.threads.entry(tid).or_insert_with(|| Thread {
             id: ids.next(),
-            name: String::new(),
+            name: None,
             unsampled_ns: None,
         });
         if is_news {
-            name.clone_into(&mut thread.name);
+            thread.name = Some(name.to_owned());
             output.record(Kind::Thread(proto::Thread {
                 id: thread.id,
                 process: self.record.id,

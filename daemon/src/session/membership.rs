@@ -5,6 +5,7 @@ use profd_trace::proto::record::Kind;
 
 use super::member::Member;
 use super::{Reason, Session};
+use crate::api::proto::{Target, record_response::Kind as Response};
 use crate::binary::Unopened;
 use crate::process::{Process, Serial};
 
@@ -38,11 +39,15 @@ impl Session {
         let ranks = &self.plan.ranks;
         let is_wanted = ranks.is_empty() || process.info.rank.is_some_and(|r| ranks.contains(&r));
         member.is_root = is_root;
-        member.is_recorded = is_wanted && (self.running.is_some() || !self.plan.is_launch());
+        member.is_recorded = is_wanted && (self.running.is_some() || !self.plan.awaits_exec());
         self.has_had_member |= member.is_recorded;
         member.update(process, &self.output);
         if is_root && member.is_recorded {
             member.declare(&self.output);
+            self.output.respond(Response::Target(Target {
+                pid: process.info.pid,
+                name: process.info.name.clone(),
+            }));
         }
         self.members.insert(process.serial, member);
         self.image_changed(process);

@@ -5,13 +5,16 @@ mod counters;
 mod cpu;
 mod cut;
 mod ending;
+mod gate;
 mod gpu;
+mod header;
 mod markers;
 mod member;
 mod membership;
 mod memory;
 mod output;
 mod plan;
+mod sink;
 mod stepper;
 mod timeline;
 
@@ -21,20 +24,21 @@ use std::sync::Arc;
 pub(crate) use cpu::Tick;
 pub(crate) use ending::Reason;
 pub(crate) use markers::Hit;
-pub(crate) use plan::{Plan, Scope, cgroup_directory};
-use profd_ebpf::Counter;
+pub(crate) use plan::{HIGHEST_HZ, Plan, Scope, WHOLE_MACHINE_HZ, cgroup_directory};
 use profd_trace::model::{Event, Place};
-use profd_trace::proto::{ClockAnchor, Header, record::Kind};
+use profd_trace::proto::record::Kind;
 use rustc_hash::FxHashMap;
+pub(crate) use sink::{Client, Sink};
 
 use self::cut::{Cut, Numbering};
 use self::ending::Ending;
 use self::member::{Ids, Member};
 use self::output::Output;
+use crate::api::Caller;
 use crate::api::proto::{Progress, record_response::Kind as Response};
-use crate::api::{Caller, Responses};
 use crate::calls::Tracer;
-use crate::process::Serial;
+use crate::metrics::{self, Counter};
+use crate::process::{Finder, Serial};
 use crate::schedule::Phase;
 use crate::{MILLISECOND, SECOND};
 
@@ -62,7 +66,10 @@ pub(crate) struct Session {
     pub caller: Caller,
     /// As the engine last applied them.
     pub needs: Needs,
+    /// For a pod or a job, whose processes need not descend from each other.
+    pub finder: Option<Finder>,
     output: Output,
+    gate: gate::Gate,
     ids: Ids,
     members: FxHashMap<Serial, Member>,
     /// Whether any process has been recorded. `--ranks` can rule all of them out.
@@ -74,12 +81,14 @@ pub(crate) struct Session {
     markers: markers::State,
     gpu: gpu::State,
     tracer: Option<Arc<Tracer>>,
-    counters: Vec<Arc<Counter>>,
+    counters: Vec<Arc<profd_ebpf::Counter>>,
     /// Calls and readings, which go to the output in batches.
     unsent: Vec<Event>,
     has_kept_call: bool,
     last_resident_ns: u64,
     samples: u64,
+    /// How many samples and GPU records the daemon's metrics have been told of.
+    metered: (u64, u64),
     longest_wait: Option<cpu::LongestWait>,
     /// When the timers were last started for it.
     sampled_since_ns: u64,
@@ -100,23 +109,12 @@ impl Session {
         id: u64,
         plan: Plan,
         caller: Caller,
-        client: Responses,
+        sink: Arc<dyn Sink>,
         now_ns: u64,
     ) -> std::io::Result<Self> {
-        let output = Output::start(client)?;
+        let output = Output::start(sink, plan.is_background())?;
         output.respond(Response::Accepted(id));
-        let system = nix::sys::utsname::uname()?;
-        output.record(Kind::Header(Header {
-            profd_version: env!("CARGO_PKG_VERSION").into(),
-            host: system.nodename().to_string_lossy().into(),
-            kernel: system.release().to_string_lossy().into(),
-            start_ns: now_ns,
-            frequency_hz: plan.frequency_hz,
-            schedule: plan.schedule.to_string(),
-            worker_name: plan.worker_name.clone(),
-        }));
-        output.record(clock_anchor());
-        Ok(Self {
+        let mut session = Self {
             id,
             tracer: plan
                 .traces_calls()
@@ -128,7 +126,9 @@ impl Session {
             plan,
             caller,
             needs: Needs::default(),
+            finder: None,
             output,
+            gate: gate::Gate::default(),
             ids: Ids::default(),
             members: FxHashMap::default(),
             has_had_member: false,
@@ -137,13 +137,16 @@ impl Session {
             markers: markers::State::default(),
             gpu: gpu::State::default(),
             samples: 0,
+            metered: (0, 0),
             longest_wait: None,
             sampled_since_ns: 0,
             counts: BTreeMap::new(),
             ending: None,
             last_progress: (0, None),
             last_anchor_ns: now_ns,
-        })
+        };
+        session.write_header(now_ns);
+        Ok(session)
     }
 
     fn cut_from(&self, start_ns: u64) -> Cut {
@@ -157,7 +160,11 @@ impl Session {
 
     /// Starts the clock. Collectors that the schedule needs at once must be running already.
     pub fn start(&mut self, start_ns: u64) {
-        let cut = self.cut_from(start_ns);
+        let mut cut = self.cut_from(start_ns);
+        if self.gate.is_paused {
+            cut.set_paused(true, start_ns);
+            cut.records.clear();
+        }
         self.running = Some(Running { start_ns, cut });
     }
 
@@ -166,6 +173,7 @@ impl Session {
             return Needs::default();
         }
         let wants = |lead_ns| match &self.running {
+            _ if self.is_held_back(now_ns) => false,
             Some(running) => running.cut.wants_collectors(now_ns, lead_ns),
             None => self.cut_from(now_ns).wants_collectors(now_ns, lead_ns),
         };
@@ -174,7 +182,7 @@ impl Session {
         Needs {
             stacks,
             waits: stacks && !self.plan.is_broad(),
-            gpu: wants(GPU_LEAD_NS),
+            gpu: wants(GPU_LEAD_NS) && !self.plan.is_background(),
             loads: self.holds_loads(),
             calls: stacks && self.tracer.is_some(),
             counters: stacks && !self.counters.is_empty(),
@@ -183,6 +191,7 @@ impl Session {
 
     /// Brings the schedule up to the time of the next event.
     pub fn advance(&mut self, time_ns: u64) {
+        self.open_gate(time_ns);
         let Some(running) = self.running.as_mut().filter(|_| self.ending.is_none()) else {
             return;
         };
@@ -219,9 +228,14 @@ impl Session {
         self.check_tracer(now_ns);
         self.read_all_resident(now_ns);
         self.send_calls();
-        if now_ns > self.last_anchor_ns + BETWEEN_ANCHORS_NS {
-            self.last_anchor_ns = now_ns;
-            self.output.record(clock_anchor());
+        let since_anchor_ns = now_ns.saturating_sub(self.last_anchor_ns);
+        match self.plan.segment_ns {
+            Some(segment_ns) if since_anchor_ns >= segment_ns => self.begin_segment(now_ns),
+            None if since_anchor_ns > BETWEEN_ANCHORS_NS => {
+                self.last_anchor_ns = now_ns;
+                self.output.record(self.plan.clock_anchor());
+            }
+            _ => {}
         }
         self.report_progress(now_ns);
     }
@@ -249,6 +263,7 @@ impl Session {
             samples: self.samples,
             gpu_records: self.gpu.records,
             awaits_boundary: stage.is_none(),
+            paused: self.gate.is_paused,
         }));
         self.write_counts();
     }
@@ -269,7 +284,13 @@ impl Session {
     }
 
     fn write_counts(&mut self) {
+        let before = std::mem::replace(&mut self.metered, (self.samples, self.gpu.records));
+        metrics::add(Counter::Samples, self.samples - before.0);
+        metrics::add(Counter::GpuRecords, self.gpu.records - before.1);
         for (name, increase) in std::mem::take(&mut self.counts) {
+            if let Some(kind) = name.strip_suffix("_lost") {
+                metrics::add(Counter::Lost(kind), increase);
+            }
             self.output.count(name, increase);
         }
     }
@@ -277,12 +298,4 @@ impl Session {
     pub fn note(&mut self, kind: &'static str, text: impl FnOnce() -> String) {
         self.output.note(kind, text);
     }
-}
-
-fn clock_anchor() -> Kind {
-    let wall = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-    Kind::ClockAnchor(ClockAnchor {
-        monotonic_ns: profd_ebpf::monotonic_ns(),
-        realtime_ns: wall.as_nanos() as u64,
-    })
 }

@@ -12,12 +12,14 @@ use profd_trace::capture::Encoder;
 use profd_trace::model::{Event, Place, Sample, Wait};
 use profd_trace::proto::{Counter, End, Note, record::Kind};
 
-use crate::api::Responses;
+use super::Sink;
 use crate::api::proto::{self, record_response::Kind as Response};
 use crate::stack::RawStack;
 
 /// What a kill of the profiler can lose.
 const BETWEEN_CHUNKS: Duration = Duration::from_millis(200);
+/// The always-on buffer is flushed when it is read, and larger chunks cost it less.
+const BETWEEN_BACKGROUND_CHUNKS: Duration = Duration::from_secs(10);
 const LARGEST_BACKLOG_BYTES: usize = 128 << 20;
 const STACK_BYTES: usize = 4096;
 
@@ -35,6 +37,8 @@ enum Item {
     /// Events whose stacks are still to be named.
     Late(Box<dyn FnOnce() -> Vec<Event> + Send>),
     Response(Response),
+    Flush,
+    BeginCapture,
     /// With a kind, it also goes into the capture.
     Message(Option<&'static str>, LateText),
     Finish(proto::Finished, u64, Option<LateText>),
@@ -43,12 +47,12 @@ enum Item {
 pub(super) struct Output {
     items: mpsc::Sender<(Item, usize)>,
     backlog_bytes: Arc<AtomicUsize>,
-    client: Responses,
+    client: Arc<dyn Sink>,
     noted: HashSet<&'static str>,
 }
 
 impl Output {
-    pub fn start(client: Responses) -> std::io::Result<Self> {
+    pub fn start(client: Arc<dyn Sink>, is_background: bool) -> std::io::Result<Self> {
         let (items, queue) = mpsc::channel();
         let backlog_bytes = Arc::new(AtomicUsize::new(0));
         let writer = Writer {
@@ -57,7 +61,14 @@ impl Output {
             backlog_bytes: Arc::clone(&backlog_bytes),
         };
         let thread = std::thread::Builder::new().name("output".into());
-        thread.spawn(move || writer.run(&queue))?;
+        let between_chunks = match is_background {
+            true => BETWEEN_BACKGROUND_CHUNKS,
+            false => BETWEEN_CHUNKS,
+        };
+        thread.spawn(move || {
+            writer.run(&queue, between_chunks);
+            crate::release_memory();
+        })?;
         Ok(Self {
             items,
             backlog_bytes,
@@ -67,7 +78,21 @@ impl Output {
     }
 
     pub fn client_is_gone(&self) -> bool {
-        self.client.is_closed()
+        self.client.is_gone()
+    }
+
+    pub fn failure(&self) -> Option<String> {
+        self.client.failure().map(str::to_owned)
+    }
+
+    /// Delivers what it has, and then `Ready`.
+    pub fn flush(&self) {
+        self.send(Item::Flush, 0);
+    }
+
+    /// Delivers `Finished`. The next chunk begins with the header of a file.
+    pub fn begin_capture(&self) {
+        self.send(Item::BeginCapture, 0);
     }
 
     /// Returns whether there was room.
@@ -158,12 +183,12 @@ impl Output {
 
 struct Writer {
     encoder: Encoder,
-    client: Responses,
+    client: Arc<dyn Sink>,
     backlog_bytes: Arc<AtomicUsize>,
 }
 
 impl Writer {
-    fn run(mut self, queue: &mpsc::Receiver<(Item, usize)>) {
+    fn run(mut self, queue: &mpsc::Receiver<(Item, usize)>, between_chunks: Duration) {
         let mut next_chunk = Instant::now();
         loop {
             match queue.recv_timeout(next_chunk.saturating_duration_since(Instant::now())) {
@@ -176,7 +201,7 @@ impl Writer {
             }
             if Instant::now() >= next_chunk {
                 self.flush();
-                next_chunk = Instant::now() + BETWEEN_CHUNKS;
+                next_chunk = Instant::now() + between_chunks;
             }
         }
     }
@@ -203,6 +228,15 @@ impl Writer {
             }
             Item::Late(make) => make().iter().for_each(|event| self.push(event)),
             Item::Response(response) => self.respond(response),
+            Item::Flush => {
+                self.flush();
+                self.respond(Response::Ready(proto::Ready {}));
+            }
+            Item::BeginCapture => {
+                self.flush();
+                self.encoder = Encoder::new();
+                self.respond(Response::Finished(proto::Finished::default()));
+            }
             Item::Message(kind, text) => {
                 let text = text();
                 self.respond(Response::Message(text.clone()));
@@ -238,10 +272,6 @@ impl Writer {
     }
 
     fn respond(&self, response: Response) {
-        // If the client has gone, the engine notices and ends the session.
-        let kind = Some(response);
-        let _ = self
-            .client
-            .blocking_send(Ok(proto::RecordResponse { kind }));
+        self.client.deliver(response);
     }
 }

@@ -1,5 +1,7 @@
 //! A request to record, checked and with its defaults filled in.
 
+mod timing;
+
 use std::path::{Path, PathBuf};
 
 use profd_ebpf::PerfEvent;
@@ -8,14 +10,16 @@ use profd_trace::model::MOST_COUNTERS;
 use crate::SECOND;
 use crate::api::proto::{self, amount::Unit};
 use crate::calls::{Wishes, parse_perf_event};
+use crate::process::Group;
 use crate::schedule::{Amount, Schedule};
 use crate::steps::{Marker, SymbolPattern};
 
 const DEFAULT_HZ: u32 = 499;
-const WHOLE_MACHINE_HZ: u32 = 19;
-const HIGHEST_HZ: u32 = 10_000;
+pub(crate) const WHOLE_MACHINE_HZ: u32 = 19;
+pub(crate) const HIGHEST_HZ: u32 = 10_000;
 const DEFAULT_STEP_TIMEOUT_NS: u64 = 120 * SECOND;
 const MOST_PATTERNS: usize = 64;
+const LONGEST_POD_NAME: usize = 63 + 1 + 253;
 const SHORTEST_PHASE_NS: u64 = SECOND / 1000;
 
 pub(crate) enum Scope {
@@ -26,8 +30,24 @@ pub(crate) enum Scope {
         programs: Vec<PathBuf>,
         is_strict: bool,
     },
+    /// A process that has only just run its program, and is recorded as if it had been launched.
+    Started(u32),
     Cgroup(PathBuf),
+    Group(Group),
     All,
+}
+
+impl std::fmt::Display for Scope {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Pids(pids) if pids.len() > 1 => write!(out, "{} processes", pids.len()),
+            Self::Pids(pids) => write!(out, "process {}", pids[0]),
+            Self::Launch { pid, .. } | Self::Started(pid) => write!(out, "process {pid}"),
+            Self::Cgroup(path) => write!(out, "cgroup {:.256}", path.to_string_lossy()),
+            Self::Group(group) => write!(out, "{:.256}", group.to_string()),
+            Self::All => write!(out, "all"),
+        }
+    }
 }
 
 pub(crate) struct Plan {
@@ -41,6 +61,12 @@ pub(crate) struct Plan {
     pub step_every: u64,
     pub step_timeout_ns: u64,
     pub worker_name: String,
+    /// When to begin, unless at once.
+    pub start_ns: Option<u64>,
+    pub clock_offset_ns: i64,
+    pub clock_error_ns: u64,
+    /// Of the always-on session alone: how long each of the captures is that it gives in turn.
+    pub segment_ns: Option<u64>,
     pub attaches: bool,
     pub profiles_memory: bool,
     pub is_gpu_only: bool,
@@ -51,7 +77,15 @@ pub(crate) struct Plan {
 
 impl Plan {
     /// An error is the caller's bad usage.
-    pub fn new(request: proto::RecordRequest) -> Result<Self, String> {
+    pub fn new(mut request: proto::RecordRequest) -> Result<Self, String> {
+        timing::check_look_back(&mut request)?;
+        let start_ns = timing::start(&mut request)?;
+        if !request.job.bytes().all(|byte| byte.is_ascii_digit()) {
+            return Err("--job takes a job's number, as `squeue -o %A` gives it".into());
+        }
+        if request.pod.len() > LONGEST_POD_NAME {
+            return Err("--pod takes NAME or NAMESPACE/NAME, and no pod's is that long".into());
+        }
         let scopes = [
             (!request.pids.is_empty()).then_some(Scope::Pids(request.pids)),
             request.launch.map(|launch| Scope::Launch {
@@ -65,11 +99,16 @@ impl Plan {
                     .collect(),
             }),
             (!request.cgroup.is_empty()).then(|| Scope::Cgroup(request.cgroup.into())),
+            (!request.pod.is_empty()).then_some(Scope::Group(Group::Pod(request.pod))),
+            (!request.job.is_empty()).then_some(Scope::Group(Group::Job(request.job))),
             request.all.then_some(Scope::All),
         ];
         let mut scopes = scopes.into_iter().flatten();
         let (Some(scope), None) = (scopes.next(), scopes.next()) else {
-            return Err("name one thing to record: processes, a command, a cgroup or all".into());
+            return Err(
+                "name one thing to record: processes, a command, a cgroup, a pod, a job or all"
+                    .into(),
+            );
         };
         let needs_cpu =
             request.record_shapes || !request.trace_fn.is_empty() || !request.counters.is_empty();
@@ -114,6 +153,10 @@ impl Plan {
             step_every: request.step_every.max(1).into(),
             step_timeout_ns: or_default(request.step_timeout_ns, DEFAULT_STEP_TIMEOUT_NS),
             worker_name: request.worker_name,
+            start_ns,
+            clock_offset_ns: request.clock_offset_ns,
+            clock_error_ns: request.clock_error_ns,
+            segment_ns: None,
             attaches: request.attach,
             profiles_memory: request.profile_memory,
             is_gpu_only: request.gpu_only,
@@ -134,8 +177,18 @@ impl Plan {
         !self.is_gpu_only && (!self.is_broad() || *shapes || *allocations || !patterns.is_empty())
     }
 
+    /// Whether the job is seen from its start.
     pub fn is_launch(&self) -> bool {
+        matches!(self.scope, Scope::Launch { .. } | Scope::Started(_))
+    }
+
+    pub fn awaits_exec(&self) -> bool {
         matches!(self.scope, Scope::Launch { .. })
+    }
+
+    /// The always-on session only samples: it places no probe, and leaves the GPU alone.
+    pub fn is_background(&self) -> bool {
+        self.segment_ns.is_some()
     }
 
     /// Whether it covers whatever is in some part of the machine, rather than a job.

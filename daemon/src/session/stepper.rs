@@ -22,6 +22,7 @@ pub(super) struct Stepper {
     /// Of the steps from one seen boundary to the next: how many, and the shortest.
     measured: (u64, u64),
     pub first_kept: Option<Step>,
+    is_paused: bool,
 }
 
 impl Stepper {
@@ -43,6 +44,7 @@ impl Stepper {
             position,
             measured: (0, u64::MAX),
             first_kept: None,
+            is_paused: false,
         }
     }
 
@@ -61,8 +63,18 @@ impl Stepper {
     pub fn begin_step(&mut self, time_ns: u64) {
         self.step = Some((self.step.map_or(0, |(number, _)| number + 1), time_ns));
         self.position.boundary(time_ns);
-        self.kept_in = self.position.active_cycle();
+        self.kept_in = self.active_cycle();
         self.mark(time_ns);
+    }
+
+    /// Either way, the step that it is in is not whole.
+    pub fn set_paused(&mut self, is_paused: bool, time_ns: u64) {
+        (self.is_paused, self.kept_in) = (is_paused, None);
+        self.mark(time_ns);
+    }
+
+    fn active_cycle(&self) -> Option<u32> {
+        self.position.active_cycle().filter(|_| !self.is_paused)
     }
 
     pub fn expire(&mut self, time_ns: u64) {
@@ -119,10 +131,7 @@ impl Stepper {
     fn mark(&mut self, time_ns: u64) {
         let process = self.lineage.ids[0];
         let step = self.step.map(|(number, _)| StepId { process, number });
-        let place = self
-            .position
-            .active_cycle()
-            .map(|cycle| Place { cycle, step });
+        let place = self.active_cycle().map(|cycle| Place { cycle, step });
         self.timeline.set(time_ns, place);
     }
 }

@@ -22,6 +22,8 @@ pub const ATTACH_FUNCTION: &std::ffi::CStr = c"profd_attach";
 /// Set by `profctl run` to the abstract name of a datagram socket that exists for as long as its
 /// session does. While it exists, `cuInit` waits for the engine's first command.
 pub const WAIT_VARIABLE: &str = "PROFD_WAIT_FOR_SESSION";
+/// It holds options of `record`, with which the daemon records a job from its start.
+pub const AUTOSTART_VARIABLE: &str = "PROFD_AUTOSTART";
 
 /// Names the libcupti to load into a process that has none.
 pub const CUPTI_VARIABLE: &str = "PROFD_CUPTI";

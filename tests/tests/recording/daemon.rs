@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
-use profd_tests::{Daemon, Job, Results, Scratch, profctl, program};
+use profd_tests::{Daemon, Job, Results, Scratch, eventually, profctl, program};
 
 use crate::endings::{assert_runs_on, busy_job_being_recorded};
 use crate::failures::{NOBODY, assert_one_message, unprivileged};
@@ -138,6 +138,7 @@ fn a_daemon_that_ends_mid_recording_leaves_what_was_collected() {
 fn a_killed_client_ends_its_session_and_the_daemon_unloads() {
     let scratch = Scratch::default();
     let mut daemon = Daemon::start(&scratch);
+    let idle = daemon.kernel_objects();
     let (_job, recorder) = busy_job_being_recorded(&scratch, |job| {
         Job::start(&mut daemon.profctl(&format!(
             "record --pid {} {ON_TRAIN_STEP} -o out",
@@ -146,8 +147,7 @@ fn a_killed_client_ends_its_session_and_the_daemon_unloads() {
     });
     recorder.end(Signal::SIGKILL);
     daemon.job.expect_message("session ended");
-    let pid = daemon.job.pid();
-    scratch.shell(&format!("timeout 60 sh -c 'while ls -l /proc/{pid}/fd | grep -qE \"bpf|perf_event\"; do sleep 0.1; done'"));
+    eventually(|| daemon.kernel_objects() == idle);
 }
 
 #[test]

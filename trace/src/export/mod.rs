@@ -79,6 +79,15 @@ pub fn write_tensorboard(
     tensorboard::write(recording, directory, worker).map_err(|failure| failure.at(directory))
 }
 
+/// The body of an OTLP export request with the CPU samples of one capture.
+pub fn otlp_request(capture: &Path) -> Result<Vec<u8>, Error> {
+    let recording = Recording::of_capture(capture)?;
+    let mut request = Vec::new();
+    let written = otlp::write(&recording, None, Metric::Cpu, &mut request);
+    written.map_err(|failure| failure.at(capture))?;
+    Ok(request)
+}
+
 fn encode(
     recording: &Recording,
     format: Format,

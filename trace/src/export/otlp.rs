@@ -8,6 +8,7 @@ use super::tally::{Sum, Tables, period_ns, signed, tally};
 use super::{Failure, Metric};
 use crate::Recording;
 use crate::indexed::Indexed;
+use crate::proto::Process;
 use crate::timeline::Clock;
 
 mod wire {
@@ -78,6 +79,10 @@ fn number(number: impl Into<u64>) -> wire::AnyValue {
 impl Otlp {
     fn process(&mut self, tables: &mut Tables, sums: &[Sum<'_>]) -> wire::ResourceProfiles {
         let (host, process) = (sums[0].host, sums[0].process);
+        let known = |field: fn(&Process) -> &String| {
+            let value = process.map(field).filter(|value| !value.is_empty());
+            value.map(|value| text(value))
+        };
         let attributes = [
             ("host.name", Some(text(host))),
             ("service.name", process.map(|process| text(&process.name))),
@@ -86,19 +91,17 @@ impl Otlp {
                 process.map(|process| text(&process.name)),
             ),
             ("process.pid", process.map(|process| number(process.pid))),
+            ("process.linux.cgroup", known(|process| &process.cgroup)),
+            ("container.id", known(|process| &process.container)),
             (
-                "process.linux.cgroup",
-                process
-                    .map(|process| &process.cgroup)
-                    .filter(|cgroup| !cgroup.is_empty())
-                    .map(|cgroup| text(cgroup)),
+                "k8s.container.name",
+                known(|process| &process.container_name),
             ),
+            ("k8s.pod.name", known(|process| &process.pod)),
+            ("k8s.pod.uid", known(|process| &process.pod_uid)),
             (
-                "container.id",
-                process
-                    .map(|process| &process.container)
-                    .filter(|id| !id.is_empty())
-                    .map(|id| text(id)),
+                "k8s.namespace.name",
+                known(|process| &process.pod_namespace),
             ),
             ("rank", process.and_then(|process| process.rank).map(number)),
         ];

@@ -73,6 +73,15 @@ fn sample(tables: &mut Tables, sum: &Sum<'_>) -> wire::Sample {
             "container",
             sum.process.map(|process| process.container.clone()),
         ),
+        (
+            "container_name",
+            sum.process.map(|process| process.container_name.clone()),
+        ),
+        ("pod", sum.process.map(|process| process.pod.clone())),
+        (
+            "namespace",
+            sum.process.map(|process| process.pod_namespace.clone()),
+        ),
         ("thread", sum.thread.map(|thread| thread.name.clone())),
         ("tid", sum.thread.map(|thread| thread.tid.to_string())),
         ("step", sum.step.map(|step| step.to_string())),

@@ -40,6 +40,14 @@ impl Recording {
         }
         Ok(recording)
     }
+
+    /// The path may be one of `/proc/self/fd`, for a file that has no name.
+    pub(crate) fn of_capture(path: &Path) -> Result<Self, Error> {
+        Ok(Self {
+            captures: vec![Capture::open(path.to_owned())?],
+            ..Self::default()
+        })
+    }
 }
 
 fn open_file(path: &Path, spool: &mut Option<Spool>) -> Result<Capture, Error> {

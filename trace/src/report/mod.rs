@@ -13,6 +13,7 @@ mod output;
 mod perf_events;
 mod processes;
 mod quality;
+mod sessions;
 mod steps;
 mod summary;
 mod table;
@@ -22,6 +23,7 @@ pub(crate) mod units;
 mod user_code;
 
 pub use processes::{Candidate, candidates};
+pub use sessions::{SessionRow, sessions};
 pub use table::Table;
 pub(crate) use {html::escape, terminal::shorten, user_code::is_users};
 

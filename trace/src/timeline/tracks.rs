@@ -95,6 +95,10 @@ impl<'a> Identities<'a> {
         if let Some(rank) = rank {
             name += &format!(" (rank {rank})");
         }
+        if let Some(record) = record.filter(|record| !record.pod.is_empty()) {
+            let names = [&*record.pod_namespace, &record.pod, &record.container_name];
+            name += &format!(" in {}", names.join("/").trim_end_matches('/'));
+        }
         if self.several_hosts {
             name += &format!(" on {host}");
         }

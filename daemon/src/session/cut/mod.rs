@@ -46,6 +46,8 @@ pub(super) struct Cut {
     windows: Timeline,
     next_deadline_ns: u64,
     is_finished: bool,
+    /// None if it never has been.
+    is_paused: Option<bool>,
     pub last_boundary_ns: Option<u64>,
     /// Steps and windows that have ended, for the capture.
     pub records: Vec<Kind>,
@@ -65,6 +67,7 @@ impl Cut {
             windows: Timeline::default(),
             next_deadline_ns: 0,
             is_finished: false,
+            is_paused: None,
             last_boundary_ns: None,
             records: Vec::new(),
         };
@@ -82,12 +85,12 @@ impl Cut {
         let first_rank_ns = ranked.map(|stepper| stepper.life.start).min();
         let id = process.ids[0];
         let stepper = self.steppers.entry(id).or_insert_with(|| {
-            Stepper::new(
-                process.clone(),
-                self.newcomer.clone(),
-                time_ns,
-                step_zero_ns,
-            )
+            let position = self.newcomer.clone();
+            let mut stepper = Stepper::new(process.clone(), position, time_ns, step_zero_ns);
+            if let Some(is_paused) = self.is_paused {
+                stepper.set_paused(is_paused, time_ns);
+            }
+            stepper
         });
         let ended = stepper.boundary(time_ns);
 
@@ -132,6 +135,15 @@ impl Cut {
         cut_short
     }
 
+    /// The schedule goes on during a pause, but keeps nothing.
+    pub fn set_paused(&mut self, is_paused: bool, time_ns: u64) {
+        self.is_paused = Some(is_paused);
+        for stepper in self.steppers.values_mut().filter(|one| one.is_live()) {
+            stepper.set_paused(is_paused, time_ns);
+        }
+        self.changed(time_ns);
+    }
+
     /// Keeps nothing from now on. Unfinished steps get no record, as their lengths mean nothing.
     pub fn finish(&mut self, time_ns: u64) {
         self.is_finished = true;
@@ -162,6 +174,7 @@ impl Cut {
         self.next_deadline_ns = deadlines.min().unwrap_or(u64::MAX);
 
         let cycle = self.positions().filter_map(Position::active_cycle).max();
+        let cycle = cycle.filter(|_| self.is_paused != Some(true));
         let open = self.windows.open();
         if open.map(|(_, place)| place.cycle) != cycle {
             self.records.extend(open.map(|(start_ns, place)| {

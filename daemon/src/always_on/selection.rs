@@ -1,0 +1,92 @@
+//! Which of the buffer's processes a look back is about. They may have ended since.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use profd_trace::proto::Process;
+use tonic::Status;
+
+use crate::api::Caller;
+use crate::engine::{Target, check_rights};
+use crate::process::{Finder, Group, procfs};
+use crate::session::{Plan, Scope, cgroup_directory};
+
+pub(super) struct Selection {
+    caller: Caller,
+    /// Those that were named or are in the cgroup now, and the descendants found so far.
+    pids: HashSet<u32>,
+    job: Option<Finder>,
+}
+
+impl Selection {
+    /// Without a named target, it is all that the caller may see.
+    pub fn new(plan: &Plan, is_named: bool, caller: Caller) -> Result<Self, Status> {
+        if is_named {
+            check_rights(&plan.scope, &caller)?;
+        }
+        let (mut pids, mut job) = (HashSet::new(), None);
+        match &plan.scope {
+            Scope::Pids(named) => {
+                for &pid in named {
+                    match Target::open(pid, &caller) {
+                        Ok(target) => _ = pids.insert(target.pid),
+                        Err(gone) if gone.code() == tonic::Code::NotFound => {
+                            pids.insert(caller.resolve(pid)?.ok_or(gone)?);
+                        }
+                        Err(refusal) => return Err(refusal),
+                    }
+                }
+            }
+            Scope::Cgroup(name) => pids.extend(
+                cgroup_directory(name)
+                    .iter()
+                    .flat_map(|at| procfs::cgroup_members(at)),
+            ),
+            Scope::Group(group @ Group::Job(_)) => job = Finder::new(group).ok(),
+            _ => {}
+        }
+        Ok(Self { caller, pids, job })
+    }
+
+    pub fn takes(&mut self, plan: &Plan, process: &Process) -> bool {
+        let is_wanted = match &plan.scope {
+            Scope::Pids(_) => self.is_in_family(process, plan.follows_children),
+            Scope::Cgroup(name) => self.pids.contains(&process.pid) || is_under(process, name),
+            Scope::Group(Group::Pod(name)) => {
+                *name == process.pod
+                    || *name == format!("{}/{}", process.pod_namespace, process.pod)
+            }
+            Scope::Group(Group::Job(_)) => (self.job.as_ref())
+                .is_some_and(|job| job.has_cgroup(&process.cgroup) || job.has(process.pid)),
+            _ => true,
+        };
+        let has_rank = process.rank.is_some_and(|rank| plan.ranks.contains(&rank));
+        is_wanted && (plan.ranks.is_empty() || has_rank) && self.may_see(process)
+    }
+
+    /// It must have been the caller's when it was sampled, and still be if it is running.
+    fn may_see(&self, process: &Process) -> bool {
+        self.caller.is_privileged()
+            || process.owner == Some(self.caller.uid)
+                && (procfs::live_thread(process.pid).is_none()
+                    || self.caller.may_record_now(process.pid))
+    }
+
+    fn is_in_family(&mut self, process: &Process, follows_children: bool) -> bool {
+        // An ancestor that never ran has no record, so the living are asked.
+        let ancestors = procfs::lineage(process.parent_pid).map(|(pid, _)| pid);
+        let mut ancestors = std::iter::once(process.parent_pid).chain(ancestors);
+        if follows_children && ancestors.any(|pid| self.pids.contains(&pid)) {
+            self.pids.insert(process.pid);
+        }
+        self.pids.contains(&process.pid)
+    }
+}
+
+fn is_under(process: &Process, name: &Path) -> bool {
+    let directory = cgroup_directory(name);
+    let mut enclosing = Path::new(&process.cgroup).ancestors();
+    enclosing.any(|cgroup| {
+        cgroup == name || directory.is_some() && cgroup_directory(cgroup) == directory
+    })
+}

@@ -1,0 +1,90 @@
+//! Bounds the connections of each user and each address, so that none can use up the descriptors.
+
+use std::collections::HashMap;
+use std::fmt::Debug;
+use std::hash::Hash;
+use std::io;
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_stream::{Stream, StreamExt};
+use tonic::transport::server::Connected;
+
+use crate::metrics::{self, Counter};
+
+/// A connection, and something that lives as long.
+pub(crate) struct Guarded<T> {
+    pub stream: T,
+    pub _guard: Box<dyn Send>,
+}
+
+/// `peer` gives whose a connection is, and how many they may have.
+pub(crate) fn limited<T, K: Hash + Eq + Debug>(
+    incoming: impl Stream<Item = io::Result<T>>,
+    peer: impl Fn(&T) -> Option<(K, usize)>,
+) -> impl Stream<Item = io::Result<Guarded<T>>> {
+    // Each peer's connections share a token, which counts them.
+    let mut peers = HashMap::<K, (Weak<()>, bool)>::new();
+    incoming.filter_map(move |connection| {
+        let connection = connection.ok()?;
+        let (key, most) = peer(&connection)?;
+        peers.retain(|_, (token, _)| token.strong_count() > 0);
+        let token = match peers.get_mut(&key) {
+            Some((token, is_logged)) if token.strong_count() >= most => {
+                metrics::add(Counter::Refusals("connections"), 1);
+                if !std::mem::replace(is_logged, true) {
+                    tracing::warn!(peer = ?key, "refused more than {most} connections");
+                }
+                return None;
+            }
+            known => known.and_then(|(token, _)| token.upgrade()),
+        };
+        let token = token.unwrap_or_else(|| {
+            let token = Arc::new(());
+            peers.insert(key, (Arc::downgrade(&token), false));
+            token
+        });
+        Some(Ok(Guarded {
+            stream: connection,
+            _guard: Box::new(token),
+        }))
+    })
+}
+
+impl<T: Connected> Connected for Guarded<T> {
+    type ConnectInfo = T::ConnectInfo;
+
+    fn connect_info(&self) -> Self::ConnectInfo {
+        self.stream.connect_info()
+    }
+}
+
+impl<T: AsyncRead + Unpin> AsyncRead for Guarded<T> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        task: &mut Context,
+        to: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(task, to)
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for Guarded<T> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        task: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(task, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(task)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(task)
+    }
+}

@@ -1,0 +1,170 @@
+//! Records each job that starts with `PROFD_AUTOSTART`, under its owner's rights.
+//!
+//! A session takes a while to set up, so the job is held meanwhile, as a debugger would hold it.
+//! Unlike a stop signal, its parent cannot see that, and it ends with the thread that holds it.
+
+mod jobs;
+mod request;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use profd_ebpf::Execs;
+use profd_inject_abi::AUTOSTART_VARIABLE;
+pub(crate) use request::{is_on, request};
+use tokio::runtime::Handle;
+use tokio_stream::StreamExt;
+use tonic::{Code, Status};
+
+use self::jobs::Jobs;
+use crate::api::Caller;
+use crate::api::proto::Target;
+use crate::lock;
+use crate::metrics::{self, Counter};
+use crate::process::procfs;
+use crate::service::Service;
+
+const LONGEST_HOLD: Duration = Duration::from_secs(5);
+const MOST_THREADS: usize = 512;
+/// A shell that exports the variable passes it to these too.
+const OWN_PROGRAMS: [&str; 2] = ["profctl", "profd"];
+
+struct Starter {
+    service: Arc<Service>,
+    runtime: Handle,
+    socket: PathBuf,
+    jobs: Mutex<Jobs>,
+}
+
+pub(crate) fn watch(service: &Arc<Service>, socket: &Path) -> anyhow::Result<()> {
+    let mut execs = Execs::load()?;
+    let starter = Arc::new(Starter {
+        service: Arc::clone(service),
+        runtime: Handle::current(),
+        socket: std::path::absolute(socket)?,
+        jobs: Mutex::default(),
+    });
+    let watch = move || {
+        // The job is in the dynamic loader for well under a millisecond. Threads inherit this.
+        set_policy(libc::SCHED_FIFO, 1);
+        let mut missed = 0;
+        loop {
+            let (pid, own) = (execs.wait(), Arc::clone(&starter));
+            let has_room = Arc::strong_count(&starter) <= MOST_THREADS;
+            let thread = std::thread::Builder::new();
+            let is_handled = has_room && thread.spawn(move || own.consider(pid)).is_ok();
+            let before = std::mem::replace(&mut missed, execs.missed());
+            let lost = missed - before + u64::from(!is_handled);
+            if lost > 0 {
+                metrics::add(Counter::Lost("autostarts"), lost);
+                tracing::warn!(
+                    lost,
+                    "programs with {AUTOSTART_VARIABLE} started too fast to be followed"
+                );
+            }
+        }
+    };
+    std::thread::Builder::new()
+        .name("autostart".into())
+        .spawn(watch)?;
+    Ok(())
+}
+
+/// Without CAP_SYS_NICE nothing changes.
+fn set_policy(policy: i32, sched_priority: i32) {
+    // SAFETY: the parameters outlive the call, which affects only this thread.
+    unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) };
+}
+
+/// Stops the process until this thread ends. A signal that comes meanwhile is delivered then.
+fn hold(pid: u32) -> nix::Result<()> {
+    [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT]
+        .into_iter()
+        .try_for_each(|request| {
+            // SAFETY: these requests take no address.
+            nix::errno::Errno::result(unsafe { libc::ptrace(request, pid, 0_usize, 0_usize) })
+                .map(drop)
+        })
+}
+
+impl Starter {
+    fn consider(&self, pid: u32) -> Option<()> {
+        let environment = procfs::Environment::of(pid);
+        let value = environment.get(AUTOSTART_VARIABLE);
+        let value = value.filter(|value| is_on(value))?;
+        let (status, name) = (procfs::Status::of(pid)?, procfs::name(pid));
+        let is_new = !OWN_PROGRAMS.contains(&name.as_str())
+            && (environment.get("PROFD_SOCKET")).is_none_or(|named| self.is_meant(pid, named))
+            && !jobs::parent_has(status.parent, value);
+        is_new.then_some(())?;
+        let lineage: Vec<_> = procfs::lineage(pid).collect();
+        lineage.first()?;
+        lock(&self.jobs).begin(&lineage, value).then_some(())?;
+        let (uid, gid) = (status.credentials.uids[0], status.credentials.gids[0]);
+        self.service.throttle(uid).ok()?;
+        let held = hold(pid);
+        set_policy(libc::SCHED_OTHER, 0);
+        lock(&self.jobs).forget_ended();
+
+        let group = &self.service.config().group;
+        let caller = Caller::from_afar(uid, gid, group, AUTOSTART_VARIABLE.into());
+        let start = async {
+            tokio::time::timeout(LONGEST_HOLD, self.start(caller, pid, value, held)).await
+        };
+        match self.runtime.block_on(start) {
+            Ok(Ok(())) => {}
+            Ok(Err(status)) if status.code() == Code::AlreadyExists => {}
+            Ok(Err(status)) => {
+                let why = status.message();
+                tracing::warn!(
+                    uid,
+                    pid,
+                    why,
+                    "a job with {AUTOSTART_VARIABLE} runs unrecorded"
+                );
+                self.service.list_failure(uid, Target { pid, name }, why);
+            }
+            Err(_) => {
+                let why = format!("its session took over {LONGEST_HOLD:?} to set up");
+                self.service.tell_autostarted(pid, &started_late(&why));
+            }
+        }
+        Some(())
+    }
+
+    /// Returns once the session's probes are in place.
+    async fn start(
+        &self,
+        caller: Caller,
+        pid: u32,
+        value: &str,
+        held: nix::Result<()>,
+    ) -> Result<(), Status> {
+        let request = request(value, pid).map_err(Status::invalid_argument)?;
+        let mut responses = self.service.record(caller, request, Some(pid)).await?;
+        if let Err(error) = held {
+            let why = format!("it could not be held with ptrace ({error})");
+            self.service.tell_autostarted(pid, &started_late(&why));
+        }
+        while responses.next().await.is_some() {}
+        Ok(())
+    }
+
+    /// A job that names another daemon's socket is left to that one.
+    fn is_meant(&self, pid: u32, named: &str) -> bool {
+        let file = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
+        let in_its_view = match named.strip_prefix('/') {
+            Some(rest) => procfs::directory(pid).join("root").join(rest),
+            None => procfs::directory(pid).join("cwd").join(named),
+        };
+        named.is_empty()
+            || Path::new(named) == self.socket
+            || file(&in_its_view).is_some_and(|its| Some(its) == file(&self.socket))
+    }
+}
+
+fn started_late(why: &str) -> String {
+    format!("the job's first moments, and any steps in them, may be missing, as {why}")
+}

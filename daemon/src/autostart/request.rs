@@ -1,0 +1,80 @@
+//! The value of `PROFD_AUTOSTART`, as a request.
+
+use clap::Parser;
+
+use crate::api::Options;
+use crate::api::proto::{Launch, RecordRequest};
+
+#[derive(Parser)]
+#[command(no_binary_name = true, disable_help_flag = true)]
+struct Words {
+    #[command(flatten)]
+    options: Options,
+    // These three are for the files, which `profctl fetch` writes and the daemon never does.
+    #[arg(short, long)]
+    output: Option<String>,
+    #[arg(long)]
+    format: Option<String>,
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn is_on(value: &str) -> bool {
+    !["", "0"].contains(&value.trim())
+}
+
+/// An error says what is wrong with the value.
+pub fn request(value: &str, pid: u32) -> Result<RecordRequest, String> {
+    let explain = |problem: &str| format!("PROFD_AUTOSTART={value:?} is not valid: {problem}");
+    // A file of variables that was saved on Windows leaves a carriage return.
+    let words = match value.trim() {
+        "1" => Vec::new(),
+        text => shlex::split(text).ok_or_else(|| explain("a quote is not closed"))?,
+    };
+    let words = Words::try_parse_from(words).map_err(|error| {
+        let text = error.to_string();
+        let problem = text.lines().next().unwrap_or_default();
+        explain(&format!(
+            "{}; it takes the options of `profctl record` without a target, or 1 for the defaults",
+            problem.trim_start_matches("error: ")
+        ))
+    })?;
+    let target = RecordRequest {
+        launch: Some(Launch {
+            pid,
+            ..Launch::default()
+        }),
+        ..RecordRequest::default()
+    };
+    words
+        .options
+        .request(target)
+        .map_err(|problem| explain(&problem))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_split_as_a_shell_would() {
+        let parsed = request("--step-on 'label:my step' -d 2s -o out\r", 7).unwrap();
+        assert_eq!(parsed.step_on, "label:my step");
+        assert_eq!(parsed.duration_ns, 2_000_000_000);
+        assert_eq!(request("1", 7), request("--repeat 1", 7));
+        for value in [
+            "--all",
+            "--pid 1",
+            "--last 5m",
+            "--active 0",
+            "'",
+            "--help",
+            "yes",
+        ] {
+            assert!(
+                request(value, 7).unwrap_err().contains("is not valid"),
+                "{value}"
+            );
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! The daemon's config file. `docs/daemon.md` lists its keys.
+
+mod values;
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use serde::Deserialize;
+
+pub use self::values::Address;
+pub(crate) use self::values::{Account, Frequency, Size, Time};
+use crate::session::{HIGHEST_HZ, WHOLE_MACHINE_HZ};
+
+const LARGEST_FILE: u64 = 1 << 20;
+const WEEK: Time = Time(Duration::from_secs(7 * 24 * 60 * 60));
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Config {
+    pub socket: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
+    pub listen: Option<Address>,
+    /// For health checks and metrics.
+    pub http: Option<Address>,
+    /// Its members may record any process.
+    pub group: String,
+    pub autostart: bool,
+    pub kubelet_logs: PathBuf,
+    pub limits: Limits,
+    pub always_on: Option<AlwaysOn>,
+    pub tls: Option<Tls>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            socket: None,
+            state_dir: None,
+            listen: None,
+            http: None,
+            group: "profd".into(),
+            autostart: true,
+            kubelet_logs: crate::process::pods::DEFAULT_LOGS.into(),
+            limits: Limits::default(),
+            always_on: None,
+            tls: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Limits {
+    pub sessions: NonZero<usize>,
+    pub sessions_per_user: NonZero<usize>,
+    pub duration: Time,
+    pub frequency: Frequency,
+    pub disk: Size,
+    pub disk_per_user: Size,
+    /// How long a detached session is kept once it has ended.
+    pub keep: Time,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            sessions: const { NonZero::new(128).unwrap() },
+            sessions_per_user: const { NonZero::new(32).unwrap() },
+            duration: WEEK,
+            frequency: Frequency(HIGHEST_HZ),
+            disk: Size(10_000_000_000),
+            disk_per_user: Size(2_000_000_000),
+            keep: WEEK,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct AlwaysOn {
+    pub enabled: bool,
+    pub frequency: Frequency,
+    pub buffer: Size,
+    /// The buffer is dropped, and pushed, in pieces of this length.
+    pub interval: Time,
+    pub otlp: Option<Otlp>,
+}
+
+impl Default for AlwaysOn {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            frequency: Frequency(WHOLE_MACHINE_HZ),
+            buffer: Size(64_000_000),
+            interval: Time(Duration::from_secs(15)),
+            otlp: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Otlp {
+    pub endpoint: Url,
+    /// Whom an https endpoint's certificate must come from.
+    pub ca: Option<PathBuf>,
+    #[serde(default)]
+    pub headers: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Url(pub tonic::transport::Uri);
+
+impl TryFrom<String> for Url {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let is_whole = |url: &Self| matches!(url.0.scheme_str(), Some("http" | "https"));
+        (text.parse().ok().map(Self).filter(is_whole))
+            .ok_or("give a gRPC receiver's URL, such as http://localhost:4317")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tls {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+    /// Whom clients' certificates must come from.
+    pub ca: PathBuf,
+    /// By a name in a client's certificate: the user whose rights it has.
+    pub users: BTreeMap<String, Account>,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let (mut text, name) = (String::new(), path.display());
+        std::fs::File::open(path)
+            .and_then(|file| file.take(LARGEST_FILE + 1).read_to_string(&mut text))
+            .with_context(|| format!("cannot read the config {name}"))?;
+        ensure!(
+            text.len() as u64 <= LARGEST_FILE,
+            "{name} is over 1 MiB, and so is not a config"
+        );
+        Self::parse(&text).map_err(|problem| anyhow!("{name}, {problem}"))
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim_start_matches('\u{feff}');
+        toml::from_str(text).map_err(|error| {
+            let start = error.span().map_or(0, |span| span.start);
+            let number = text[..text.floor_char_boundary(start)]
+                .matches('\n')
+                .count();
+            // Not the value, which may be a secret.
+            let line = text.lines().nth(number).unwrap_or_default();
+            let key = line.split('=').next().unwrap_or_default().trim();
+            format!("line {}, `{key:.80}`: {}", number + 1, error.message())
+        })
+    }
+
+    pub fn always_on(&self) -> Option<&AlwaysOn> {
+        self.always_on.as_ref().filter(|section| section.enabled)
+    }
+
+    /// The keys that differ, of those that are read only when the daemon starts.
+    pub fn fixed_changes(&self, other: &Self) -> Vec<&'static str> {
+        let changes = [
+            ("socket", self.socket != other.socket),
+            ("state_dir", self.state_dir != other.state_dir),
+            ("listen", self.listen != other.listen),
+            ("http", self.http != other.http),
+            ("autostart", self.autostart != other.autostart),
+            ("kubelet_logs", self.kubelet_logs != other.kubelet_logs),
+        ];
+        let changed = changes.into_iter().filter(|(_, differs)| *differs);
+        changed.map(|(key, _)| key).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fault_is_given_by_key_and_line() {
+        for (text, expected) in [
+            ("\nsokcet = 'a'", "line 2, `sokcet`: unknown field"),
+            ("[limits]\nsessions = 0", "line 2, `sessions`: "),
+            ("[limits]\n\nkeep = 'soon'", "line 3, `keep`: give a time"),
+            ("[limits]\ndisk = -1", "line 2, `disk`: give a string or"),
+            ("[always_on]\nfrequency = 20000", "line 2, `frequency`: "),
+            ("[always_on.otlp]\nendpoint = 'a:1'", "line 2, `endpoint`: "),
+            ("http = 'nowhere'", "line 1, `http`: give an address"),
+            (
+                "\n[tls]\ncert = 'a'",
+                "line 2, `[tls]`: missing field `key`",
+            ),
+            ("autostart = yes", "line 1, `autostart`: "),
+        ] {
+            let problem = Config::parse(text).unwrap_err();
+            assert!(problem.starts_with(expected), "{text}: {problem}");
+        }
+    }
+
+    #[test]
+    fn a_file_from_windows_reads_the_same() {
+        let text = "http = ':9'\n[limits]\nkeep = 90\ndisk = '1 MiB'\n[always_on]\n";
+        let config = Config::parse(text).unwrap();
+        assert_eq!(config.limits.keep.0.as_secs(), 90);
+        assert_eq!(config.limits.disk.0, 1 << 20);
+        assert_eq!(config.always_on().unwrap().frequency.0, 19);
+        let saved = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        assert_eq!(Config::parse(&saved), Ok(config));
+    }
+}

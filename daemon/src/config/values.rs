@@ -1,0 +1,99 @@
+//! The kinds of value in the config file.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::str::FromStr;
+use std::time::Duration;
+
+use nix::unistd::{Uid, User};
+use serde::Deserialize;
+
+use crate::api::{DEFAULT_PORT, positive_time};
+use crate::session::HIGHEST_HZ;
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "give a string or a whole number")]
+pub(super) enum Word {
+    Text(String),
+    Number(u64),
+}
+
+impl Word {
+    fn text(self) -> String {
+        match self {
+            Self::Text(text) => text,
+            Self::Number(number) => number.to_string(),
+        }
+    }
+}
+
+/// Declares a type that is read from a word, as its `FromStr` reads it.
+macro_rules! value {
+    ($name:ident($inner:ty), $parse:expr) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+        #[serde(try_from = "Word")]
+        pub struct $name(pub(crate) $inner);
+
+        impl FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                $parse(text).map(Self)
+            }
+        }
+
+        impl TryFrom<Word> for $name {
+            type Error = String;
+
+            fn try_from(word: Word) -> Result<Self, String> {
+                word.text().parse()
+            }
+        }
+    };
+}
+
+value!(Time(Duration), |text| positive_time(text)
+    .map(Duration::from_nanos));
+value!(Size(u64), size);
+value!(Frequency(u32), frequency);
+value!(Address(SocketAddr), address);
+value!(Account((u32, u32)), account);
+
+impl Time {
+    pub(crate) fn ns(self) -> u64 {
+        self.0.as_nanos() as u64
+    }
+}
+
+impl std::fmt::Display for Time {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        humantime::format_duration(self.0).fmt(out)
+    }
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    let bytes = parse_size::parse_size(text).ok().filter(|&bytes| bytes > 0);
+    bytes.ok_or_else(|| "give a size above 0, such as 500MB or 2GiB".into())
+}
+
+fn frequency(text: &str) -> Result<u32, String> {
+    let hz = text.parse().ok().filter(|hz| (1..=HIGHEST_HZ).contains(hz));
+    hz.ok_or_else(|| format!("give a frequency from 1 to {HIGHEST_HZ}"))
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let port = text.strip_prefix(':').and_then(|port| port.parse().ok());
+    (port.map(|port| (Ipv4Addr::UNSPECIFIED, port).into()))
+        .or_else(|| Some((text.parse::<IpAddr>().ok()?, DEFAULT_PORT).into()))
+        .or_else(|| text.to_socket_addrs().ok()?.next())
+        .ok_or_else(|| format!("give an address and a port, such as 127.0.0.1:{DEFAULT_PORT}"))
+}
+
+/// A user's id and their group's. A bare number need not be in the user database.
+fn account(text: &str) -> Result<(u32, u32), String> {
+    let ids = |user: User| (user.uid.as_raw(), user.gid.as_raw());
+    match text.parse() {
+        Ok(uid) => Ok((User::from_uid(Uid::from_raw(uid)).ok().flatten()).map_or((uid, uid), ids)),
+        Err(_) => (User::from_name(text).ok().flatten().map(ids))
+            .ok_or_else(|| format!("there is no user {text}; give a user's name or number")),
+    }
+}

@@ -1,0 +1,83 @@
+//! The processes of a Kubernetes pod or a Slurm job, found on this node alone.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use super::{pods, procfs};
+
+/// A launcher forks first, and gives the child its cgroup and environment soon after.
+const LOOKS_AT_A_PROCESS: u8 = 5;
+
+#[derive(Clone)]
+pub(crate) enum Group {
+    Pod(String),
+    Job(String),
+}
+
+impl fmt::Display for Group {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pod(name) => write!(out, "pod {name}"),
+            Self::Job(id) => write!(out, "Slurm job {id}"),
+        }
+    }
+}
+
+pub(crate) struct Finder {
+    group: Group,
+    pod_uids: Vec<String>,
+    /// How often each process has been found to be outside the group.
+    looks: HashMap<u32, u8>,
+}
+
+impl Finder {
+    pub fn new(group: &Group) -> Result<Self, String> {
+        Ok(Self {
+            pod_uids: match group {
+                Group::Pod(name) => pods::uids_of(name)?,
+                Group::Job(_) => Vec::new(),
+            },
+            group: group.clone(),
+            looks: HashMap::new(),
+        })
+    }
+
+    pub fn has_cgroup(&self, cgroup: &str) -> bool {
+        match &self.group {
+            Group::Pod(_) => pods::uid_in(cgroup).is_some_and(|uid| self.pod_uids.contains(&uid)),
+            Group::Job(id) => {
+                let mut parts = cgroup.split('/');
+                cgroup.contains("slurm") && parts.any(|part| part.strip_prefix("job_") == Some(id))
+            }
+        }
+    }
+
+    pub fn has(&self, pid: u32) -> bool {
+        // Slurm can run without cgroups, or name them by another id.
+        let has_variable = |id: &str| procfs::Environment::of(pid).get("SLURM_JOB_ID") == Some(id);
+        procfs::cgroups(pid)
+            .iter()
+            .any(|path| self.has_cgroup(path))
+            || matches!(&self.group, Group::Job(id) if has_variable(id))
+    }
+
+    /// The group's processes that `is_wanted` accepts, less those that descend from one of them.
+    pub fn heads(&mut self, is_wanted: impl Fn(u32) -> bool) -> Vec<u32> {
+        let before = std::mem::take(&mut self.looks);
+        let mut found = HashSet::new();
+        for pid in procfs::pids().filter(|&pid| pid != std::process::id()) {
+            let looks = before.get(&pid).copied().unwrap_or(0);
+            if looks < LOOKS_AT_A_PROCESS && self.has(pid) && is_wanted(pid) {
+                found.insert(pid);
+            } else {
+                self.looks.insert(pid, looks.saturating_add(1));
+            }
+        }
+        let is_head = |pid: &u32| {
+            procfs::parent_and_birth(*pid).is_some_and(|(parent, _)| !found.contains(&parent))
+        };
+        let mut heads: Vec<u32> = found.iter().copied().filter(is_head).collect();
+        heads.sort_unstable();
+        heads
+    }
+}

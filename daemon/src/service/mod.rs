@@ -1,0 +1,186 @@
+//! The daemon's side of each request: whose it is, whether it is allowed, and what is kept of it.
+
+mod ledger;
+mod registry;
+mod sessions;
+mod store;
+mod throttle;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Context;
+use tokio::sync::{mpsc, watch};
+use tonic::{Code, Status};
+
+use self::ledger::Ledger;
+use self::registry::Registry;
+use self::throttle::Throttle;
+use crate::always_on::{Buffer, LookBack};
+use crate::api::proto::{Finished, RecordRequest, SessionInfo, Target};
+use crate::api::proto::{finished::Outcome, session_info::Origin};
+use crate::api::{Caller, RecordStream};
+use crate::config::{Config, Limits, Time};
+use crate::engine::Engine;
+use crate::lock;
+use crate::metrics::{self, Counter};
+use crate::session::{Plan, Scope};
+
+pub(crate) struct Service {
+    pub engine: Engine,
+    pub config: watch::Sender<Arc<Config>>,
+    /// Of the always-on session, while there is one.
+    pub buffer: Mutex<Option<Arc<Buffer>>>,
+    registry: Arc<Mutex<Registry>>,
+    throttle: Throttle,
+}
+
+impl Service {
+    pub fn start(config: Config, state_dir: &Path) -> anyhow::Result<Arc<Self>> {
+        let registry = Registry::open(state_dir, config.limits).with_context(|| {
+            let name = state_dir.display();
+            format!("cannot use {name} as the state directory; name another with --state-dir")
+        })?;
+        Ok(Arc::new(Self {
+            engine: Engine::start()?,
+            config: watch::Sender::new(Arc::new(config)),
+            buffer: Mutex::default(),
+            registry: Arc::new(Mutex::new(registry)),
+            throttle: Throttle::default(),
+        }))
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        Arc::clone(&self.config.borrow())
+    }
+
+    pub fn configure(&self, config: Config) {
+        lock(&self.registry).limits = config.limits;
+        self.config.send_replace(Arc::new(config));
+        self.expire();
+    }
+
+    pub fn throttle(&self, uid: u32) -> Result<(), Status> {
+        match uid {
+            0 => Ok(()),
+            _ => self.throttle.admit(uid),
+        }
+    }
+
+    /// With `autostarted`, that process stands in for the request's `launch`.
+    pub async fn record(
+        &self,
+        caller: Caller,
+        request: RecordRequest,
+        autostarted: Option<u32>,
+    ) -> Result<RecordStream, Status> {
+        let origin = match (autostarted, request.detach) {
+            (Some(_), _) => Origin::Autostart,
+            (None, true) => Origin::Detached,
+            (None, false) => Origin::Attached,
+        };
+        let mut plan = Plan::new(request.clone()).map_err(Status::invalid_argument)?;
+        plan.scope = autostarted.map_or(plan.scope, Scope::Started);
+        let what = format!("record {}", plan.scope);
+        let started = self.admit(&caller, &request, plan, origin).await;
+        decided(&caller, &what, started)
+    }
+
+    async fn admit(
+        &self,
+        caller: &Caller,
+        request: &RecordRequest,
+        mut plan: Plan,
+        origin: Origin,
+    ) -> Result<RecordStream, Status> {
+        let cap = apply(&self.config().limits, request, &mut plan)?;
+        let info = SessionInfo {
+            uid: caller.uid,
+            origin: origin.into(),
+            scope: plan.scope.to_string(),
+            ..SessionInfo::default()
+        };
+        let (client, stream) = mpsc::channel(16);
+        let ledger = Arc::new(Ledger::open(&self.registry, info, cap, client)?);
+        let (id, caller) = (ledger.id, caller.clone());
+        if request.last_ns > 0 {
+            let buffer = lock(&self.buffer).clone();
+            let look = LookBack::new(buffer, request, plan, caller)?;
+            look.start(&self.engine, id, ledger).await;
+        } else if let Err(refusal) = self.engine.record(id, plan, caller, ledger).await {
+            lock(&self.registry).remove(id);
+            return Err(refusal);
+        }
+        Ok(stream.into())
+    }
+
+    /// Adds to what `profctl fetch` will say of the session that this process began.
+    pub fn tell_autostarted(&self, pid: u32, message: &str) {
+        let scope = Scope::Started(pid).to_string();
+        let mut registry = lock(&self.registry);
+        let mut infos = registry.entries.values_mut().map(|entry| &mut entry.info);
+        let info = infos.rfind(|info| info.origin() == Origin::Autostart && info.scope == scope);
+        info.into_iter()
+            .for_each(|info| info.messages.push(message.into()));
+    }
+
+    /// Lists a job that asked to be recorded and was not, as its owner has no other way to learn why.
+    pub fn list_failure(&self, uid: u32, target: Target, message: &str) {
+        let mut registry = lock(&self.registry);
+        let entry = registry.add(SessionInfo {
+            uid,
+            origin: Origin::Autostart.into(),
+            scope: Scope::Started(target.pid).to_string(),
+            target: Some(target),
+            finished: Some(Finished {
+                outcome: Outcome::Failed.into(),
+                reason: "error".into(),
+                message: format!("{message:.2000}"),
+                ..Finished::default()
+            }),
+            ..SessionInfo::default()
+        });
+        entry.info.ended_ns = entry.info.started_ns;
+        let id = entry.info.id;
+        registry.save(id);
+        registry.expire();
+    }
+}
+
+/// Returns the limit on its time, if that is all that ends it.
+fn apply(limits: &Limits, asked: &RecordRequest, plan: &mut Plan) -> Result<Option<Time>, Status> {
+    let (hz, time) = (limits.frequency.0, limits.duration);
+    let wait_ns = (plan.start_ns.unwrap_or(0)).saturating_sub(profd_ebpf::monotonic_ns());
+    let excess = if asked.frequency_hz > hz {
+        format!("--frequency is over this daemon's limit of {hz}")
+    } else if asked.duration_ns.max(wait_ns) > time.ns() {
+        format!("--duration or --delay is over this daemon's limit of {time}")
+    } else {
+        plan.frequency_hz = plan.frequency_hz.min(hz);
+        plan.duration_ns = plan.duration_ns.min(time.ns());
+        return Ok((asked.duration_ns == 0 && asked.last_ns == 0).then_some(time));
+    };
+    Err(Status::resource_exhausted(excess))
+}
+
+/// Logs what became of a request.
+fn decided<T>(caller: &Caller, what: &str, result: Result<T, Status>) -> Result<T, Status> {
+    let (uid, from) = (caller.uid, &caller.origin);
+    match &result {
+        Ok(_) => tracing::info!(uid, from, what, "allowed"),
+        Err(status) => {
+            let why = status.message();
+            let reason = match status.code() {
+                Code::PermissionDenied => "rights",
+                Code::ResourceExhausted => "quota",
+                _ => {
+                    tracing::info!(uid, from, what, why, "failed");
+                    return result;
+                }
+            };
+            tracing::warn!(uid, from, what, why, "refused");
+            metrics::add(Counter::Refusals(reason), 1);
+        }
+    }
+    result
+}

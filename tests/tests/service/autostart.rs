@@ -1,0 +1,124 @@
+//! Jobs that start with `PROFD_AUTOSTART`.
+
+use profd_tests::standin::{Cuda, Standin};
+use profd_tests::{Finished, Job, eventually};
+
+use crate::rig::{ALICE, BOB, ON_TRAIN_STEP, ROOT, Rig};
+
+fn run(rig: &Rig, uid: u32, value: &str, script: &str) -> Finished {
+    Job::run(rig.command(uid, script).env("PROFD_AUTOSTART", value))
+}
+
+#[test]
+fn a_job_is_recorded_from_its_first_step_as_its_owners() {
+    let rig = Rig::new("");
+    let value = format!("{ON_TRAIN_STEP} --wait 2 --warmup 3 --active 6\r");
+    let mut command = rig.command(ALICE, "exec ./steps 14 20");
+    // The kernel program reads variables in pieces, and this one comes after many.
+    command.envs((0..300).map(|length| (format!("A{length}"), "x".repeat(length * 3))));
+    Job::run(command.env("PROFD_AUTOSTART", value)).succeeded();
+    assert_eq!(rig.wait_for_end(1)["origin"], "autostart");
+    assert!(rig.sessions(BOB).is_empty());
+    let results = rig.fetch(ALICE, 1);
+    assert_eq!(results.step_numbers(), [5, 6, 7, 8, 9, 10]);
+    let stacks = results.folded("cpu");
+    assert!(stacks.of("in_steps_5_to_10") >= 30);
+    assert_eq!(stacks.of("in_other_steps"), 0);
+}
+
+#[test]
+fn a_program_that_steps_at_once_misses_none() {
+    let rig = Rig::new("");
+    let script = format!("PROFD_AUTOSTART='{ON_TRAIN_STEP}' ./steps 4 10");
+    Job::run(&mut rig.command(ALICE, &script)).succeeded();
+    rig.wait_for_end(1);
+    assert_eq!(rig.fetch(ALICE, 1).step_numbers(), [0, 1, 2, 3]);
+}
+
+#[test]
+fn those_that_inherit_the_variable_start_no_sessions() {
+    let rig = Rig::new("");
+    let family = "./steps 2 20; sh -c './steps 2 20; true'; env ./steps 2 20; exec ./steps 2 20";
+    run(&rig, ALICE, "1", family).succeeded();
+    rig.wait_for_end(1);
+    let processes = rig.fetch(ALICE, 1).processes();
+    assert_eq!(
+        processes.iter().filter(|one| one.name == "steps").count(),
+        4
+    );
+
+    // Nor when its session is over, or in a shell that exports it to profctl.
+    let late = "until ./profctl sessions | grep -q '^ *2 .*finished'; do :; done; ./steps 1 1; exec ./steps 1 1";
+    run(&rig, ALICE, "--duration 0.2", late).succeeded();
+    let exported = "export PROFD_AUTOSTART=1; ./profctl sessions; ./steps 1 50; true";
+    Job::run(&mut rig.command(ALICE, exported)).succeeded();
+    assert_eq!(rig.wait_for_end(3)["name"], "steps");
+    assert_eq!(rig.sessions(ROOT).len(), 3);
+}
+
+#[test]
+fn a_bad_value_is_listed_and_the_job_runs() {
+    let rig = Rig::new("");
+    for (id, value, fault) in [
+        (1, "--duration soon", "give a time"),
+        (2, "--all", "'--all'"),
+    ] {
+        assert!(
+            run(&rig, ALICE, value, "./steps 2 50; true")
+                .succeeded()
+                .stdout
+                .contains("done")
+        );
+        assert_eq!(rig.wait_for_end(id)["state"], "failed");
+        rig.profctl(ALICE, "sessions").succeeded().said(fault);
+        rig.profctl(ALICE, &format!("fetch {id}"))
+            .exited(1)
+            .said(fault);
+        let script = format!("PROFD_AUTOSTART='{value}' ./profctl doctor");
+        let doctor = Job::run(&mut rig.command(ALICE, &script)).exited(1);
+        assert!(doctor.stdout.contains(fault), "{}", doctor.stdout);
+    }
+    assert_eq!(rig.sessions(ROOT).len(), 2);
+}
+
+#[test]
+fn a_setuid_program_is_not_recorded_for_its_user() {
+    let rig = Rig::new("");
+    rig.scratch.shell("chmod u+s steps");
+    Job::run(&mut rig.command(ALICE, "PROFD_AUTOSTART=1 ./steps 2 50")).succeeded();
+    eventually(|| {
+        rig.sessions(ALICE)
+            .iter()
+            .any(|row| row["state"] == "failed")
+    });
+    let rows = rig.sessions(ALICE);
+    assert_eq!((rows.len(), &rows[0]["bytes"]), (1, &0.into()));
+    assert!(
+        rows[0]["message"]
+            .as_str()
+            .unwrap()
+            .contains("protected from tracing")
+    );
+}
+
+#[test]
+fn a_job_is_left_alone_if_it_names_another_daemon_or_this_one_declines() {
+    let (rig, other) = (Rig::new(""), Rig::new("autostart = false"));
+    run(&other, ALICE, "1", "exec ./steps 2 50").succeeded();
+    run(&rig, ALICE, "0", "exec ./steps 2 50").succeeded();
+    assert!(rig.sessions(ROOT).is_empty() && other.sessions(ROOT).is_empty());
+    assert_eq!(other.daemon.kernel_objects(), 0);
+}
+
+#[test]
+fn a_prepared_cuda_job_has_every_operation_recorded() {
+    let (rig, standin) = (Rig::new(""), Standin::new(Cuda::V13));
+    let script = format!(
+        "eval \"$(./profctl env)\"; PROFD_AUTOSTART=1 '{}' --steps 4",
+        standin.job_path().display()
+    );
+    Job::run(rig.command(ROOT, &script).envs(standin.variables())).succeeded();
+    let launched = standin.truth().operations.len();
+    assert!(launched > 0);
+    assert_eq!(rig.wait_for_end(1)["gpu_records"], launched);
+}

@@ -1,0 +1,12 @@
+//! The daemon as a service: its sessions, its users, its config and its neighbours.
+
+mod always_on;
+mod autostart;
+mod groups;
+mod hosts;
+mod operations;
+mod quotas;
+mod rig;
+mod sessions;
+mod sudo;
+mod trust;
