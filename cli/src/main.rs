@@ -1,5 +1,6 @@
 //! `profctl`: records machine-learning jobs, and reads what was recorded.
 
+mod diff;
 mod doctor;
 mod engine;
 mod env;
@@ -45,6 +46,8 @@ enum Command {
     Ps(ps::PsArgs),
     /// Print a table from captures
     Report(report::ReportArgs),
+    /// Show what changed in a step between two captures
+    Diff(diff::DiffArgs),
     /// Convert captures for a viewer
     Export(export::ExportArgs),
     /// Show captures in the browser, and hand their timeline to Perfetto
@@ -92,6 +95,7 @@ fn main() -> ExitCode {
         Command::Env => env::run().map(done),
         Command::Ps(args) => ps::run(&args).map(done),
         Command::Report(args) => report::run(args, &engine).map(done),
+        Command::Diff(args) => diff::run(args).map(done),
         Command::Export(args) => export::run(args).map(done),
         Command::Open(args) => open::run(args).map(done),
         Command::Sessions(args) => sessions::list(&args, &engine).map(done),

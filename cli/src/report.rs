@@ -10,7 +10,7 @@ use profd_trace::{Recording, report};
 use crate::engine::Choice;
 
 /// A terminal's screenful.
-const DEFAULT_ROWS: usize = 25;
+pub const DEFAULT_ROWS: usize = 25;
 
 #[derive(Args, Debug)]
 pub struct ReportArgs {
@@ -39,7 +39,7 @@ pub struct ReportArgs {
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum View {
-    /// What was recorded and where the time went, on one screen
+    /// Where a step's time goes and why it is slow, on one screen
     Summary,
     /// The time of each step
     Steps,
@@ -53,8 +53,12 @@ enum View {
     Kernels,
     /// GPU time and bytes by kind of copy
     Copies,
+    /// The GPU's idle time, by cause and by the line that is to blame
+    Idle,
     /// Resident memory, and allocations by the code that made them, if recorded with --profile-memory
     Memory,
+    /// Which rank the others wait for, and what it does differently
+    Ranks,
     /// How much was recorded, and how much was lost
     Quality,
 }
@@ -83,6 +87,8 @@ pub fn run(args: ReportArgs, engine: &Choice) -> anyhow::Result<()> {
         View::Calls => report::View::Calls,
         View::Kernels => report::View::Kernels,
         View::Copies => report::View::Copies,
+        View::Idle => report::View::Idle,
+        View::Ranks => report::View::Ranks,
         View::Memory => report::View::Memory,
         View::Quality => report::View::Quality,
     };
@@ -93,9 +99,11 @@ pub fn run(args: ReportArgs, engine: &Choice) -> anyhow::Result<()> {
     }
     match (args.row_limit, args.format, args.view) {
         (Some(rows @ 1..), ..) => table.limit(rows),
-        (None, Format::Table, View::Functions | View::Ops | View::Calls | View::Kernels) => {
-            table.limit(DEFAULT_ROWS)
-        }
+        (
+            None,
+            Format::Table,
+            View::Functions | View::Ops | View::Calls | View::Kernels | View::Idle,
+        ) => table.limit(DEFAULT_ROWS),
         _ => {}
     }
     print(&table, args.format)

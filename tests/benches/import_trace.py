@@ -92,14 +92,14 @@ def main(profctl, scratch):
     write_trace(small, 97)
     write_trace(large, 970)
     size = os.path.getsize(large) / 1e6
-    commands = {"import": ["report", "--view", "kernels"]}
+    commands = {"import": ["report", "--view", "kernels"], "summary": ["report"]}
     for kind in ("chrome", "xspace", "pprof --metric gpu", "html", "perfetto"):
         commands[kind] = ["export", "-o", exported, "--format", *kind.split()]
 
     print(f"{'':20}{size / 10:14.0f} MB{size:14.0f} MB")
     results = {}
     for name, words in commands.items():
-        runs = RUNS if name in ("import", "perfetto") else 1
+        runs = RUNS if name in ("import", "summary", "perfetto") else 1
         results[name] = [measure([profctl, *words, trace], runs) for trace in (small, large)]
         print(f"{name:20}" + "".join(f"{s:8.2f} s {mb:3.0f} MB" for s, mb in results[name]))
     load = "import json, sys, os; json.load(open(sys.argv[1])); os._exit(0)"
@@ -108,12 +108,14 @@ def main(profctl, scratch):
 
     (tenth_s, _), (import_s, import_mb) = results["import"]
     (export_tenth_s, export_tenth_mb), (export_s, export_mb) = results["perfetto"]
+    (summary_tenth_s, _), (summary_s, _) = results["summary"]
     goals = [
         ("import, MB/s", size / import_s, "at least", 150),
         ("import, times as fast as json.load", python[0] / import_s, "at least", 5),
         ("import, MB of memory", import_mb, "at most", 200),
         ("perfetto, % of the JSON's size", os.path.getsize(exported) / 1e4 / size, "at most", 20),
         ("import, time at 10 times the events", import_s / tenth_s, "at most", 11),
+        ("summary, time at 10 times the events", summary_s / summary_tenth_s, "at most", 11),
         ("perfetto, time at 10 times the events", export_s / export_tenth_s, "at most", 11),
         ("perfetto, memory at 10 times the events", export_mb / export_tenth_mb, "at most", 1.25),
     ]

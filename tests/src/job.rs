@@ -113,7 +113,11 @@ impl Job {
 
     /// Gives it the line on standard input that it waits for.
     pub fn go(&mut self) {
-        writeln!(self.child.stdin.as_mut().unwrap()).unwrap();
+        self.tell("");
+    }
+
+    pub fn tell(&mut self, line: &str) {
+        writeln!(self.child.stdin.as_mut().unwrap(), "{line}").unwrap();
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -1,9 +1,10 @@
 """check_traces.py PROFCTL FOLDER
 
 Imports the real PyTorch traces that FOLDER/manifest.json lists, and compares what profd and
-Perfetto make of them with the manifest's figures.
+Perfetto make of them with the manifest's figures, and the GPU's anatomy with HolisticTraceAnalysis.
 """
 
+import gzip
 import json
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import tempfile
 from pathlib import Path
 
 QUERY = Path(__file__).with_name("perfetto-query")
+READ_EXPORT = Path(__file__).with_name("read_export.py")
+READERS = Path(__file__).parents[1] / "setup/readers.sh"
 PROBLEMS = """select name from stats where severity in ('error', 'data_loss') and value > 0
               union all select name from slice where dur < 0"""
 COUNTS = """select category, count(*) n from slice group by 1"""
@@ -28,19 +31,53 @@ def output(*command):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def report(profctl, trace, view):
+    return json.loads(output(profctl, "report", trace, "--view", view, "--format", "json"))["rows"]
+
+
+def near(found_ns, expected_ns):
+    """Sums that went through doubles lose a little with every event."""
+    pairs = zip(found_ns, expected_ns)
+    return [want if abs(ns - want) < 100 else ns for ns, want in pairs], expected_ns
+
+
+def anatomies(profctl, trace, scratch):
+    """Compute, other work and idle time, by profd and by HolisticTraceAnalysis.
+
+    That tool takes synchronisation for work, and drops some work that is in no step, so both get
+    the trace without its steps and its synchronisation records.
+    """
+    whole = json.loads(gzip.decompress(trace.read_bytes()))
+    whole["traceEvents"] = [
+        event
+        for event in whole["traceEvents"]
+        if event.get("cat") != "cuda_sync" and not event["name"].startswith("ProfilerStep#")
+    ]
+    folder = Path(scratch, "plain")
+    folder.mkdir()
+    (folder / "trace.json").write_text(json.dumps(whole))
+    rows = report(profctl, folder, "summary")
+    ours = {row["name"]: row["total_ns"] for row in rows if row["kind"] == "gpu_anatomy"}
+    read = output(output(READERS).strip(), "-Wignore", READ_EXPORT, "hta-breakdown", folder)
+    found = [ours["compute"], ours["copies"] + ours["exposed communication"], ours["idle"]]
+    return near(found, json.loads(read.splitlines()[-1]))
+
+
 def comparisons(profctl, trace, facts, scratch):
     """Yields a name, what was found, and what should have been."""
 
     def rows(view):
-        report = output(profctl, "report", trace, "--view", view, "--format", "json")
-        return json.loads(report)["rows"]
+        return report(profctl, trace, view)
 
     quality = {row["name"]: row["value"] for row in rows("quality")}
     busy_and_span = [quality["gpu_busy_ns"], quality["gpu_span_ns"]]
     expected = [round(1000 * us) for us in facts["computed_from_the_file"]["busy_and_span_us_all"]]
-    # The manifest's sums went through doubles, which lose a little with every event.
-    pairs = zip(busy_and_span, expected)
-    yield "busy and span", [want if abs(ns - want) < 100 else ns for ns, want in pairs], expected
+    yield "busy and span", *near(busy_and_span, expected)
+    blamed_ns = sum(row["total_ns"] for row in rows("idle"))
+    yield "blamed idle time", *near([blamed_ns], [expected[1] - expected[0]])
+    yield "compute, other work and idle time", *anatomies(profctl, trace, scratch)
+    if "input-bound" in facts["what"]:
+        yield "first finding", rows("summary")[0]["kind"], "input_bound"
     yield "steps", quality["steps"], facts["steps"]
     kernels = rows("kernels")
     yield "kernels", sum(row["count"] for row in kernels), facts["kernels"]

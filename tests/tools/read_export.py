@@ -1,4 +1,4 @@
-"""read_export.py hta|otlp|xprof|tensorboard PATH
+"""read_export.py hta|hta-breakdown|otlp|xprof|tensorboard PATH
 
 Reads one of profd's exports with the program that it is meant for, and prints what that saw as JSON
 on the last line. Needs the interpreter that tests/setup/readers.sh installs.
@@ -8,6 +8,7 @@ import argparse
 import collections
 import gzip
 import json
+import logging
 import os
 import sys
 import time
@@ -32,6 +33,17 @@ def hta(directory):
             "gpu_compute_ns": round(1000 * row["compute_time(us)"]),
         }
     return ranks
+
+
+def hta_breakdown(directory):
+    os.environ["HTA_DISABLE_NS_ROUNDING"] = "1"
+    from hta.trace_analysis import TraceAnalysis
+
+    logging.disable(logging.WARNING)
+    files = {0: os.path.join(directory, "trace.json")}
+    analysis = TraceAnalysis(trace_files=files, trace_dir=directory)
+    (row,) = analysis.get_temporal_breakdown(visualize=False).to_dict("records")
+    return [round(1000 * row[f"{part}_time(us)"]) for part in ("compute", "non_compute", "idle")]
 
 
 def otlp(path):
@@ -166,4 +178,5 @@ def tensorboard(directory):
 if __name__ == "__main__":
     reader, path = sys.argv[1:]
     readers = {"hta": hta, "otlp": otlp, "xprof": xprof, "tensorboard": tensorboard}
+    readers["hta-breakdown"] = hta_breakdown
     print("\n" + json.dumps(readers[reader](path)))

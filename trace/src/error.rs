@@ -30,6 +30,11 @@ pub enum Error {
     WouldReplaceInput(PathBuf),
     #[error("cannot use a temporary file: {0}; set TMPDIR to a folder with room")]
     Temporary(io::Error),
+    #[error(
+        "only one of the two recordings has steps; record both with the same --step-on, or neither \
+         with a marker"
+    )]
+    OnlyOneHasSteps,
     #[error("step {step} is not in the capture; the steps kept are: {kept}")]
     NoSuchStep { step: u64, kept: String },
     #[error("this view has no column `{column}`; its columns are: {valid}")]

@@ -1,5 +1,6 @@
 //! profd's capture format, imports, exports and reports.
 
+mod analysis;
 pub mod capture;
 mod error;
 mod event;

@@ -24,13 +24,25 @@ pub trait Keyed: Pod {
 
 /// Rows with equal keys stay in the order in which they came.
 pub struct Sorter<T> {
-    spool: Spool,
+    /// Unless one is given, it is made when the rows first outgrow memory.
+    spool: Option<Spool>,
     rows: Vec<T>,
     runs: Vec<Run<T>>,
 }
 
+impl<T> Default for Sorter<T> {
+    fn default() -> Self {
+        Self {
+            spool: None,
+            rows: Vec::new(),
+            runs: Vec::new(),
+        }
+    }
+}
+
 struct Run<T> {
-    blocks: Playback,
+    /// None for the last run, which stays in memory.
+    blocks: Option<Playback>,
     block_sizes: vec::IntoIter<usize>,
     block: Vec<T>,
     /// Of the run's least row, in `block`.
@@ -42,11 +54,11 @@ impl<T: Pod> Run<T> {
     fn advance(&mut self, decompressor: &mut Decompressor<'_>) -> io::Result<Option<&T>> {
         self.at += 1;
         if self.at >= self.block.len() {
-            let Some(size) = self.block_sizes.next() else {
+            let Some((size, blocks)) = self.block_sizes.next().zip(self.blocks.as_mut()) else {
                 return Ok(None);
             };
             let mut compressed = vec![0; size];
-            self.blocks.read_exact(&mut compressed)?;
+            blocks.read_exact(&mut compressed)?;
             self.block.resize(BLOCK_ROWS, T::zeroed());
             let room: &mut [u8] = bytemuck::cast_slice_mut(&mut self.block);
             let bytes = decompressor.decompress_to_buffer(&compressed, room)?;
@@ -60,9 +72,8 @@ impl<T: Pod> Run<T> {
 impl<T: Keyed> Sorter<T> {
     pub fn new(spool: &Spool) -> Self {
         Self {
-            spool: spool.clone(),
-            rows: Vec::new(),
-            runs: Vec::new(),
+            spool: Some(spool.clone()),
+            ..Self::default()
         }
     }
 
@@ -80,10 +91,11 @@ impl<T: Keyed> Sorter<T> {
         let blocks = self.rows.chunks(BLOCK_ROWS);
         let blocks = blocks.map(|rows| compressor.compress(bytemuck::cast_slice(rows)));
         let blocks = blocks.collect::<io::Result<Vec<_>>>()?;
-        let mut tape = self.spool.tape();
+        let spool = self.spool.take().map_or_else(Spool::new, Ok)?;
+        let mut tape = self.spool.insert(spool).tape();
         tape.append(&blocks.concat())?;
         self.runs.push(Run {
-            blocks: tape.play(),
+            blocks: Some(tape.play()),
             block_sizes: Vec::from_iter(blocks.iter().map(Vec::len)).into_iter(),
             block: Vec::new(),
             at: 0,
@@ -93,7 +105,6 @@ impl<T: Keyed> Sorter<T> {
     }
 
     pub fn finish(mut self) -> io::Result<Sorted<T>> {
-        self.spill()?;
         let (mut decompressor, mut heads) = (Decompressor::new()?, BinaryHeap::new());
         for (index, run) in self.runs.iter_mut().enumerate() {
             heads.extend(
@@ -101,6 +112,14 @@ impl<T: Keyed> Sorter<T> {
                     .map(|row| Reverse((row.key(), index))),
             );
         }
+        self.rows.sort_by_key(T::key);
+        heads.extend((self.rows.first()).map(|row| Reverse((row.key(), self.runs.len()))));
+        self.runs.push(Run {
+            blocks: None,
+            block_sizes: Vec::new().into_iter(),
+            block: self.rows,
+            at: 0,
+        });
         Ok(Sorted {
             runs: self.runs,
             heads,

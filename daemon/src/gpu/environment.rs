@@ -12,10 +12,8 @@ use profd_inject_abi::WAIT_VARIABLE;
 use super::library;
 
 /// Each variable, and what is missing from a recording if another tool has it.
-const HOOKS: [(&str, &str); 2] = [
-    ("CUDA_INJECTION64_PATH", "GPU work"),
-    (NVTX_VARIABLE, "NVTX ranges"),
-];
+const HOOKS: [(&str, &str); 2] = [(CUDA_VARIABLE, "GPU work"), (NVTX_VARIABLE, "NVTX ranges")];
+const CUDA_VARIABLE: &str = "CUDA_INJECTION64_PATH";
 const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
 
 pub struct Environment {
@@ -69,10 +67,19 @@ pub fn environment(run: bool) -> anyhow::Result<Environment> {
 
 /// The library of another tool, such as libcupti itself, to which a process sends its NVTX calls.
 pub(super) fn other_nvtx_library(pid: u32) -> Option<String> {
+    hook(pid, NVTX_VARIABLE).filter(|path| !library::is_injection_library(Path::new(path)))
+}
+
+/// Whether the driver is set to load the library when this process starts CUDA.
+pub(crate) fn is_prepared(pid: u32) -> bool {
+    hook(pid, CUDA_VARIABLE).is_some_and(|path| library::is_injection_library(Path::new(&path)))
+}
+
+fn hook(pid: u32, name: &str) -> Option<String> {
     let variables = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
     let variables = String::from_utf8_lossy(&variables);
     let path = variables
         .split('\0')
-        .find_map(|variable| variable.strip_prefix(NVTX_VARIABLE)?.strip_prefix('='))?;
-    (!path.is_empty() && !library::is_injection_library(Path::new(path))).then(|| path.into())
+        .find_map(|variable| variable.strip_prefix(name)?.strip_prefix('='))?;
+    (!path.is_empty()).then(|| path.into())
 }

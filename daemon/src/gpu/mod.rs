@@ -22,6 +22,7 @@ mod work;
 mod worker;
 
 pub use attach::attach;
+pub(crate) use environment::is_prepared;
 pub use environment::{Environment, SessionHold, environment};
 pub use event::{Allocation, Call, LaunchStack, LinkEvent, Operation, Range, Records, Wait};
 pub use library::is_injection_library;

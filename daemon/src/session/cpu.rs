@@ -44,6 +44,7 @@ impl Session {
             .as_ref()?
             .cut
             .place(&member.lineage, tick.time_ns)?;
+        member.watch_affinity(tick.time_ns, &self.output);
         let thread = member.thread(&mut self.ids, &self.output, tick.tid, tick.identity);
 
         // The timers may run faster for another session. A random start is fair to short threads.

@@ -9,7 +9,7 @@ use profd_trace::proto::{Device, Watermark, record::Kind};
 
 use super::Session;
 use super::member::Member;
-use crate::gpu::{LinkEvent, Wishes};
+use crate::gpu::{LinkEvent, Wishes, is_prepared};
 use crate::process::Serial;
 use crate::steps::Marker;
 
@@ -27,7 +27,8 @@ pub(super) struct State {
     /// When each process's library answered.
     connected_ns: HashMap<Serial, u64>,
     /// Processes that use CUDA without the library. It is mapped after CUDA, so these can recover.
-    uninjected: HashMap<Serial, String>,
+    /// Each has its title, after whether it will load the library when it starts CUDA.
+    uninjected: HashMap<Serial, (bool, String)>,
     /// Once it has ended and settled: the libraries that are still letting go of CUPTI.
     releasing: Option<HashSet<Serial>>,
     /// Why there is no eBPF, and so no CPU side.
@@ -56,14 +57,15 @@ impl State {
         }
     }
 
-    pub fn set_uninjected(&mut self, serial: Serial, title: Option<String>) {
+    pub fn set_uninjected(&mut self, serial: Serial, pid: u32, title: Option<String>) {
         const REMEMBERED: usize = 1024;
         match title {
             Some(title) if self.uninjected.len() < REMEMBERED => {
-                self.uninjected.insert(serial, title)
+                let known = self.uninjected.entry(serial);
+                known.or_insert_with(|| (is_prepared(pid), String::new())).1 = title;
             }
-            _ => self.uninjected.remove(&serial),
-        };
+            _ => _ = self.uninjected.remove(&serial),
+        }
     }
 }
 
@@ -199,8 +201,16 @@ impl Session {
     }
 
     pub(super) fn note_uninjected(&mut self) {
-        let title = self.gpu.uninjected.values().min().cloned();
-        if let Some(title) = title.filter(|_| self.gpu.records == 0) {
+        let first = self.gpu.uninjected.values().min().cloned();
+        let first = first.filter(|_| self.gpu.records == 0);
+        if let Some((true, title)) = first {
+            self.note("gpu_not_started", || {
+                format!(
+                    "{title} had not started CUDA, so no GPU work was recorded; if it had, check \
+                     that it can read the file that its CUDA_INJECTION64_PATH names"
+                )
+            });
+        } else if let Some((false, title)) = first {
             let attach = match self.plan.attaches {
                 true => "record for longer, as the attach had not finished",
                 false => "record it with --attach",

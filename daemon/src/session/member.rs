@@ -1,5 +1,7 @@
 //! A process in a session. It and its threads enter the capture when something of theirs does.
 
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
 use profd_ebpf::{Identity, Waker};
 use profd_trace::proto::{self, record::Kind};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -13,6 +15,7 @@ use crate::process::{Info, Process, pods, procfs};
 use crate::steps::Labels;
 
 const MOST_ANCESTORS: usize = 64;
+const AFFINITY_PERIOD_NS: u64 = 250_000_000;
 
 /// Hands out a capture's ids for processes and threads.
 #[derive(Default)]
@@ -49,6 +52,7 @@ pub(super) struct Member {
     pub modules: FxHashSet<u64>,
     record: proto::Process,
     is_declared: bool,
+    next_affinity_ns: u64,
     threads: FxHashMap<u32, Thread>,
     /// CUDA names threads by the ids that the process sees, and reports them after they end.
     by_inner_tid: FxHashMap<u32, u32>,
@@ -89,6 +93,7 @@ impl Member {
                 ..proto::Process::default()
             },
             is_declared: false,
+            next_affinity_ns: 0,
             threads: FxHashMap::default(),
             by_inner_tid: FxHashMap::default(),
         }
@@ -129,6 +134,23 @@ impl Member {
             if self.is_declared {
                 output.record(Kind::Process(self.record.clone()));
             }
+        }
+    }
+
+    /// A job may pin itself at any time, and no event tells.
+    pub fn watch_affinity(&mut self, time_ns: u64, output: &Output) {
+        if time_ns < self.next_affinity_ns {
+            return;
+        }
+        self.next_affinity_ns = time_ns + AFFINITY_PERIOD_NS;
+        let Ok(set) = sched_getaffinity(Pid::from_raw(self.pid() as i32)) else {
+            return;
+        };
+        let allowed = (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true));
+        let allowed = allowed.count() as u32;
+        if std::mem::replace(&mut self.record.allowed_cpus, allowed) != allowed && self.is_declared
+        {
+            output.record(Kind::Process(self.record.clone()));
         }
     }
 

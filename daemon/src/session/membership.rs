@@ -143,7 +143,7 @@ impl Session {
             });
         }
         let lacks_library = process.image.has_cuda && !process.image.is_injected;
-        self.gpu
-            .set_uninjected(process.serial, lacks_library.then(|| member.title()));
+        let title = lacks_library.then(|| member.title());
+        (self.gpu).set_uninjected(process.serial, process.info.pid, title);
     }
 }

@@ -49,7 +49,8 @@ pub fn interpret<'a>(event: &Fields<'a>, tables: &mut Tables) -> Result<Meaning,
         (b"", _) => return Err((event.whole, "an event with a `ph`")),
         _ => return Ok(Meaning::Unsupported),
     };
-    let span = span(event)?;
+    let (span, is_unfinished) = span(event)?;
+    tables.negative_lengths += u64::from(is_unfinished);
     let mut row = Row {
         anchor: span,
         span,
@@ -70,7 +71,7 @@ pub fn interpret<'a>(event: &Fields<'a>, tables: &mut Tables) -> Result<Meaning,
                     thread: row.thread,
                     number,
                     span,
-                    partial: args.partial == b"true",
+                    partial: args.partial == b"true" || is_unfinished,
                 });
                 return Ok(Meaning::Nothing);
             }
@@ -98,21 +99,22 @@ pub fn interpret<'a>(event: &Fields<'a>, tables: &mut Tables) -> Result<Meaning,
     Ok(Meaning::Row(row))
 }
 
-fn span<'a>(event: &Fields<'a>) -> Result<Span, Wrong<'a>> {
+/// Also says whether its length is negative, which is how Kineto writes a call that had not ended.
+fn span<'a>(event: &Fields<'a>) -> Result<(Span, bool), Wrong<'a>> {
     let time = |value: &'a [u8], when_absent| match value {
         [] => Err((event.whole, when_absent)),
         _ => nanoseconds(value).ok_or((value, "a time in microseconds")),
     };
     let start_ns = time(event.start, "an event with a `ts`")?;
     let length_ns = match unquoted(event.phase) {
-        // Kineto gives a negative length to a call that had not ended.
-        b"X" => time(event.length, "an event with a `dur`")?.max(0) as u64,
+        b"X" => time(event.length, "an event with a `dur`")?,
         _ => 0,
     };
-    Ok(Span {
+    let span = Span {
         start_ns,
-        length_ns,
-    })
+        length_ns: length_ns.max(0) as u64,
+    };
+    Ok((span, length_ns < 0))
 }
 
 /// For an argument that results depend on. It may be absent, but not wrong.

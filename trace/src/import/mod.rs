@@ -134,6 +134,11 @@ fn notes(document: &Document, texts: &Texts, cast: &Cast) -> impl Iterator<Item 
             "Events of kinds that profd does not import, which were left out",
         ),
         (
+            "negative_durations",
+            document.tables.negative_lengths,
+            "Events with a negative `dur`, which had not ended and count as taking no time",
+        ),
+        (
             "repeated_steps",
             cast.repeated_steps,
             "Steps that repeat an earlier number, whose events are in no step",

@@ -38,6 +38,8 @@ pub struct Tables {
     pub rank: Option<u32>,
     pub world_size: Option<u32>,
     pub base_time_ns: u64,
+    /// How many events had a negative `dur`.
+    pub negative_lengths: u64,
 }
 
 impl Tables {

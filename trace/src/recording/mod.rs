@@ -7,8 +7,10 @@ mod files;
 use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 pub(crate) use self::capture::{Capture, Spooler};
+use crate::analysis::{self, Mark};
 use crate::model::Event;
 use crate::proto::record::Kind;
 use crate::spool::Spool;
@@ -20,6 +22,8 @@ pub struct Recording {
     pub(crate) captures: Vec<Capture>,
     /// JSON files in a directory of traces that turned out to be something else.
     passed_over: Vec<PathBuf>,
+    /// Those of the whole, for a recording that is a part of one.
+    marks: OnceLock<Vec<Mark>>,
 }
 
 impl Recording {
@@ -27,6 +31,15 @@ impl Recording {
     pub fn cycles(&self) -> BTreeSet<u32> {
         let cycles = self.captures.iter().flat_map(|capture| &capture.cycles);
         cycles.copied().collect()
+    }
+
+    /// Where the summary's findings show.
+    pub(crate) fn marks(&self) -> Result<&[Mark], Error> {
+        if let Some(marks) = self.marks.get() {
+            return Ok(marks);
+        }
+        let marks = analysis::marks(self)?;
+        Ok(self.marks.get_or_init(|| marks))
     }
 
     pub fn has_samples(&self) -> bool {
@@ -79,7 +92,10 @@ impl Recording {
         C: IntoIterator<Item = usize>,
     {
         let spool = Spool::new()?;
-        let mut hands = Vec::from_iter((0..count).map(|_| Self::default()));
+        let mut hands = Vec::from_iter((0..count).map(|_| Self {
+            marks: self.marks.clone(),
+            ..Self::default()
+        }));
         for (index, capture) in self.captures.iter().enumerate() {
             let mut spoolers = Vec::from_iter((0..count).map(|_| None));
             for event in capture.steps_and_events(cycle)? {

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use super::summary::Part;
 use super::table::{Table, Value};
 use super::{summary, terminal, units};
 
@@ -30,6 +31,7 @@ fn cell(value: &Value) -> String {
 fn amount(value: &Value) -> Option<f64> {
     match *value {
         Value::Null | Value::Text(_) | Value::Flag(_) => None,
+        Value::Change(ns) => Some(ns as f64),
         Value::Percent(percent) => Some(percent),
         Value::Id(number)
         | Value::Count(number)
@@ -104,22 +106,28 @@ impl Table {
 
     fn write_findings(&self, out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "<dl>")?;
-        for rows in self.rows.chunk_by(|a, b| a[0] == b[0]) {
-            let label = summary::label(&terminal::cell(&rows[0][0]));
-            let class = if label.starts_with(' ') {
-                "minor"
-            } else {
-                "major"
+        let text = |text: &str| escape(&terminal::shorten(text, MAX_NAME_WIDTH));
+        for block in summary::blocks(&self.rows) {
+            let class = match block.label.starts_with(' ') {
+                _ if block.is_finding() => "finding",
+                true => "minor",
+                false => "major",
             };
-            write!(out, r#"<dt class="{class}">{}</dt>"#, label.trim())?;
-            for row in rows {
-                let [text, total, name, percent] = [1, 2, 3, 4].map(|index| cell(&row[index]));
-                match percent.is_empty() {
-                    true => writeln!(out, "<dd>{text}</dd>")?,
-                    false => writeln!(
-                        out,
-                        r#"<dd class="entry"><b>{total}</b><b>{percent}</b><code title="{name}">{name}</code></dd>"#
-                    )?,
+            let label = block.label.trim().replace("\n  ", ",");
+            write!(out, r#"<dt class="{class}">{label}</dt>"#)?;
+            for part in &block.parts {
+                match part {
+                    Part::Sentence(sentence) => writeln!(out, "<dd>{}</dd>", text(sentence))?,
+                    Part::Headline(headline) => {
+                        writeln!(out, r#"<dd class="finding">{}</dd>"#, text(headline))?
+                    }
+                    Part::Entry(entry) => {
+                        let [total, percent, name] = entry.each_ref().map(|cell| text(cell));
+                        writeln!(
+                            out,
+                            r#"<dd class="entry"><b>{total}</b><b>{percent}</b><code title="{name}">{name}</code></dd>"#
+                        )?
+                    }
                 }
             }
         }

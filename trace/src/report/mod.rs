@@ -3,9 +3,11 @@
 mod call_times;
 mod calls;
 mod copies;
+mod diff;
 mod functions;
 mod gpu_time;
 mod html;
+mod idle;
 mod kernels;
 mod memory;
 mod ops;
@@ -13,6 +15,7 @@ mod output;
 mod perf_events;
 mod processes;
 mod quality;
+mod ranks;
 mod sessions;
 mod steps;
 mod summary;
@@ -22,11 +25,13 @@ mod timings;
 pub(crate) mod units;
 mod user_code;
 
+pub use diff::Diff;
 pub use processes::{Candidate, candidates};
 pub use sessions::{SessionRow, sessions};
 pub use table::Table;
 pub(crate) use {html::escape, terminal::shorten, user_code::is_users};
 
+use crate::analysis::study::{Pooling, Study};
 use crate::model::Event;
 use crate::proto::Step;
 use crate::recording::{Capture, Recording};
@@ -41,7 +46,9 @@ pub enum View {
     Calls,
     Kernels,
     Copies,
+    Idle,
     Memory,
+    Ranks,
     Quality,
 }
 
@@ -61,7 +68,9 @@ pub fn build(recording: &Recording, view: View, step: Option<u64>) -> Result<Tab
     }
     let scope = Scope { recording, step };
     match view {
-        View::Summary => scope.compute::<summary::Summary>(),
+        View::Summary => summary::table(scope),
+        View::Idle => idle::table(scope),
+        View::Ranks => ranks::table(scope),
         View::Steps => scope.compute::<steps::Steps>(),
         View::Functions => scope.compute::<functions::Functions>(),
         View::Ops => ops::table(scope),
@@ -95,6 +104,16 @@ impl<'a> Scope<'a> {
             }
         }
         Ok(analysis.finish(self))
+    }
+
+    /// `also` sees each event in the scope.
+    fn study(self, also: &mut dyn FnMut(&Capture, &Event)) -> Result<Study<'a>, Error> {
+        let pooling = self.step.map_or(Pooling::OddApart, Pooling::OneStep);
+        Study::of(self.recording, pooling, &mut |capture, place, event| {
+            if self.step.is_none() || self.step == capture.step_at(place).map(|step| step.number) {
+                also(capture, event);
+            }
+        })
     }
 
     fn events(

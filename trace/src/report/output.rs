@@ -41,6 +41,7 @@ fn json(value: &Value) -> Json {
         Value::Null => Json::Null,
         Value::Text(ref text) => text.as_str().into(),
         Value::Flag(flag) => flag.into(),
+        Value::Change(ns) => ns.into(),
         Value::Percent(percent) => percent.into(),
         Value::Id(number)
         | Value::Count(number)

@@ -21,6 +21,8 @@ pub struct Table {
     /// What a terminal shows when there are no rows.
     pub(super) when_empty: &'static str,
     pub(super) rows_left_out: usize,
+    /// What a terminal shows above the rows.
+    pub(super) caption: Option<String>,
 }
 
 #[derive(Clone)]
@@ -53,6 +55,8 @@ pub(super) enum Value {
     Id(u64),
     Count(u64),
     Nanos(u64),
+    /// A difference of two times.
+    Change(i64),
     Bytes(u64),
     BytesPerSecond(u64),
     Percent(f64),
@@ -64,8 +68,15 @@ impl Value {
     }
 
     pub fn percent(part: u64, whole: u64) -> Self {
-        let share = part as f64 / whole.max(1) as f64;
+        Self::share(part as f64 / whole.max(1) as f64)
+    }
+
+    pub fn share(share: f64) -> Self {
         Self::Percent((share * 10_000.0).round() / 100.0)
+    }
+
+    pub fn nanos(ns: f64) -> Self {
+        Self::Nanos(ns.round() as u64)
     }
 
     /// Amounts go from large to small, names from A to Z, and absent values last.
@@ -91,7 +102,13 @@ impl Table {
             rows: rows.into_iter().collect(),
             when_empty,
             rows_left_out: 0,
+            caption: None,
         }
+    }
+
+    pub fn with_caption(self, caption: String) -> Self {
+        let caption = Some(caption);
+        Self { caption, ..self }
     }
 
     /// `None` keeps the column to CSV and JSON.

@@ -22,6 +22,12 @@ impl Table {
             summary::NAME => summary::lines(&self.rows),
             _ => self.grid(),
         };
+        lines.splice(
+            0..0,
+            self.caption
+                .iter()
+                .flat_map(|text| [text.clone(), String::new()]),
+        );
         if self.rows_left_out > 0 {
             let rows = units::counted(self.rows_left_out as u64, "more row");
             lines.push(format!("({rows}; --row-limit 0 shows all)"));
@@ -124,6 +130,11 @@ pub fn cell(value: &Value) -> String {
         Value::Flag(flag) => if flag { "yes" } else { "" }.to_owned(),
         Value::Id(number) | Value::Count(number) => number.to_string(),
         Value::Nanos(ns) => units::duration(ns),
+        Value::Change(ns) => format!(
+            "{}{}",
+            if ns < 0 { '-' } else { '+' },
+            units::duration(ns.unsigned_abs())
+        ),
         Value::Bytes(bytes) => units::bytes(bytes),
         Value::BytesPerSecond(rate) => units::bytes(rate) + "/s",
         Value::Percent(percent) => format!("{percent:.1}%"),

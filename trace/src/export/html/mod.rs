@@ -12,12 +12,14 @@ use crate::report::{self, View, escape};
 use crate::{Error, Recording, names};
 
 const MAX_ROWS: usize = 500;
-const TABLES: [(View, &str); 6] = [
+const TABLES: [(View, &str); 8] = [
     (View::Steps, "Steps"),
     (View::Functions, "Functions"),
     (View::Kernels, "Kernels"),
     (View::Copies, "Copies"),
+    (View::Idle, "Idle"),
     (View::Memory, "Memory"),
+    (View::Ranks, "Ranks"),
     (View::Quality, "Quality"),
 ];
 

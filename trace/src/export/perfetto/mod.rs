@@ -1,5 +1,6 @@
 //! Perfetto's protobuf trace: track events for slices, and perf samples for stacks.
 
+mod findings;
 mod interning;
 mod packets;
 
@@ -28,6 +29,7 @@ const PROCESS_UUIDS: u64 = 1 << 40;
 const THREAD_UUIDS: u64 = 2 << 40;
 const GPU_GROUP_UUIDS: u64 = 3 << 40;
 const COUNTER_UUIDS: u64 = 4 << 40;
+const FINDINGS_UUID: u64 = 9 << 40;
 
 pub fn write(
     recording: &Recording,
@@ -42,6 +44,7 @@ pub fn write(
         cpu_ns: FxHashMap::default(),
     };
     sink.restart_interning()?;
+    sink.findings(recording, cycle, recording.marks()?)?;
     timeline::walk(recording, cycle, &mut sink)?;
     Ok(sink.packets.flush()?)
 }

@@ -1,8 +1,8 @@
-//! The findings that say what was recorded, and how the recording ended.
+//! The rows that say what was recorded, and how the recording ended.
 
 use std::collections::BTreeSet;
 
-use super::Finding;
+use super::Row;
 use crate::names;
 use crate::proto::{Marker, Step};
 use crate::recording::Capture;
@@ -11,33 +11,29 @@ use crate::report::{Scope, terminal, units};
 const MAX_TARGETS: usize = 3;
 const MAX_LISTED_STEPS: usize = 8;
 
-pub fn opening(scope: Scope<'_>) -> Vec<Finding> {
+pub fn opening(scope: Scope<'_>) -> Vec<Row> {
     let targets = scope.captures().take(MAX_TARGETS).map(target);
-    let mut findings: Vec<_> = targets.map(|text| Finding::new("target", text)).collect();
+    let mut rows: Vec<_> = targets.map(|text| Row::new("target", text)).collect();
     if let more @ 1.. = scope.captures().count().saturating_sub(MAX_TARGETS) {
         let text = format!("and {}", units::counted(more as u64, "more capture"));
-        findings.push(Finding::new("target", text));
+        rows.push(Row::new("target", text));
     }
     let markers = scope
         .captures()
         .filter_map(|capture| capture.marker.as_ref());
     let markers: BTreeSet<_> = markers.map(marker).collect();
-    findings.extend(markers.into_iter().map(|text| Finding::new("marker", text)));
-    findings.extend(steps(scope));
-    findings
+    rows.extend(markers.into_iter().map(|text| Row::new("marker", text)));
+    rows.extend(steps(scope));
+    rows
 }
 
-pub fn closing(scope: Scope<'_>) -> Vec<Finding> {
+pub fn closing(scope: Scope<'_>) -> Vec<Row> {
     let ends = scope.captures().map(|capture| ("end", end(capture)));
     let notes = scope.captures().flat_map(|capture| &capture.notes);
     let notes = notes.map(|note| (note.kind.as_str(), note.text.clone()));
     let mut seen = BTreeSet::new();
-    let distinct = ends
-        .chain(notes)
-        .filter(|finding| seen.insert(finding.clone()));
-    distinct
-        .map(|(kind, text)| Finding::new(kind, text))
-        .collect()
+    let distinct = ends.chain(notes).filter(|row| seen.insert(row.clone()));
+    distinct.map(|(kind, text)| Row::new(kind, text)).collect()
 }
 
 fn target(capture: &Capture) -> String {
@@ -78,10 +74,10 @@ fn marker(marker: &Marker) -> String {
     format!("{} {role} a step; {numbering}", marker.name)
 }
 
-fn steps(scope: Scope<'_>) -> Vec<Finding> {
+fn steps(scope: Scope<'_>) -> Vec<Row> {
     let steps: Vec<&Step> = scope.steps().map(|(_, step)| step).collect();
     if steps.is_empty() {
-        return vec![Finding::new("steps", "No steps were recorded.".into())];
+        return vec![Row::new("steps", "No steps were recorded.".into())];
     }
     let length = |step: &&Step| step.end_ns.saturating_sub(step.start_ns);
     let mut text = names::number_ranges(steps.iter().map(|step| step.number));
@@ -100,12 +96,12 @@ fn steps(scope: Scope<'_>) -> Vec<Finding> {
         text += &format!(" ({partial} partial)");
     }
     let total_ns = steps.iter().map(length).fold(0, u64::saturating_add);
-    let mut findings = vec![Finding::new("steps", text).timed(total_ns, "exact")];
+    let mut rows = vec![Row::new("steps", text).timed(total_ns, "exact")];
     if steps.len() <= MAX_LISTED_STEPS && steps.is_sorted_by(|a, b| a.number < b.number) {
         let times: Vec<_> = steps.iter().map(length).map(units::duration).collect();
-        findings.push(Finding::new("step_times", times.join(", ")).timed(total_ns, "exact"));
+        rows.push(Row::new("step_times", times.join(", ")).timed(total_ns, "exact"));
     }
-    findings
+    rows
 }
 
 fn end(capture: &Capture) -> String {

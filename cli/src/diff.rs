@@ -1,0 +1,60 @@
+//! `profctl diff`.
+
+use std::path::PathBuf;
+
+use anyhow::{bail, ensure};
+use clap::Args;
+use profd_trace::report::Diff;
+
+use crate::report::{self, DEFAULT_ROWS, Format};
+
+#[derive(Args, Debug)]
+pub struct DiffArgs {
+    /// A capture, a PyTorch trace, or a directory that holds them
+    before: PathBuf,
+    /// The same, of the run to compare with it
+    after: PathBuf,
+    /// Exit with status 1 if a step is slower by more than this, and by more than noise
+    #[arg(long, value_name = "PERCENT", value_parser = percentage)]
+    fail_above: Option<f64>,
+    /// Show at most N rows, or all with 0 [default: in a table, up to 25 real changes]
+    #[arg(long, value_name = "N")]
+    row_limit: Option<usize>,
+    /// How to print the rows
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+}
+
+fn percentage(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim().trim_end_matches('%').parse::<f64>().ok();
+    (number.filter(|number| number.is_finite() && *number >= 0.0))
+        .ok_or("expected a percentage of 0 or more, such as 5 or 2.5%")
+}
+
+pub fn run(args: DiffArgs) -> anyhow::Result<()> {
+    let diff = Diff::new(
+        &report::open(&[args.before])?,
+        &report::open(&[args.after])?,
+    )?;
+    let is_table = matches!(args.format, Format::Table);
+    let mut table = diff.table(!is_table || args.row_limit.is_some());
+    match args.row_limit {
+        Some(rows @ 1..) => table.limit(rows),
+        None if is_table => table.limit(DEFAULT_ROWS),
+        _ => {}
+    }
+    report::print(&table.with_caption(diff.verdict()), args.format)?;
+    let Some(limit) = args.fail_above else {
+        return Ok(());
+    };
+    let Some(slowdown) = diff.slowdown() else {
+        bail!(
+            "--fail-above cannot judge with so little evidence; record at least three steps of each run"
+        );
+    };
+    ensure!(
+        slowdown <= limit,
+        "regression: {slowdown:.1}% slower, which is above {limit}%"
+    );
+    Ok(())
+}

@@ -1,0 +1,90 @@
+//! The summary's findings, on real jobs with planted faults and on healthy ones.
+//! `make test-findings` also runs the tests that are ignored here.
+
+mod diff;
+mod gpu;
+mod nothing;
+mod pytorch;
+mod ranks;
+
+use std::process::Command;
+
+use profd_tests::{Job, Results, Scratch, profctl, torch_python, workload};
+use serde_json::Value;
+
+/// Forks the jobs of `faults.py`, so that PyTorch is imported once.
+struct Jobs(Job);
+
+impl Jobs {
+    fn new() -> Self {
+        let mut server = Job::start(Command::new(torch_python()).arg(workload("faults.py")));
+        server.expect("ready");
+        Self(server)
+    }
+
+    /// Ends the job before, and returns the new one's pid.
+    fn start(&mut self, name: &str) -> String {
+        self.0.tell(name);
+        self.0.expect("running ")["running ".len()..].to_owned()
+    }
+
+    fn record(&mut self, name: &str) -> Scratch {
+        record(&self.start(name))
+    }
+}
+
+fn record(pids: &str) -> Scratch {
+    let scratch = Scratch::default();
+    let words = format!("record --pid {pids} --wait 3 --active 24");
+    Job::run(&mut scratch.profctl(&words)).succeeded();
+    scratch
+}
+
+/// Such as `faults.py:12`, for the line that ends in this comment.
+fn marked(file: &str, comment: &str) -> String {
+    let text = std::fs::read_to_string(workload(file)).unwrap();
+    let line = (text.lines()).position(|line| line.ends_with(&format!("  # {comment}")));
+    format!("{file}:{}", line.expect(comment) + 1)
+}
+
+fn findings(results: &Results) -> Vec<Value> {
+    let mut rows = results.rows("summary");
+    rows.retain(|row| row["finding"].is_u64());
+    assert!(rows.len() <= 5);
+    assert!(rows.is_sorted_by(|a, b| a["step_ns"].as_u64() >= b["step_ns"].as_u64()));
+    rows
+}
+
+fn screen(results: &Results) -> String {
+    let report = Job::run(profctl("report").arg(&results.directory));
+    report.succeeded().stdout
+}
+
+/// Whether one of the first three findings has this kind and holds all of these words.
+fn blames(results: &Results, kind: &str, words: &[String]) -> Result<(), String> {
+    let is_right = |row: &Value| {
+        let text = row["text"].as_str().unwrap();
+        row["kind"] == kind && words.iter().all(|word| text.contains(word))
+    };
+    match findings(results).iter().take(3).any(is_right) {
+        true => Ok(()),
+        false => Err(format!("no {kind} with {words:?}:\n{}", screen(results))),
+    }
+}
+
+fn is_healthy(results: &Results) -> Result<(), String> {
+    match (results.rows("summary").iter()).any(|row| row["kind"] == "no_findings") {
+        true => Ok(()),
+        false => Err(format!("a false alarm:\n{}", screen(results))),
+    }
+}
+
+/// Goes on after a failure, so that one run shows them all.
+fn check_all<'a>(outcomes: impl IntoIterator<Item = (&'a str, Result<(), String>)>) {
+    let failures = outcomes.into_iter().filter_map(|(name, outcome)| {
+        println!("{name}: {}", if outcome.is_ok() { "ok" } else { "FAILED" });
+        Some(format!("{name}: {}", outcome.err()?))
+    });
+    let failures = Vec::from_iter(failures);
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}

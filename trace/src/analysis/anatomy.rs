@@ -1,0 +1,81 @@
+//! Where a step's time goes, on the loop's thread and on the GPU. The parts add up to the step.
+
+use super::budget::{Budget, Group};
+use super::cause::Phase;
+use super::study::{COMMUNICATION, COMPUTE, COPY, IDLE, Study};
+
+const TOP_LINES: usize = 3;
+
+pub struct Anatomy<'a> {
+    /// Means over all steps of all leads.
+    pub step_ns: f64,
+    pub steps: Option<f64>,
+    pub parts: Vec<(&'a str, f64)>,
+    pub is_sampled: bool,
+}
+
+pub fn of_loop(study: &Study<'_>) -> Option<Anatomy<'static>> {
+    let leads = Vec::from_iter(study.leads.iter().filter(|lead| !lead.entries.is_empty()));
+    let steps: f64 = leads.iter().map(|lead| lead.steps()).sum();
+    let entries = || leads.iter().flat_map(|lead| &lead.entries);
+    let parts = Phase::ALL.map(|(phase, name)| {
+        let own = entries().filter(|entry| entry.phase == phase);
+        (name, own.fold(0.0, |sum, entry| sum + entry.ns) / steps)
+    });
+    Some(Anatomy {
+        steps: leads
+            .first()?
+            .has_steps
+            .then_some(steps / leads.len() as f64),
+        step_ns: parts.iter().map(|part| part.1).sum(),
+        parts: parts.into(),
+        is_sampled: entries().any(|entry| entry.samples.is_some()),
+    })
+}
+
+/// The lines at which the loop's thread spends most, running or waiting.
+pub fn by_line<'a>(study: &'a Study<'_>) -> Option<Anatomy<'a>> {
+    let whole = of_loop(study)?;
+    let all = Group::of(study.leads.iter().flat_map(|lead| &lead.entries));
+    let placed = all.only(|entry| study.sites[entry.site].line.is_some());
+    let lines = placed
+        .split(|entry| study.sites[entry.site].name())
+        .into_iter();
+    let parts = lines
+        .take(TOP_LINES)
+        .map(|(name, line)| (name, whole.step_ns * line.ns / all.ns));
+    Some(Anatomy {
+        parts: parts.collect(),
+        ..whole
+    })
+}
+
+/// The shares are those of the time between the first and the last operation.
+pub fn of_gpu(study: &Study<'_>) -> Option<Anatomy<'static>> {
+    let budgets = Budget::all(study);
+    let on_gpus = Vec::from_iter(budgets.iter().filter_map(|one| Some((one, one.device?))));
+    let steps: f64 = on_gpus.iter().map(|(budget, _)| budget.lead.steps()).sum();
+    let classes = [
+        (COMPUTE, "compute"),
+        (COPY, "copies"),
+        (COMMUNICATION, "exposed communication"),
+        (IDLE, "idle"),
+    ];
+    let parts = classes.map(|(class, name)| {
+        let each = on_gpus
+            .iter()
+            .map(|(budget, device)| device.in_steps()[class] / budget.steps * budget.lead.steps());
+        (name, each.sum::<f64>() / steps)
+    });
+    Some(Anatomy {
+        steps: on_gpus
+            .first()?
+            .0
+            .lead
+            .has_steps
+            .then_some(steps / on_gpus.len() as f64),
+        step_ns: parts.iter().map(|part| part.1).sum(),
+        parts: parts.into(),
+        is_sampled: false,
+    })
+}

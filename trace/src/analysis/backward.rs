@@ -1,0 +1,140 @@
+//! Ties a costly node of the backward pass to the forward line that created it.
+
+use std::collections::BTreeMap;
+
+use super::budget::{Budget, Group};
+use super::cause::{Cause, Phase};
+use super::finding::Finding;
+use super::hot_code::is_dense;
+use super::site::{NOWHERE, Site, matches};
+use super::study::Entry;
+use crate::model::is_communication;
+
+const MIN_SHARE: f64 = 0.15;
+const MAX_ORIGINS: usize = 3;
+/// A node normally costs up to about twice its forward operator, and a dense one is most of a step.
+const MIN_RATIO: f64 = 5.0;
+const MIN_DENSE_RATIO: f64 = 10.0;
+/// Each of these nodes makes a gradient as large as the whole tensor from which it picked.
+const PICKERS: &[&str] = &[
+    "Select*",
+    "Slice*",
+    "Index*",
+    "Gather*",
+    "Narrow*",
+    "Take*",
+    "Embedding*",
+];
+
+pub fn find(budget: &Budget<'_>) -> Option<Finding> {
+    let work = budget.gpu_work(|name| !is_communication(name));
+    let sites = budget.sites;
+    let on_cpu =
+        budget.own(|entry, _| entry.cause.is_plain_work() || entry.cause == Cause::SmallKernels);
+    let work = Group::of(work.iter().chain(on_cpu.entries));
+    let phase = |phase| work.only(|entry| sites[entry.site].phase == phase);
+    let (forward, backward) = (phase(Phase::Forward), phase(Phase::Backward));
+    let nodes = backward.split(|entry| sites[entry.site].node.as_deref());
+    let (node, own) = nodes.iter().find_map(|(node, own)| {
+        let node = (*node)?;
+        let is_maker = |entry: &Entry| {
+            sites[entry.site]
+                .operators
+                .iter()
+                .any(|one| makes(one, node))
+        };
+        let ratio = if is_dense(node) {
+            MIN_DENSE_RATIO
+        } else {
+            MIN_RATIO
+        };
+        // Some nodes are not named after their operator, so the whole pass must be slow as well.
+        let is_slow = own.ns > ratio * forward.only(is_maker).ns && backward.ns > 3.0 * forward.ns;
+        (is_slow && forward.ns > 0.0 && budget.exceeds(own, MIN_SHARE)).then_some((node, own))
+    })?;
+    let picks = matches(PICKERS, node);
+    // The engine adds up and frees those gradients outside any node.
+    let cost = backward.only(|entry| match sites[entry.site].node.as_deref() {
+        Some(other) => other == node,
+        None => picks,
+    });
+    let origins = origins(budget, node);
+    let origin = origins.first().copied().unwrap_or(&sites[NOWHERE]);
+    let headline = match origin.line {
+        Some(_) => format!(
+            "{node}, created by {}, makes the backward pass slow.",
+            origin.name()
+        ),
+        None => {
+            format!("{node} makes the backward pass slow; no stack shows the line that creates it.")
+        }
+    };
+    let mut finding = budget.finding(Cause::Operator, &cost, origin, headline);
+    finding.evidence = vec![format!(
+        "Backward takes {:.0} times as long as forward. The node itself takes {}.",
+        backward.ns / forward.ns,
+        budget.cost(own.ns),
+    )];
+    let others = Vec::from_iter(origins.iter().skip(1).map(|site| site.name()));
+    if !others.is_empty() {
+        let others = others.join(" or ");
+        finding
+            .evidence
+            .push(format!("It may also come from {others}."));
+    }
+    finding.advice = match picks {
+        true => {
+            "each pick makes a gradient of the whole tensor; pick all at once with gather, one index tensor or unbind"
+        }
+        false if node.ends_with("CopySlices") => {
+            "each write to a slice copies the whole gradient; collect the pieces and call torch.stack once"
+        }
+        false => "rewrite that operation, or detach what needs no gradient",
+    };
+    if origin.line.is_none() {
+        finding.name = node.to_owned();
+    }
+    finding.kind = "slow_backward";
+    Some(finding)
+}
+
+/// Autograd names a node after its operator: `aten::_log_softmax` makes `LogSoftmaxBackward0`.
+pub fn makes(operator: &str, node: &str) -> bool {
+    let letters = |name: &str| name.replace('_', "").to_lowercase();
+    let node = node.trim_start_matches("torch::autograd::");
+    let stem = node.rsplit_once("Backward").map_or(node, |(stem, _)| stem);
+    let (stem, operator) = (
+        letters(stem),
+        letters(operator.trim_start_matches("aten::")),
+    );
+    stem == "copyslices" && operator == "setitem"
+        || stem.trim_end_matches("withindices") == operator.trim_end_matches("withindices")
+}
+
+/// The likeliest first. Autograd's own numbers say where a node was made. Without them, it is the
+/// lines at which its operator was seen most.
+fn origins<'a>(budget: &Budget<'a>, node: &str) -> Vec<&'a Site> {
+    let indexes =
+        |name: &str| name == "aten::__getitem__" && matches(&["Select*", "Slice*", "Index*"], node);
+    let writes = |name: &str| node.ends_with("CopySlices") && name.ends_with('_');
+    let tests: [&dyn Fn(&str) -> bool; 3] =
+        [&|name| name == node, &|name| makes(name, node), &|name| {
+            indexes(name) || writes(name)
+        }];
+    let mut lines = BTreeMap::<&str, (f64, &Site)>::new();
+    for is_meant in tests {
+        for ((name, site), weight) in &budget.lead.origins {
+            let site = &budget.sites[*site];
+            if site.line.is_some() && is_meant(name) {
+                lines.entry(site.name()).or_insert((0.0, site)).0 += weight;
+            }
+        }
+        if !lines.is_empty() {
+            break;
+        }
+    }
+    let mut lines = Vec::from_iter(lines.into_values());
+    lines.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let lines = lines.into_iter().take(MAX_ORIGINS);
+    lines.map(|(_, site)| site).collect()
+}

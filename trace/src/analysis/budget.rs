@@ -1,0 +1,225 @@
+//! The time that holds a lead's steps up, which the analyses share out. For a job on the CPU that
+//! is all the time of the loop's thread. For a job on a GPU it is only the GPU's idle time, since
+//! whatever the CPU does behind a busy GPU costs nothing.
+
+use std::collections::BTreeMap;
+
+use super::cause::Cause;
+use super::finding::Finding;
+use super::site::{Site, SiteId, Sites};
+use super::study::{Device, Entry, IDLE, Lead, OUTSIDE, Starved, Study};
+use crate::report::units;
+
+/// With fewer samples there is no finding, and with under twice as many it is tentative.
+const MIN_SAMPLES: u64 = 10;
+/// However starved the job is, less than this share of the step is not worth a finding.
+const MIN_SHARE_OF_STEP: f64 = 0.02;
+
+pub struct Budget<'a> {
+    pub sites: &'a Sites,
+    pub lead: &'a Lead<'a>,
+    /// The busiest GPU, for a job that has one at work during most of its steps.
+    pub device: Option<&'a Device>,
+    pub entries: Vec<&'a Entry>,
+    /// The time that was watched, and that without the waits for a CPU.
+    pub total_ns: f64,
+    pub own_ns: f64,
+    /// How many steps that time amounts to.
+    pub steps: f64,
+}
+
+impl<'a> Budget<'a> {
+    pub fn all(study: &'a Study<'a>) -> Vec<Self> {
+        (study.leads.iter())
+            .map(|lead| Self::of(&study.sites, lead))
+            .collect()
+    }
+
+    fn of(sites: &'a Sites, lead: &'a Lead<'a>) -> Self {
+        let span_ns = |device: &Device| device.in_steps().iter().sum::<f64>();
+        let busy_ns = |device: &Device| span_ns(device) - device.in_steps()[IDLE];
+        let busiest = lead
+            .devices
+            .iter()
+            .max_by(|a, b| busy_ns(a).total_cmp(&busy_ns(b)));
+        let least_ns = if lead.has_steps {
+            lead.total_ns() / 3.0
+        } else {
+            0.0
+        };
+        let device = busiest.filter(|device| span_ns(device) > least_ns);
+        let entries = device.map_or(&lead.entries, |device| &device.idle).iter();
+        let entries = Vec::from_iter(entries.filter(|entry| entry.bucket != OUTSIDE));
+        let total_ns = device.map_or(lead.total_ns(), span_ns).max(1.0);
+        // With no steps, start-up cannot be told from the rest by its time.
+        let is_start_up = |entry: &Entry| !lead.has_steps && entry.cause == Cause::Import;
+        let apart = entries
+            .iter()
+            .filter(|one| one.starved.is_some() || is_start_up(one));
+        Self {
+            sites,
+            lead,
+            device,
+            total_ns,
+            own_ns: (total_ns - apart.map(|entry| entry.ns).sum::<f64>()).max(1.0),
+            steps: match lead.has_steps {
+                true => lead.steps() * total_ns / lead.total_ns().max(1.0),
+                false => 1.0,
+            },
+            entries,
+        }
+    }
+
+    /// The entries that pass, other than waits for a CPU.
+    pub fn own(&self, keep: impl Fn(&Entry, &Site) -> bool) -> Group<'a> {
+        let entries = self
+            .entries
+            .iter()
+            .copied()
+            .filter(|one| one.starved.is_none());
+        Group::of(entries.filter(|entry| keep(entry, &self.sites[entry.site])))
+    }
+
+    /// The GPU work whose name passes, scaled to the time that was watched.
+    pub fn gpu_work(&self, keep: impl Fn(&str) -> bool) -> Vec<Entry> {
+        let scale = self.steps / self.lead.steps() / self.lead.devices.len().max(1) as f64;
+        let work = (self.lead.gpu.iter()).filter(|(key, _)| self.device.is_some() && keep(&key.2));
+        work.map(|(key, amount)| Entry::of_work(key.1, amount, scale))
+            .collect()
+    }
+
+    pub fn starved(&self, by: Starved) -> Group<'a> {
+        Group::of((self.entries.iter().copied()).filter(|entry| entry.starved == Some(by)))
+    }
+
+    /// Whether it is at least this share of the job's own time, beyond the doubt of sampling.
+    pub fn exceeds(&self, group: &Group<'_>, share: f64) -> bool {
+        let sure_ns = match group.samples() {
+            Some(..MIN_SAMPLES) => 0.0,
+            Some(samples) => group.ns * (1.0 - 1.0 / (samples as f64).sqrt()),
+            None => group.ns,
+        };
+        sure_ns >= (share * self.own_ns).max(MIN_SHARE_OF_STEP * self.total_ns)
+    }
+
+    /// The functions that each exceed the share or, if only their sum does, that sum.
+    pub fn by_function(&self, group: Group<'a>, share: f64) -> Vec<Group<'a>> {
+        let parts = group.split(|entry| self.sites[entry.site].function());
+        let parts = parts.into_iter().map(|(_, part)| part);
+        let mut large = Vec::from_iter(parts.filter(|part| self.exceeds(part, share)));
+        if large.is_empty() && self.exceeds(&group, share) {
+            large.push(group);
+        }
+        large
+    }
+
+    /// The site that stands for a group: the costliest line of its costliest function.
+    pub fn main_site(&self, group: &Group<'_>, site: impl Fn(&Entry) -> SiteId) -> &'a Site {
+        let sites = self.sites;
+        let function = group.largest(|entry| sites[site(entry)].function());
+        let line = function.largest(|entry| sites[site(entry)].name());
+        let callee = line.largest(|entry| &sites[site(entry)].callee);
+        &sites[callee
+            .largest(&site)
+            .entries
+            .first()
+            .map_or(0, |entry| site(entry))]
+    }
+
+    /// Such as `12.00 ms a step`.
+    pub fn cost(&self, ns: f64) -> String {
+        let each = if self.lead.has_steps { " a step" } else { "" };
+        format!("{}{each}", units::duration((ns / self.steps) as u64))
+    }
+
+    /// Opens a sentence that says what the loop's thread does.
+    pub fn lead_in(&self) -> &'static str {
+        if self.device.is_some() {
+            "The GPU idles while "
+        } else {
+            ""
+        }
+    }
+
+    pub fn finding(
+        &self,
+        cause: Cause,
+        group: &Group<'_>,
+        site: &Site,
+        headline: String,
+    ) -> Finding {
+        let samples = group.samples();
+        let examples = group.entries.iter().map(|entry| entry.example);
+        let example = examples.max_by_key(|&(start_ns, ns)| (ns, start_ns));
+        let caller = site.caller.as_ref();
+        Finding {
+            kind: cause.wording().name,
+            cause,
+            name: site.name().to_owned(),
+            function: site.function().to_owned(),
+            line: site.line.clone(),
+            step_ns: group.ns / self.steps,
+            share: group.ns / self.total_ns,
+            steps: self.lead.has_steps.then_some(self.lead.steps()),
+            headline,
+            evidence: Vec::from_iter(caller.map(|line| format!("Called from {}.", line.label))),
+            advice: cause.wording().advice,
+            samples,
+            is_tentative: samples.is_some_and(|samples| samples < 2 * MIN_SAMPLES),
+            capture: self.lead.capture.path.clone(),
+            examples: Vec::from_iter(example.map(|(start_ns, _)| start_ns)),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Group<'a> {
+    pub entries: Vec<&'a Entry>,
+    pub ns: f64,
+}
+
+impl<'a> Group<'a> {
+    pub fn of(entries: impl IntoIterator<Item = &'a Entry>) -> Self {
+        let entries = Vec::from_iter(entries);
+        let ns = entries.iter().fold(0.0, |sum, entry| sum + entry.ns);
+        Self { entries, ns }
+    }
+
+    pub fn only(&self, keep: impl Fn(&Entry) -> bool) -> Self {
+        Self::of(self.entries.iter().copied().filter(|entry| keep(entry)))
+    }
+
+    /// Largest first.
+    pub fn split<K: Ord>(&self, key: impl Fn(&'a Entry) -> K) -> Vec<(K, Self)> {
+        let mut parts = BTreeMap::<K, Self>::new();
+        for &entry in &self.entries {
+            let part = parts.entry(key(entry)).or_default();
+            part.entries.push(entry);
+            part.ns += entry.ns;
+        }
+        let mut parts = Vec::from_iter(parts);
+        parts.sort_by(|a, b| b.1.ns.total_cmp(&a.1.ns));
+        parts
+    }
+
+    pub fn largest<K: Ord>(&self, key: impl Fn(&'a Entry) -> K) -> Self {
+        self.split(key)
+            .into_iter()
+            .next()
+            .map(|(_, part)| part)
+            .unwrap_or_default()
+    }
+
+    /// None if most of its time was measured. A wait that was followed is measured, whatever is
+    /// known of the other thread.
+    pub fn samples(&self) -> Option<u64> {
+        let sampled = self.only(|entry| entry.samples.is_some() && !entry.is_wait);
+        let counts = sampled.entries.iter().filter_map(|entry| entry.samples);
+        (sampled.ns > self.ns / 2.0).then(|| counts.sum())
+    }
+}
+
+/// A share in whole percent.
+pub fn percent(part: f64, whole: f64) -> String {
+    format!("{:.0}%", 100.0 * part / whole.max(f64::MIN_POSITIVE))
+}

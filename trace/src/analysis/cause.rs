@@ -1,0 +1,153 @@
+//! The things that a thread can be doing, and what to try when one of them costs too much.
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Cause {
+    Python,
+    Native,
+    Operator,
+    SmallOperators,
+    SmallKernels,
+    Sync,
+    PageableCopy,
+    CudaCall,
+    Queued,
+    Loader,
+    Communication,
+    Gc,
+    Checkpoint,
+    Compile,
+    Import,
+    Logging,
+    AnomalyDetection,
+    FileIo,
+    Sleep,
+    Lock,
+    Queue,
+    Pipe,
+    ChildProcess,
+    Gil,
+    ThreadPool,
+    Blocked,
+    CpuWait,
+    Throttled,
+    #[default]
+    Unknown,
+}
+
+pub struct Wording {
+    /// In JSON and CSV.
+    pub name: &'static str,
+    /// Follows a thread or a line: "train (train.py:3) sleeps".
+    pub verb: &'static str,
+    pub advice: &'static str,
+}
+
+impl Cause {
+    #[rustfmt::skip]
+    pub fn wording(self) -> Wording {
+        let (name, verb, advice) = match self {
+            Self::Python => ("python", "runs Python code",
+                "replace the loop with whole-array operations, cache its result, or do it less often"),
+            Self::Native => ("native", "runs native code",
+                "call it less often or on less data, cache its result, or move it off this thread"),
+            Self::Operator => ("operator", "computes on the CPU",
+                "check the operator's sizes, types and layout, and whether each step needs it"),
+            Self::SmallOperators => ("small_operators", "runs many tiny tensor operations",
+                "work on whole tensors, not on single elements, or call .tolist() once before the loop"),
+            Self::SmallKernels => ("small_kernels", "launches kernels too small to fill the GPU",
+                "use larger batches, fused or foreach operators, torch.compile or CUDA graphs"),
+            Self::Sync => ("sync", "synchronises with the GPU",
+                "keep values on the GPU, and call .item(), .cpu() or synchronize() only every few steps"),
+            Self::PageableCopy => ("pageable_copy", "copies from pageable memory",
+                "use pinned memory (pin_memory=True) with non_blocking=True, or keep the data on the GPU"),
+            Self::CudaCall => ("cuda_call", "is inside a slow CUDA call",
+                "reuse memory and streams, avoid empty_cache(), and warm up before recording"),
+            Self::Queued => ("queued", "has launched work that does not start",
+                "look for events that the stream waits for, other processes on this GPU, or work missing from the trace"),
+            Self::Loader => ("loader", "loads data",
+                "make that code faster or do its work ahead of time, or raise num_workers if CPUs are free"),
+            Self::Communication => ("communication", "communicates with other ranks",
+                "overlap it with compute, send less or less often (no_sync, bf16), and check the network"),
+            Self::Gc => ("gc", "collects garbage",
+                "call gc.freeze() after set-up, keep fewer Python objects, or collect less often"),
+            Self::Checkpoint => ("checkpoint", "saves a checkpoint",
+                "save less often, or copy the state and write it in the background"),
+            Self::Compile => ("compile", "recompiles",
+                "keep shapes and constants fixed, or mark them dynamic; TORCH_LOGS=recompiles says why"),
+            Self::Import => ("import", "imports modules",
+                "import once, before the loop"),
+            Self::Logging => ("logging", "logs or prints",
+                "log every few steps, and log numbers, not whole tensors"),
+            Self::AnomalyDetection => ("anomaly_detection", "records stacks for autograd's anomaly detection",
+                "turn torch.autograd.set_detect_anomaly off"),
+            Self::FileIo => ("file_io", "reads or writes files",
+                "keep the data in memory, use fewer and larger accesses, or do it in the background"),
+            Self::Sleep => ("sleep", "sleeps",
+                "remove the sleep, or wait for the event itself in place of polling"),
+            Self::Lock => ("lock", "waits for a lock or another thread",
+                "do the slow work outside the lock, or do not wait for it in each step"),
+            Self::Queue => ("queue", "waits on a queue",
+                "make the other end faster, or run more of it in parallel"),
+            Self::Pipe => ("pipe", "waits on a pipe or socket",
+                "make the other end faster, batch the requests, or ask ahead of time"),
+            Self::ChildProcess => ("child_process", "starts or waits for a child process",
+                "start it once and keep it, or do not wait for it in each step"),
+            Self::Gil => ("gil", "waits for the GIL",
+                "move the other thread's Python work to a process, or make it shorter"),
+            Self::ThreadPool => ("thread_pool", "waits or spins in a thread pool",
+                "use fewer threads (OMP_NUM_THREADS, torch.set_num_threads), or OMP_WAIT_POLICY=PASSIVE"),
+            Self::Blocked => ("blocked", "is blocked",
+                "see its kernel stack in `profctl export --format folded --metric wall`"),
+            Self::CpuWait => ("cpu_wait", "waits for a CPU",
+                "use fewer threads (OMP_NUM_THREADS, torch.set_num_threads) or workers, or more CPUs"),
+            Self::Throttled => ("throttled", "is throttled by its cgroup's CPU quota",
+                "raise the CPU limit (cpu.max, the pod's limits.cpu), or use no more threads than it allows"),
+            Self::Unknown => ("unknown", "runs code that was not sampled",
+                "record for longer, with CPU samples"),
+        };
+        Wording { name, verb, advice }
+    }
+
+    /// Work that every job does, as opposed to a stall or a chore.
+    pub fn is_plain_work(self) -> bool {
+        matches!(
+            self,
+            Self::Python | Self::Native | Self::Operator | Self::SmallOperators | Self::Unknown
+        )
+    }
+
+    /// Housekeeping, which keeps its name whatever it calls.
+    pub fn is_chore(self) -> bool {
+        matches!(
+            self,
+            Self::Gc
+                | Self::Checkpoint
+                | Self::Compile
+                | Self::Import
+                | Self::Logging
+                | Self::AnomalyDetection
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Phase {
+    Data,
+    Forward,
+    Backward,
+    Optimizer,
+    Communication,
+    #[default]
+    Other,
+}
+
+impl Phase {
+    pub const ALL: [(Self, &'static str); 6] = [
+        (Self::Data, "data loading"),
+        (Self::Forward, "forward"),
+        (Self::Backward, "backward"),
+        (Self::Optimizer, "optimizer"),
+        (Self::Communication, "communication"),
+        (Self::Other, "other"),
+    ];
+}

@@ -1,0 +1,283 @@
+//! What changed in a step between two recordings, and whether that is more than noise.
+//!
+//! The steps of each are split into runs, whose means show how much an amount wanders by itself.
+
+use std::collections::BTreeMap;
+
+use super::budget::Budget;
+use super::cause::Cause;
+use super::study::{OUTSIDE, Pooling, Starved, Study};
+use crate::{Error, Recording};
+
+const BATCHES: usize = 8;
+const MIN_BATCHES: usize = 3;
+/// Two runs of one job differ by more than the steps of one run do. A change is real only if it is
+/// also this share of the amount, on a CPU and on a GPU, and this share of the step.
+const CPU_DRIFT: f64 = 0.25;
+const GPU_DRIFT: f64 = 0.03;
+/// Programs that share the CPUs also share their caches. This much more drift comes with a share of
+/// the time spent waiting for them.
+const BUSY_DRIFT: f64 = 0.5;
+const MIN_SHARE_OF_STEP: f64 = 0.02;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Step,
+    Function,
+    Wait,
+    Operator,
+    Kernel,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    Slower,
+    Faster,
+    Noise,
+    TooLittleEvidence,
+}
+
+pub struct Change {
+    pub kind: Kind,
+    pub name: String,
+    pub before_ns: f64,
+    pub after_ns: f64,
+    /// The least change that would count.
+    pub noise_ns: f64,
+    pub verdict: Verdict,
+    pub is_sampled: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Series {
+    ns: [f64; BATCHES],
+    samples: u64,
+}
+
+struct Side {
+    series: BTreeMap<(Kind, String), Series>,
+    /// What each batch's time is divided by.
+    steps: [f64; BATCHES],
+    has_steps: bool,
+    is_gpu_bound: bool,
+    busy_share: f64,
+}
+
+impl Side {
+    /// With no steps, a second takes a step's place, or the whole if it is a program's whole run.
+    fn of(recording: &Recording, is_whole_run: bool) -> Result<Self, Error> {
+        let study = Study::of(recording, Pooling::Batches(BATCHES), &mut |_, _, _| {})?;
+        let mut side = Self {
+            series: BTreeMap::new(),
+            steps: [0.0; BATCHES],
+            has_steps: study.leads.iter().any(|lead| lead.has_steps),
+            is_gpu_bound: true,
+            busy_share: 0.0,
+        };
+        for budget in Budget::all(&study) {
+            side.add_lead(&budget, is_whole_run);
+        }
+        Ok(side)
+    }
+
+    fn add(&mut self, kind: Kind, name: &str, bucket: usize, ns: f64, samples: u64) {
+        if bucket != OUTSIDE {
+            let series = self.series.entry((kind, name.to_owned())).or_default();
+            series.ns[bucket - 1] += ns;
+            series.samples += samples;
+        }
+    }
+
+    fn add_lead(&mut self, budget: &Budget<'_>, is_whole_run: bool) {
+        let (lead, sites) = (budget.lead, budget.sites);
+        self.is_gpu_bound &=
+            budget.device.is_some() && budget.own(|_, _| true).ns < 0.1 * budget.own_ns;
+        let busy_share = budget.starved(Starved::OtherPrograms).ns / budget.total_ns;
+        self.busy_share = self.busy_share.max(busy_share);
+        let step = if lead.has_steps { "step" } else { "recording" };
+        for (index, bucket) in lead.buckets.iter().enumerate().skip(1) {
+            self.add(Kind::Step, step, index, bucket.ns, 0);
+            self.steps[index - 1] += match (lead.has_steps, is_whole_run) {
+                (true, _) => bucket.periods as f64,
+                (false, true) => bucket.ns / lead.total_ns(),
+                (false, false) => bucket.ns / 1e9,
+            };
+        }
+        if lead.has_steps || is_whole_run {
+            for entry in budget.starved(Starved::OtherPrograms).entries {
+                self.add(Kind::Step, step, entry.bucket, -entry.ns, 0);
+            }
+        }
+        let timed = lead.entries.iter().filter(|_| lead.capture.is_imported);
+        let timed = timed.map(|entry| (entry.bucket, entry.site, entry.ns, 0));
+        let sampled =
+            (lead.cpu.iter()).map(|(&(bucket, site), cpu)| (bucket, site, cpu.ns, cpu.count));
+        for (bucket, site, ns, samples) in timed.chain(sampled) {
+            let site = &sites[site];
+            let operator = site
+                .node
+                .as_ref()
+                .or(site.callee.as_ref().filter(|_| !site.operators.is_empty()));
+            if let Some(operator) = operator {
+                self.add(Kind::Operator, operator, bucket, ns, samples);
+            }
+            if site.line.is_some() || operator.is_none() {
+                self.add(Kind::Function, site.function(), bucket, ns, samples);
+            }
+        }
+        for entry in lead.entries.iter().filter(|_| !lead.capture.is_imported) {
+            match entry.starved {
+                Some(Starved::OtherPrograms) => {}
+                Some(Starved::OwnThreads) => {
+                    self.add(Kind::Wait, "[waiting for a CPU]", entry.bucket, entry.ns, 0)
+                }
+                Some(Starved::Quota) => self.add(
+                    Kind::Wait,
+                    "[throttled by cgroup]",
+                    entry.bucket,
+                    entry.ns,
+                    0,
+                ),
+                None if entry.cause != Cause::Unknown
+                    && (entry.is_wait || entry.samples.is_none()) =>
+                {
+                    self.add(
+                        Kind::Wait,
+                        sites[entry.site].function(),
+                        entry.bucket,
+                        entry.ns,
+                        0,
+                    );
+                }
+                None => {}
+            }
+        }
+        for ((bucket, _, name), work) in &lead.gpu {
+            self.add(Kind::Kernel, name, *bucket, work.ns, 0);
+        }
+    }
+
+    fn batches(&self) -> usize {
+        self.steps.iter().filter(|&&steps| steps > 0.0).count()
+    }
+
+    /// The mean in a step, and that mean's variance.
+    fn estimate(&self, key: &(Kind, String)) -> (f64, f64) {
+        let series = self.series.get(key).copied().unwrap_or_default();
+        let mean =
+            series.ns.iter().sum::<f64>() / self.steps.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+        let batches = series
+            .ns
+            .iter()
+            .zip(self.steps)
+            .filter(|&(_, steps)| steps > 0.0);
+        let squares: f64 = batches.map(|(ns, steps)| (ns / steps - mean).powi(2)).sum();
+        let count = self.batches() as f64;
+        let variance = squares / (count * (count - 1.0)).max(1.0);
+        // Few samples can agree by luck. Those of a busy thread come regularly, and are not so few.
+        let of_sampling = match series.samples {
+            1..100 => mean * mean / series.samples as f64,
+            _ => 0.0,
+        };
+        (mean, variance.max(of_sampling))
+    }
+}
+
+/// The step comes first, then the real changes, largest first, then the rest.
+pub fn compare(before: &Recording, after: &Recording) -> Result<Vec<Change>, Error> {
+    let captures = || before.captures.iter().chain(&after.captures);
+    let is_whole_run =
+        captures().all(|one| matches!(one.end_reason(), "target_exited" | "imported"));
+    let sides = [
+        Side::of(before, is_whole_run)?,
+        Side::of(after, is_whole_run)?,
+    ];
+    if sides[0].has_steps != sides[1].has_steps {
+        return Err(Error::OnlyOneHasSteps);
+    }
+    let batches = sides[0].batches().min(sides[1].batches());
+    // About the 99.9th percentile of Student's t, as many rows are tested at once.
+    let sigmas = 3.5 + 14.0 / (batches.max(2) as f64 - 1.0).powi(2);
+    let cpu_drift = CPU_DRIFT + BUSY_DRIFT * sides[0].busy_share.max(sides[1].busy_share);
+    let mut keys = Vec::from_iter(sides.iter().flat_map(|side| side.series.keys()));
+    keys.sort_unstable();
+    keys.dedup();
+    let step_ns = keys.first().map_or(0.0, |key| {
+        sides[0].estimate(key).0.min(sides[1].estimate(key).0)
+    });
+    let mut changes = Vec::from_iter(keys.into_iter().map(|key| {
+        let [(before_ns, before), (after_ns, after)] =
+            sides.each_ref().map(|side| side.estimate(key));
+        let is_on_gpu = key.0 == Kind::Kernel
+            || key.0 == Kind::Step && sides.iter().all(|side| side.is_gpu_bound);
+        let drift_ns = before_ns.min(after_ns) * if is_on_gpu { GPU_DRIFT } else { cpu_drift };
+        let noise_ns = (sigmas * (before + after).sqrt())
+            .max(drift_ns)
+            .max(MIN_SHARE_OF_STEP * step_ns);
+        let mut change = Change {
+            kind: key.0,
+            name: key.1.clone(),
+            before_ns,
+            after_ns,
+            noise_ns,
+            verdict: Verdict::TooLittleEvidence,
+            is_sampled: sides
+                .iter()
+                .any(|side| side.series.get(key).is_some_and(|one| one.samples > 0)),
+        };
+        if batches >= MIN_BATCHES {
+            change.judge();
+        }
+        change
+    }));
+    if batches >= MIN_BATCHES {
+        corroborate(&mut changes);
+    }
+    changes.sort_by(|a, b| {
+        let key = |one: &Change| (one.kind != Kind::Step, one.verdict >= Verdict::Noise);
+        key(a)
+            .cmp(&key(b))
+            .then(b.ns().abs().total_cmp(&a.ns().abs()))
+    });
+    Ok(changes)
+}
+
+impl Change {
+    pub fn ns(&self) -> f64 {
+        self.after_ns - self.before_ns
+    }
+
+    fn judge(&mut self) {
+        self.verdict = match self.ns() {
+            ns if ns.abs() <= self.noise_ns => Verdict::Noise,
+            ns if ns > 0.0 => Verdict::Slower,
+            _ => Verdict::Faster,
+        };
+    }
+}
+
+/// A change of the step that is within its noise is still real if real changes make up half of it.
+fn corroborate(changes: &mut [Change]) {
+    let Some((step, parts)) = changes
+        .split_first_mut()
+        .filter(|(step, _)| step.verdict == Verdict::Noise)
+    else {
+        return;
+    };
+    let explains = |kinds: &[Kind]| {
+        let real = parts
+            .iter()
+            .filter(|part| part.verdict < Verdict::Noise && kinds.contains(&part.kind));
+        real.map(Change::ns).sum::<f64>() / step.ns() >= 0.5
+    };
+    let least_ns = MIN_SHARE_OF_STEP * step.before_ns;
+    let views = [
+        &[Kind::Function, Kind::Wait][..],
+        &[Kind::Operator],
+        &[Kind::Kernel],
+    ];
+    if step.ns().abs() > least_ns && views.into_iter().any(explains) {
+        step.noise_ns = least_ns;
+        step.judge();
+    }
+}

@@ -1,0 +1,88 @@
+//! When a recording holds too little to be sure of anything.
+
+use super::budget::{Budget, Group};
+use super::study::Kept;
+use crate::report::units;
+
+const MIN_SAMPLES: u64 = 50;
+const MIN_RECORDING_NS: f64 = 100e6;
+/// The share of a kind of record that may be lost.
+const MAX_LOSS: f64 = 0.05;
+
+pub fn doubts(budgets: &[Budget<'_>]) -> Vec<String> {
+    let mut doubts = Vec::new();
+    let most = |amount: &dyn Fn(&Budget<'_>) -> f64| budgets.iter().map(amount).fold(0.0, f64::max);
+    let has_steps = budgets.iter().any(|budget| budget.lead.has_steps);
+    if has_steps && most(&|budget| budget.lead.steps()) < 2.0 {
+        doubts.push("a single step cannot show what is usual; record more steps".into());
+    }
+    let longest_ns = most(&|budget| budget.lead.total_ns());
+    if !has_steps && longest_ns < MIN_RECORDING_NS {
+        let length = units::duration(longest_ns as u64);
+        doubts.push(format!("only {length} was recorded; record for longer"));
+    }
+    doubts.extend(few_samples(budgets));
+    doubts.extend(losses(budgets));
+    doubts
+}
+
+/// Samples matter only where much of the time is not measured.
+fn few_samples(budgets: &[Budget<'_>]) -> Option<String> {
+    let entries = budgets
+        .iter()
+        .flat_map(|budget| budget.entries.iter().copied());
+    let sampled = Group::of(entries.filter(|entry| entry.samples.is_some()));
+    let count: u64 = sampled
+        .entries
+        .iter()
+        .filter_map(|entry| entry.samples)
+        .sum();
+    let own_ns: f64 = budgets.iter().map(|budget| budget.own_ns).sum();
+    let advice = match budgets.iter().any(|budget| budget.lead.capture.has_samples) {
+        true => "record for longer, or raise --frequency",
+        false => "record for longer, with CPU samples",
+    };
+    let samples = units::counted(count, "sample");
+    (count < MIN_SAMPLES && sampled.ns > own_ns / 4.0)
+        .then(|| format!("only {samples} fell in the time that needs explaining; {advice}"))
+}
+
+fn losses(budgets: &[Budget<'_>]) -> Vec<String> {
+    let mut captures = Vec::from_iter(budgets.iter().map(|budget| budget.lead.capture));
+    captures.dedup_by_key(|capture| std::ptr::from_ref(*capture));
+    let lost = |names: &[&str]| {
+        let counts = captures
+            .iter()
+            .flat_map(|one| names.iter().filter_map(|&name| one.counters.get(name)));
+        counts.fold(0, |sum, &count| count.saturating_add(sum))
+    };
+    let kept = |count: fn(Kept) -> u64| budgets.iter().map(|one| count(one.lead.kept)).sum::<u64>();
+    let kinds = [
+        (
+            "samples",
+            lost(&["samples_lost"]),
+            kept(|kept| kept.samples),
+        ),
+        (
+            "waits",
+            lost(&["waits_lost", "context_switches_lost"]),
+            kept(|kept| kept.waits),
+        ),
+        (
+            "GPU records",
+            lost(&["gpu_records_lost"]),
+            kept(|kept| kept.gpu_records),
+        ),
+    ];
+    let heavy = kinds
+        .into_iter()
+        .filter(|&(_, lost, kept)| lost as f64 > MAX_LOSS * kept as f64);
+    let mut doubts = Vec::from_iter(heavy.map(|(kind, lost, kept)| {
+        format!(
+            "{} of the {kind} were lost",
+            units::percent(lost, kept.saturating_add(lost))
+        )
+    }));
+    doubts.extend((lost(&["chunks_damaged"]) > 0).then(|| "the capture is damaged".into()));
+    doubts
+}

@@ -1,0 +1,142 @@
+//! Blames a GPU's idle time on what the thread that launched the next operation was doing.
+
+use super::budget::{Budget, Group, percent};
+use super::cause::Cause;
+use super::finding::Finding;
+use super::hot_code::plain;
+use super::site::NOWHERE;
+use super::study::{Entry, IDLE, OUTSIDE, Study};
+use crate::report::units;
+
+/// The share of the job's own time from which a cause is a finding.
+const SHARE: f64 = 0.1;
+/// The same, of idle time that no finding explains.
+const UNEXPLAINED: f64 = 0.3;
+
+/// One row of the `idle` view.
+pub struct Blame<'a> {
+    pub cause: Cause,
+    pub name: &'a str,
+    pub caller: Option<&'a str>,
+    /// Where the thread was that it waited for.
+    pub waited_for: Option<&'a str>,
+    pub ns: f64,
+    pub is_sampled: bool,
+}
+
+/// Longest first, over all GPUs.
+pub fn blame<'a>(study: &'a Study<'_>, in_steps_only: bool) -> Vec<Blame<'a>> {
+    let sites = &study.sites;
+    let devices = study.leads.iter().flat_map(|lead| &lead.devices);
+    let all = Group::of(devices.flat_map(|device| &device.idle));
+    let all = all.only(|entry| !in_steps_only || entry.bucket != OUTSIDE);
+    let rows = all.split(|entry| (entry.cause, sites[entry.site].name()));
+    let rows = rows.into_iter().map(|((cause, name), group)| {
+        let caller = group.split(|entry| sites[entry.site].caller.as_ref());
+        let followed = group.only(|entry| entry.is_wait);
+        let culprits = followed.split(|entry| entry.culprit.map_or(NOWHERE, |one| one.site));
+        let culprit = culprits.into_iter().find(|&(site, _)| site != NOWHERE);
+        Blame {
+            cause,
+            name,
+            caller: caller[0].0.map(|line| &*line.label),
+            waited_for: culprit.map(|(site, _)| sites[site].name()),
+            ns: group.ns,
+            is_sampled: group
+                .entries
+                .iter()
+                .any(|one| one.samples.is_some() && !one.is_wait),
+        }
+    });
+    rows.collect()
+}
+
+/// Adds the causes that only a job on a GPU has.
+pub fn add(budget: &Budget<'_>, findings: &mut Vec<Finding>) {
+    let Some(device) = budget.device else { return };
+    findings.extend(small_kernels(budget));
+    findings.extend(pageable_copies(budget));
+    for cause in [Cause::Sync, Cause::CudaCall, Cause::Queued] {
+        let groups = budget.by_function(budget.own(|entry, _| entry.cause == cause), SHARE);
+        findings.extend(groups.iter().map(|group| plain(budget, cause, group)));
+    }
+    let explained_ns = budget.steps * findings.iter().map(|one| one.step_ns).sum::<f64>();
+    let is_told = |entry: &Entry| findings.iter().any(|finding| finding.cause == entry.cause);
+    let rest = budget.own(|entry, _| !is_told(entry));
+    if rest.ns.min(device.in_steps()[IDLE] - explained_ns) >= UNEXPLAINED * budget.own_ns {
+        let largest = rest.largest(|entry| entry.cause);
+        let cause = largest
+            .entries
+            .first()
+            .map_or(Cause::Unknown, |entry| entry.cause);
+        let site = budget.main_site(&largest, |entry| entry.site);
+        let headline = match cause {
+            Cause::Unknown => format!(
+                "The GPU idles before launches by {}, and no CPU sample says why.",
+                site.name()
+            ),
+            _ => format!(
+                "The GPU idles for many small reasons; the largest is that {}.",
+                super::hot_code::sentence(site, cause)
+            ),
+        };
+        findings.push(Finding {
+            kind: "gpu_idle",
+            advice: "see `profctl report --view idle`",
+            samples: None,
+            ..budget.finding(cause, &rest, site, headline)
+        });
+    }
+}
+
+fn small_kernels(budget: &Budget<'_>) -> Option<Finding> {
+    let group = budget.own(|entry, site| {
+        entry.cause == Cause::SmallKernels
+            || entry.cause == Cause::SmallOperators && !site.is_direct
+    });
+    // The gaps are measured, even where few samples fall in them.
+    (group.ns >= SHARE * budget.own_ns).then_some(())?;
+    let placed = group.only(|entry| budget.sites[entry.site].name() != "[unknown]");
+    let site = budget.main_site(&placed, |entry| entry.site);
+    let here = group.only(|entry| budget.sites[entry.site].function() == site.function());
+    let (count, ns) =
+        (budget.lead.gpu.values()).fold((0, 0.0), |sum, one| (sum.0 + one.count, sum.1 + one.ns));
+    let headline = format!(
+        "The GPU idles between kernels too small to fill it, most of all at {}.",
+        site.name()
+    );
+    let each = if budget.lead.has_steps {
+        "A step has"
+    } else {
+        "There are"
+    };
+    Some(Finding {
+        evidence: vec![format!(
+            "{each} {:.0} operations of {} on average. That place has {} of the gaps.",
+            count as f64 / budget.lead.steps(),
+            units::duration((ns / count.max(1) as f64) as u64),
+            percent(here.ns, group.ns),
+        )],
+        samples: None,
+        is_tentative: false,
+        ..budget.finding(Cause::SmallKernels, &group, site, headline)
+    })
+}
+
+/// The copy itself counts too, as it holds up both the thread and its stream.
+fn pageable_copies(budget: &Budget<'_>) -> Option<Finding> {
+    let mut copies = budget.gpu_work(|_| true);
+    copies.retain(|copy| budget.sites[copy.site].cause == Cause::PageableCopy);
+    let idle = budget.own(|entry, _| entry.cause == Cause::PageableCopy);
+    let group = Group::of(copies.iter().chain(idle.entries.iter().copied()));
+    budget.exceeds(&group, SHARE).then_some(())?;
+    let site = budget.main_site(&group, |entry| entry.site);
+    let headline = format!("{} copies to the GPU from pageable memory.", site.name());
+    let mut finding = budget.finding(Cause::PageableCopy, &group, site, headline);
+    finding.evidence.push(format!(
+        "The copies take {}, and the GPU idles during the calls for {}.",
+        budget.cost(group.ns - idle.ns),
+        budget.cost(idle.ns),
+    ));
+    Some(finding)
+}

@@ -1,0 +1,60 @@
+//! Why a recording has no sample, no GPU work and no timed call.
+
+use super::budget::Group;
+use super::site::NOWHERE;
+use super::study::{Lead, Study};
+
+/// The kinds of the engine's notes that explain missing GPU work, each with its cause.
+const NOTES: [(&str, &str); 4] = [
+    ("gpu_other_profiler", "other_profiler"),
+    ("gpu_other_engine", "other_profiler"),
+    ("gpu_not_injected", "no_library"),
+    ("gpu_not_started", "cuda_not_started"),
+];
+
+/// A cause and a sentence, if nothing was recorded.
+pub fn explain(study: &Study<'_>) -> Option<(&'static str, String)> {
+    let is_empty =
+        |lead: &Lead<'_>| lead.kept.samples + lead.kept.gpu_records + lead.kept.calls == 0;
+    let lead = study
+        .leads
+        .first()
+        .filter(|_| study.leads.iter().all(is_empty))?;
+    let capture = lead.capture;
+    let message = capture.end.as_ref().map_or("", |end| &end.message);
+    let noted = NOTES.iter().find_map(|&(kind, cause)| {
+        Some((
+            cause,
+            capture
+                .notes
+                .iter()
+                .find(|note| note.kind == kind)?
+                .text
+                .clone(),
+        ))
+    });
+    let waits =
+        Group::of(&lead.entries).only(|entry| entry.site != NOWHERE && entry.starved.is_none());
+    let longest = waits.split(|entry| (study.sites[entry.site].name(), entry.cause));
+    let reason = capture.end_reason();
+    Some(match (noted, longest.first()) {
+        _ if capture.is_imported => (
+            "empty_trace",
+            "The trace holds no operator and no GPU work; check the activities and the schedule given to torch.profiler.".into(),
+        ),
+        (Some(noted), _) => noted,
+        _ if message.starts_with("no step boundary") => ("no_boundary", format!("The schedule is counted in steps, but {message}.")),
+        (None, Some(((name, cause), _))) if reason != "target_exited" => (
+            "slept",
+            format!("The target slept throughout: {name} {}.", cause.wording().verb),
+        ),
+        _ if matches!(reason, "target_exited" | "stopped" | "broke_off" | "error") || capture.windows.is_empty() => (
+            "ended_early",
+            format!("The recording ended ({reason}) before anything was kept."),
+        ),
+        _ => (
+            "too_little_cpu",
+            "The target used too little CPU time for a sample; record for longer, or raise --frequency.".into(),
+        ),
+    })
+}

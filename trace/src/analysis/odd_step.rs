@@ -1,0 +1,181 @@
+//! For steps far longer than the median, what they did that the others did not.
+
+use std::collections::BTreeMap;
+
+use super::budget::{Budget, Group};
+use super::cause::Cause;
+use super::finding::Finding;
+use super::hot_code::sentence;
+use super::study::{Entry, Starved};
+use super::waits::Culprits;
+use crate::names;
+use crate::report::{shorten, units};
+
+const USUAL: usize = 1;
+/// What is odd must add this share of a usual step, and be this many times its own usual length.
+const MIN_EXCESS: f64 = 0.4;
+const MIN_RATIO: f64 = 3.0;
+const MIN_EXCESS_NS: f64 = 2e6;
+const MIN_SAMPLES: u64 = 5;
+/// The share of all steps' time from which odd steps are a finding. A chore's may be a third of it.
+const MIN_SHARE: f64 = 0.04;
+const MAX_MARKS: usize = 20;
+
+#[derive(Default)]
+struct Oddity<'a> {
+    buckets: Vec<usize>,
+    entries: Vec<&'a Entry>,
+    excess_ns: f64,
+}
+
+pub fn add(budget: &Budget<'_>, findings: &mut Vec<Finding>) {
+    for ((cause, _), oddity) in oddities(budget) {
+        let Some(odd) = describe(budget, cause, &oddity) else {
+            continue;
+        };
+        // Loaders deliver in bursts, so there the long steps are the rule.
+        let is_same = |other: &Finding| match cause.is_plain_work() {
+            true => other.cause.is_plain_work() && other.function == odd.function,
+            false => other.cause == cause,
+        };
+        match findings.iter().position(is_same) {
+            Some(at) if cause == Cause::Loader || odd.step_ns < 0.7 * findings[at].step_ns => {}
+            Some(at) => findings[at] = odd,
+            None => findings.push(odd),
+        }
+    }
+}
+
+fn oddities<'a>(budget: &Budget<'a>) -> BTreeMap<(Cause, &'a str), Oddity<'a>> {
+    let sites = budget.sites;
+    let key = |entry: &Entry| match (entry.starved, entry.cause) {
+        (Some(Starved::Quota), _) => (Cause::Throttled, ""),
+        (Some(_), _) => (Cause::CpuWait, ""),
+        (None, cause) if cause.is_plain_work() => (Cause::Python, sites[entry.site].function()),
+        (None, cause) => (cause, ""),
+    };
+    let all = Group::of(budget.entries.iter().copied());
+    let all = all.only(|entry| entry.starved != Some(Starved::OtherPrograms));
+    let buckets = BTreeMap::from_iter(all.split(|entry| entry.bucket));
+    let mut oddities = BTreeMap::<_, Oddity<'_>>::new();
+    let Some(usual) = budget
+        .lead
+        .buckets
+        .get(USUAL)
+        .filter(|usual| usual.periods > 0)
+    else {
+        return oddities;
+    };
+    let starved = budget
+        .starved(Starved::OtherPrograms)
+        .only(|entry| entry.bucket == USUAL);
+    let usual_step_ns = (usual.ns - starved.ns) / usual.periods as f64;
+    let usual_parts = BTreeMap::from_iter(
+        buckets
+            .get(&USUAL)
+            .map(|all| all.split(key))
+            .unwrap_or_default(),
+    );
+    for (&index, entries) in &buckets {
+        let bucket = budget.lead.buckets[index];
+        let periods = bucket.periods as f64;
+        let parts = entries.split(key).into_iter().map(|(key, part)| {
+            let usual_ns = usual_parts.get(&key).map_or(0.0, |part| part.ns);
+            (
+                part.ns - usual_ns * periods / usual.periods as f64,
+                key,
+                part,
+            )
+        });
+        let Some((excess_ns, (cause, function), part)) = parts.max_by(|a, b| a.0.total_cmp(&b.0))
+        else {
+            continue;
+        };
+        let is_odd = bucket.is_odd
+            && excess_ns / periods >= (MIN_EXCESS * usual_step_ns).max(MIN_EXCESS_NS)
+            && part.ns >= MIN_RATIO * (part.ns - excess_ns)
+            && part.samples().is_none_or(|samples| samples >= MIN_SAMPLES);
+        // These are as long as other ranks or programs make them.
+        if is_odd
+            && !matches!(
+                cause,
+                Cause::Communication | Cause::ThreadPool | Cause::CpuWait
+            )
+        {
+            let oddity = oddities.entry((cause, function)).or_default();
+            oddity.buckets.push(index);
+            oddity.entries.extend(part.entries);
+            oddity.excess_ns += excess_ns;
+        }
+    }
+    oddities
+}
+
+fn describe(budget: &Budget<'_>, cause: Cause, oddity: &Oddity<'_>) -> Option<Finding> {
+    let all = Group::of(oddity.entries.iter().copied());
+    let group = Group {
+        ns: oddity.excess_ns,
+        ..all.clone()
+    };
+    let cause = match cause {
+        Cause::Python => all.largest(|entry| entry.cause).entries.first()?.cause,
+        _ => cause,
+    };
+    let periods = budget.lead.periods.iter();
+    let steps = Vec::from_iter(periods.filter(|period| oddity.buckets.contains(&period.bucket)));
+    let is_warm_up = cause.is_plain_work()
+        || matches!(
+            cause,
+            Cause::Compile | Cause::Import | Cause::CudaCall | Cause::Loader
+        );
+    let share = if cause.is_chore() {
+        MIN_SHARE / 3.0
+    } else {
+        MIN_SHARE
+    };
+    if cause == Cause::Unknown
+        || group.ns < share * budget.own_ns
+        || is_warm_up && steps.iter().all(|step| step.number == 0)
+    {
+        return None;
+    }
+    let site = budget.main_site(&all, |entry| entry.site);
+    let numbers = shorten(
+        &names::number_ranges(steps.iter().map(|step| step.number)),
+        40,
+    );
+    let mean_ns = steps.iter().map(|step| step.ns() as f64).sum::<f64>() / steps.len() as f64;
+    let (subject, them) = match steps.len() {
+        1 => (format!("Step {numbers} takes"), "it"),
+        _ => (format!("Steps {numbers} take"), "them"),
+    };
+    let what = match cause {
+        Cause::Throttled => format!("the job {}", cause.wording().verb),
+        _ => sentence(site, cause),
+    };
+    let headline = format!(
+        "{subject} {}, against a median of {}: in {them}, {what}.",
+        units::duration(mean_ns as u64),
+        units::duration(budget.lead.median_ns),
+    );
+    let mut finding = budget.finding(cause, &group, site, headline);
+    let extra = units::duration((group.ns / steps.len() as f64) as u64);
+    finding
+        .evidence
+        .push(format!("That adds {extra} each time."));
+    let followed = all.only(|entry| entry.is_wait && entry.starved.is_none());
+    if followed.ns > all.ns / 3.0
+        && let Culprits {
+            site: Some(site),
+            cause,
+            ..
+        } = Culprits::of(budget, &followed)
+    {
+        finding
+            .evidence
+            .push(format!("Meanwhile, {}.", sentence(&site, cause)));
+    }
+    finding.kind = "odd_step";
+    finding.examples = Vec::from_iter(steps.iter().take(MAX_MARKS).map(|step| step.start_ns));
+    Some(finding)
+}

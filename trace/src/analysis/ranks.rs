@@ -1,0 +1,312 @@
+//! Which rank the others wait for, and what it does differently.
+//!
+//! A collective ends for all ranks together, so the one that came last has the shortest kernel.
+//! That needs no common clock. Without NCCL, each step's time in communication stands for a kernel.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use super::budget::{Budget, Group};
+use super::cause::{Cause, Phase};
+use super::finding::Finding;
+use super::hot_code::sentence;
+use super::site::{NOWHERE, Site};
+use super::study::{COMMUNICATION, Collective, Entry, Lead, Starved, Study};
+use super::waits::Culprits;
+use crate::model::is_communication;
+use crate::sorter::Sorted;
+
+/// The shares of the step from which these are findings.
+const STRAGGLING: f64 = 0.1;
+const EXPOSED_ON_GPU: f64 = 0.2;
+const EXPOSED_ON_CPU: f64 = 0.4;
+
+#[derive(Clone, Copy, Default)]
+pub struct Arrivals {
+    /// The collectives that were matched with other ranks', and those to which it came last.
+    pub matched: u64,
+    pub last: u64,
+    pub unmatched: u64,
+    /// Its time in them, the part spent waiting for the last rank, and the others' mean wait for it.
+    pub ns: f64,
+    pub waited_ns: f64,
+    pub awaited_ns: f64,
+    /// Its start in the collective for which the others waited longest, and that wait.
+    worst: (u64, u64),
+}
+
+pub fn compare(mut rows: Sorted<Collective>, leads: &[Lead<'_>]) -> io::Result<Vec<Arrivals>> {
+    let mut arrivals = vec![Arrivals::default(); leads.len()];
+    let has_nccl =
+        (leads.iter().flat_map(|lead| lead.gpu.keys())).any(|key| is_communication(&key.2));
+    let mut group = Vec::new();
+    while let Some(row) = rows.pop()?.filter(|_| leads.len() > 1) {
+        group.push(row);
+        if rows
+            .peek()
+            .is_some_and(|next| (next.step, next.name) == (row.step, row.name))
+        {
+            continue;
+        }
+        let ranks = Vec::from_iter(group.chunk_by(|a, b| a.lead == b.lead));
+        let counts = has_nccl == (row.name != 0) && group.iter().any(|row| row.ns > 0);
+        if counts && ranks.len() > 1 && ranks.iter().all(|rank| rank.len() == ranks[0].len()) {
+            for at in 0..ranks[0].len() {
+                meet(
+                    &Vec::from_iter(ranks.iter().map(|rank| rank[at])),
+                    &mut arrivals,
+                );
+            }
+        } else if counts {
+            group
+                .iter()
+                .for_each(|row| arrivals[row.lead as usize].unmatched += 1);
+        }
+        group.clear();
+    }
+    Ok(arrivals)
+}
+
+fn meet(ranks: &[Collective], arrivals: &mut [Arrivals]) {
+    let Some(last) = ranks.iter().min_by_key(|rank| rank.ns) else {
+        return;
+    };
+    let mut others_ns = 0.0;
+    for rank in ranks {
+        let (own, waited_ns) = (
+            &mut arrivals[rank.lead as usize],
+            (rank.ns - last.ns) as f64,
+        );
+        own.matched += 1;
+        own.ns += rank.ns as f64;
+        own.waited_ns += waited_ns;
+        others_ns += waited_ns / (ranks.len() - 1) as f64;
+    }
+    let own = &mut arrivals[last.lead as usize];
+    own.last += 1;
+    own.awaited_ns += others_ns;
+    if others_ns as u64 > own.worst.1 {
+        own.worst = (last.start_ns, others_ns as u64);
+    }
+}
+
+/// Something on which one rank spends more of a step than the others do.
+pub struct Difference {
+    site: Site,
+    /// Of the line or the kernel.
+    pub name: String,
+    pub cause: Cause,
+    pub text: String,
+    pub step_ns: f64,
+    others_step_ns: f64,
+}
+
+/// The largest for each lead.
+pub fn differences<'a>(study: &'a Study<'a>) -> Vec<Option<Difference>> {
+    let budgets = Budget::all(study);
+    let habits = Vec::from_iter(budgets.iter().map(habits));
+    let mut sums = BTreeMap::<Habit<'_>, f64>::new();
+    for (key, (step_ns, _)) in habits.iter().flatten() {
+        *sums.entry(*key).or_default() += step_ns;
+    }
+    let others = habits.len().saturating_sub(1).max(1) as f64;
+    let largest = |(budget, habits): (&Budget<'a>, &BTreeMap<Habit<'a>, (f64, Group<'a>)>)| {
+        let excesses = habits.iter().map(|(key, (step_ns, group))| {
+            (
+                step_ns - (sums[key] - step_ns) / others,
+                *step_ns,
+                *key,
+                group,
+            )
+        });
+        let (excess_ns, step_ns, (cause, name), group) =
+            excesses.max_by(|a, b| a.0.total_cmp(&b.0))?;
+        let site = budget.main_site(group, |entry| entry.site);
+        let doing = group
+            .largest(|entry| entry.cause)
+            .entries
+            .first()
+            .map(|entry| entry.cause);
+        let followed = Culprits::of(budget, &group.only(|entry| entry.culprit.is_some()));
+        let (site, cause, text) = match (cause, doing, &followed.site) {
+            (_, None, _) => (
+                &study.sites[NOWHERE],
+                Cause::Operator,
+                format!("the kernel {name} runs"),
+            ),
+            (Cause::Throttled, ..) => (site, cause, format!("the job {}", cause.wording().verb)),
+            (Cause::Loader, _, Some(site)) => (
+                site,
+                cause,
+                format!("data is loaded, and {}", sentence(site, followed.cause)),
+            ),
+            (_, Some(cause), _) => (site, cause, sentence(site, cause)),
+        };
+        (excess_ns > 0.0 && budgets.len() > 1).then_some(Difference {
+            site: site.clone(),
+            name: if doing.is_some() { site.name() } else { name }.to_owned(),
+            cause,
+            text,
+            step_ns: excess_ns,
+            others_step_ns: step_ns - excess_ns,
+        })
+    };
+    budgets.iter().zip(&habits).map(largest).collect()
+}
+
+type Habit<'a> = (Cause, &'a str);
+
+/// A lead's time in each step by function and by kernel, without its waits for others.
+fn habits<'a>(budget: &Budget<'a>) -> BTreeMap<Habit<'a>, (f64, Group<'a>)> {
+    let (sites, lead) = (budget.sites, budget.lead);
+    let is_own = |entry: &Entry| match entry.starved {
+        Some(starved) => starved == Starved::Quota,
+        None => entry.phase != Phase::Communication && entry.cause != Cause::Sync,
+    };
+    let parts = Group::of(&lead.entries)
+        .only(is_own)
+        .split(|entry| match entry.cause {
+            _ if entry.starved.is_some() => (Cause::Throttled, ""),
+            cause if cause.is_plain_work() => (Cause::Python, sites[entry.site].function()),
+            cause => (cause, ""),
+        });
+    let parts = parts
+        .into_iter()
+        .map(|(key, group)| (key, (group.ns / lead.steps(), group)));
+    let mut habits = BTreeMap::from_iter(parts);
+    for ((_, _, name), amount) in lead.gpu.iter().filter(|(key, _)| !is_communication(&key.2)) {
+        habits.entry((Cause::Operator, name)).or_default().0 += amount.ns / lead.steps();
+    }
+    habits
+}
+
+pub fn find(study: &Study<'_>, budgets: &[Budget<'_>]) -> Vec<Finding> {
+    let straggler = straggler(study, budgets);
+    straggler
+        .into_iter()
+        .chain(exposed(study, budgets))
+        .collect()
+}
+
+fn straggler(study: &Study<'_>, budgets: &[Budget<'_>]) -> Option<Finding> {
+    let ranks = || {
+        (0..)
+            .zip(budgets.iter().zip(&study.arrivals))
+            .filter(|(_, rank)| rank.1.matched > 0)
+    };
+    let waited_ns =
+        |(budget, arrivals): (&Budget<'_>, &Arrivals)| arrivals.waited_ns / budget.lead.steps();
+    let (index, (budget, arrivals)) =
+        ranks().min_by(|a, b| waited_ns(a.1).total_cmp(&waited_ns(b.1)))?;
+    let others = || {
+        ranks()
+            .filter(|&(other, _): &(usize, _)| other != index)
+            .map(|(_, rank)| rank)
+    };
+    let mean = |amount: &dyn Fn((&Budget<'_>, &Arrivals)) -> f64| {
+        others().map(amount).sum::<f64>() / others().count().max(1) as f64
+    };
+    let lag_ns = mean(&waited_ns) - waited_ns((budget, arrivals));
+    let step_ns = budget.lead.total_ns() / budget.lead.steps();
+    let difference = differences(study).swap_remove(index);
+    // Ranks on a busy machine take turns at being last, and do nothing differently.
+    let is_own_doing = difference.as_ref().is_some_and(|one| {
+        one.step_ns > STRAGGLING * budget.own_ns / budget.steps
+            && one.step_ns > 0.3 * one.others_step_ns
+    });
+    let is_starved = |budget: &Budget<'_>| {
+        budget.starved(Starved::OtherPrograms).ns > STRAGGLING * budget.total_ns
+    };
+    if lag_ns < STRAGGLING * step_ns || !is_own_doing && budgets.iter().any(is_starved) {
+        return None;
+    }
+    let difference = difference.filter(|one| one.step_ns > 0.2 * lag_ns || is_own_doing);
+    let title = budget.lead.title();
+    let headline = match &difference {
+        Some(one) => format!(
+            "The other ranks wait for {title}, a straggler in which {}.",
+            one.text
+        ),
+        None => format!(
+            "The other ranks wait for {title}, a straggler in which nothing recorded stands out."
+        ),
+    };
+    let site = difference
+        .as_ref()
+        .map_or(&study.sites[NOWHERE], |one| &one.site);
+    let cause = difference
+        .as_ref()
+        .map_or(Cause::Communication, |one| one.cause);
+    let lag = Group {
+        ns: lag_ns * budget.steps,
+        ..Group::default()
+    };
+    let mut finding = budget.finding(cause, &lag, site, headline);
+    finding.evidence.extend(difference.as_ref().map(|one| {
+        format!(
+            "That takes {} more than in the others.",
+            budget.cost(one.step_ns * budget.steps)
+        )
+    }));
+    let meetings = if budget.device.is_some() {
+        "collectives"
+    } else {
+        "steps"
+    };
+    finding.evidence.push(format!(
+        "It comes last in {} of {} {meetings}.",
+        arrivals.last, arrivals.matched
+    ));
+    Some(Finding {
+        kind: "straggler",
+        name: if site.line.is_some() {
+            finding.name.clone()
+        } else {
+            title
+        },
+        advice: "spread that work evenly or take it out of the step, and check that rank's data and hardware; see --view ranks",
+        examples: vec![arrivals.worst.0],
+        ..finding
+    })
+}
+
+/// Communication that compute does not hide, on the rank that waits least for the others.
+fn exposed(study: &Study<'_>, budgets: &[Budget<'_>]) -> Option<Finding> {
+    let exposed_ns = |budget: &Budget<'_>, arrivals: &Arrivals| match budget.device {
+        Some(device) => device.in_steps()[COMMUNICATION],
+        None => {
+            budget
+                .own(|entry, _| entry.phase == Phase::Communication)
+                .ns
+                - arrivals.waited_ns
+        }
+    };
+    let ranks = budgets.iter().zip(&study.arrivals);
+    let shares =
+        ranks.map(|(budget, arrivals)| (exposed_ns(budget, arrivals) / budget.total_ns, budget));
+    let (share, budget) = shares.min_by(|a, b| a.0.total_cmp(&b.0))?;
+    let is_starved = budget.own_ns < 0.8 * budget.total_ns;
+    (share >= budget.device.map_or(EXPOSED_ON_CPU, |_| EXPOSED_ON_GPU) && !is_starved)
+        .then_some(())?;
+    let kernels = budget.gpu_work(is_communication);
+    let group = match budget.device {
+        Some(_) => Group::of(&kernels),
+        None => budget.own(|entry, _| entry.phase == Phase::Communication),
+    };
+    let site = budget.main_site(&group, |entry| entry.site);
+    let headline = format!(
+        "Communication is not hidden by compute, most of all at {}.",
+        site.name()
+    );
+    let group = Group {
+        ns: share * budget.total_ns,
+        ..group
+    };
+    let mut finding = budget.finding(Cause::Communication, &group, site, headline);
+    if budgets.len() == 1 {
+        finding.evidence.push(
+            "It may be waiting for a slower rank, which a report on all ranks would show.".into(),
+        );
+    }
+    Some(finding)
+}

@@ -1,0 +1,169 @@
+//! Boils a whole stack down to what the analyses ask of it: whose line, which phase, doing what.
+
+mod frames;
+mod reading;
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use self::frames::Traits;
+pub use self::frames::{matches, of_api_call, of_label};
+use super::cause::{Cause, Phase};
+use crate::model::{Frame, FrameKind, Stack};
+use crate::names;
+use crate::stack_cache::StackCache;
+
+const MAX_KNOWN_FRAMES: usize = 1 << 16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Line {
+    /// Such as `train (train.py:21)`.
+    pub label: Arc<str>,
+    /// Such as `train (train.py)`.
+    pub function: Arc<str>,
+    pub file: Arc<str>,
+    pub number: u32,
+}
+
+impl Line {
+    pub(super) fn of(frame: &Frame) -> Self {
+        let label = match frame.kind {
+            FrameKind::Native if frame.line > 0 => {
+                let file = names::base_name(&frame.file);
+                format!("{} ({file}:{})", frame.function, frame.line)
+            }
+            _ => names::frame(frame),
+        };
+        Self {
+            label: label.into(),
+            function: names::function(frame).into(),
+            file: frame.file.clone(),
+            number: frame.line,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Site {
+    /// The innermost frame of the user's own code or, with none, of any Python.
+    pub line: Option<Line>,
+    /// The user's frame above that, in another function.
+    pub caller: Option<Line>,
+    /// The user's line that called into the model.
+    pub entry: Option<Line>,
+    pub phase: Phase,
+    /// What a running thread is doing, and what a sleeping one is.
+    pub cause: Cause,
+    pub wait: Cause,
+    /// The operator or library function that the line has called.
+    pub callee: Option<Arc<str>>,
+    /// Every forward operator on the stack, outermost first.
+    pub operators: Vec<Arc<str>>,
+    pub node: Option<Arc<str>>,
+    /// No Python library stands between the line and the native code.
+    pub is_direct: bool,
+    /// Asleep here, the thread has handed its work to another thread of the framework.
+    pub hands_off: bool,
+}
+
+impl Site {
+    /// The best short name that it has.
+    pub fn name(&self) -> &str {
+        let line = self.line.as_ref().map(|line| &line.label);
+        let name = line.or(self.node.as_ref()).or(self.callee.as_ref());
+        name.map_or("[unknown]", |name| name)
+    }
+
+    /// The same, without the line's number.
+    pub fn function(&self) -> &str {
+        (self.line.as_ref()).map_or_else(|| self.name(), |line| &line.function)
+    }
+}
+
+pub type SiteId = u32;
+/// Stands for a stack that is not known.
+pub const NOWHERE: SiteId = 0;
+
+pub struct Sites {
+    list: Vec<Arc<Site>>,
+    ids: FxHashMap<Arc<Site>, SiteId>,
+    stacks: StackCache<SiteId>,
+    variants: FxHashMap<(SiteId, Cause), SiteId>,
+    /// By the addresses of a frame's names, which the frame beside the traits keeps in use.
+    traits: FxHashMap<([usize; 3], FrameKind), (Frame, Arc<Traits>)>,
+}
+
+impl Default for Sites {
+    fn default() -> Self {
+        let nowhere = Arc::new(Site::default());
+        Self {
+            list: vec![nowhere.clone()],
+            ids: FxHashMap::from_iter([(nowhere, NOWHERE)]),
+            stacks: StackCache::default(),
+            variants: FxHashMap::default(),
+            traits: FxHashMap::default(),
+        }
+    }
+}
+
+impl std::ops::Index<SiteId> for Sites {
+    type Output = Site;
+
+    fn index(&self, id: SiteId) -> &Site {
+        &self.list[id as usize]
+    }
+}
+
+impl Sites {
+    pub fn of(&mut self, stack: &Stack) -> SiteId {
+        if stack.is_empty() {
+            return NOWHERE;
+        }
+        let mut stacks = std::mem::take(&mut self.stacks);
+        let id = *stacks.get(stack, || {
+            let frames = stack.iter().map(|frame| (frame, self.traits(frame)));
+            let site = reading::read(&Vec::from_iter(frames));
+            self.intern(site)
+        });
+        self.stacks = stacks;
+        id
+    }
+
+    /// The same site, where more than the stack says what is being done.
+    pub fn doing(&mut self, id: SiteId, cause: Cause) -> SiteId {
+        if let Some(&variant) = self.variants.get(&(id, cause)) {
+            return variant;
+        }
+        let variant = self.intern(Site {
+            cause,
+            ..self[id].clone()
+        });
+        self.variants.insert((id, cause), variant);
+        variant
+    }
+
+    pub fn intern(&mut self, site: Site) -> SiteId {
+        *self.ids.entry(Arc::new(site)).or_insert_with_key(|site| {
+            self.list.push(site.clone());
+            self.list.len() as SiteId - 1
+        })
+    }
+
+    fn traits(&mut self, frame: &Frame) -> Arc<Traits> {
+        if self.traits.len() > MAX_KNOWN_FRAMES {
+            self.traits.clear();
+        }
+        let address = |text: &Arc<str>| {
+            if text.is_empty() {
+                0
+            } else {
+                text.as_ptr().addr()
+            }
+        };
+        let names = [&frame.function, &frame.file, &frame.module].map(address);
+        let known = self.traits.entry((names, frame.kind));
+        let known = known.or_insert_with(|| (frame.clone(), Arc::new(Traits::of(frame))));
+        known.1.clone()
+    }
+}

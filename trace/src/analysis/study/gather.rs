@@ -1,0 +1,357 @@
+//! The one pass over a capture's events. It adds up what needs no order, and sorts the rest.
+
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
+use std::io;
+use std::sync::Arc;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::Device;
+use super::lead::{Lead, OUTSIDE};
+use super::spans::{self, Collective, NO_THREAD, STATES, Span, Work};
+use super::threads::{Thread, Threads};
+use crate::analysis::cause::{Cause, Phase};
+use crate::analysis::site::{self, NOWHERE, Site, SiteId, Sites};
+use crate::model::{
+    ApiCall, Call, CallKind, CopyDirection, Event, GpuOp, GpuWork, MemoryKind, Range, Sample, Wait,
+    WaitState,
+};
+use crate::names;
+use crate::nesting::Nesting;
+use crate::recent::{REACH, Recent};
+use crate::recording::Capture;
+use crate::sorter::Sorter;
+
+/// An operator that takes less than this spends it on being called, not on arithmetic.
+const TINY_OPERATOR_NS: u64 = 15_000;
+const MAX_UNWOKEN: usize = 64;
+
+pub struct Gather<'a, 'b> {
+    pub capture: &'a Capture,
+    pub leads: &'b mut [Lead<'a>],
+    /// The index of `leads[0]` in the whole study.
+    pub first_lead: usize,
+    pub owners: FxHashMap<u32, usize>,
+    pub sites: &'b mut Sites,
+    pub collectives: &'b mut Sorter<Collective>,
+    pub found: Found,
+}
+
+#[derive(Default)]
+pub struct Found {
+    pub threads: Threads,
+    pub spans: Sorter<Span>,
+    pub work: Sorter<Work>,
+    pub devices: Vec<Device>,
+    pub has_waits: bool,
+    device_indices: FxHashMap<(u32, u32), u32>,
+    nesting: Nesting,
+    /// By process and correlation: the thread and the times of the call.
+    launches: Recent<(u32, u64), (u32, u64, u64)>,
+    unlaunched: VecDeque<GpuOp>,
+    /// By process and autograd's number.
+    forward_sites: Recent<(u32, u64), SiteId>,
+}
+
+impl Gather<'_, '_> {
+    pub fn observe(&mut self, event: Event) -> io::Result<()> {
+        let timed_site = self.timed_site(&event);
+        match event {
+            Event::Sample(sample) => self.sample(&sample)?,
+            Event::Wait(wait) => self.wait(&wait)?,
+            Event::Range(range) => self.range(&range, timed_site)?,
+            Event::Call(call) => self.call(&call, timed_site)?,
+            Event::ApiCall(call) => self.api_call(&call, timed_site)?,
+            Event::GpuOp(op) => self.found.unlaunched.push_back(op),
+            _ => {}
+        }
+        // Work can come before the record of its launch, or with none.
+        while let Some(op) = self.found.unlaunched.front()
+            && (self.capture.is_imported
+                || self.found.unlaunched.len() > REACH
+                || self
+                    .found
+                    .launches
+                    .get(&(op.process, op.correlation))
+                    .is_some())
+        {
+            self.next_gpu_op()?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> io::Result<Found> {
+        while !self.found.unlaunched.is_empty() {
+            self.next_gpu_op()?;
+        }
+        for (index, thread) in (0..).zip(&mut self.found.threads.list) {
+            let life = thread
+                .life
+                .map(|life| Span::new(spans::LIFE, index, life, NOWHERE));
+            for span in thread.unwoken.drain(..).chain(life) {
+                self.found.spans.push(span)?;
+            }
+        }
+        Ok(self.found)
+    }
+
+    /// In an imported trace, the calls that are open stand for a stack.
+    fn timed_site(&mut self, event: &Event) -> Option<SiteId> {
+        let thread = match event {
+            _ if !self.capture.is_imported => return None,
+            Event::Range(range) => range.thread,
+            Event::Call(call) => call.thread,
+            Event::ApiCall(call) => call.thread,
+            _ => return None,
+        };
+        self.found.nesting.enter(event, None);
+        Some(self.sites.of(&self.found.nesting.stack(thread)))
+    }
+
+    fn thread(&mut self, id: u32, (start_ns, end_ns): (u64, u64)) -> (u32, &mut Thread) {
+        let index = self.found.threads.index(self.capture, &self.owners, id);
+        let thread = &mut self.found.threads.list[index as usize];
+        let (first_ns, last_ns) = thread.life.unwrap_or((start_ns, end_ns));
+        thread.life = Some((first_ns.min(start_ns), last_ns.max(end_ns)));
+        (index, thread)
+    }
+
+    /// Notes that the thread was seen at a site, and returns its index and its lead's.
+    fn seen(&mut self, id: u32, times: (u64, u64), site: SiteId) -> (u32, usize) {
+        let Site { phase, line, .. } = &self.sites[site];
+        let is_model = matches!(phase, Phase::Forward | Phase::Optimizer);
+        let runs_python = line.as_ref().is_some_and(|line| line.file.ends_with(".py"));
+        let (index, thread) = self.thread(id, times);
+        thread.events += 1;
+        thread.model_events += u64::from(is_model);
+        thread.runs_python |= runs_python;
+        (index, thread.lead)
+    }
+
+    fn note_origins(&mut self, lead: usize, site: SiteId) {
+        if self.sites[site].phase == Phase::Forward {
+            for operator in &self.sites[site].operators {
+                let origins = &mut self.leads[lead].origins;
+                *origins.entry((operator.clone(), site)).or_default() += 1.0;
+            }
+        }
+    }
+
+    fn sample(&mut self, sample: &Sample) -> io::Result<()> {
+        let (site, time_ns) = (self.sites.of(&sample.stack), sample.time_ns);
+        let times = (time_ns, time_ns.saturating_add(sample.weight_ns));
+        let (index, lead) = self.seen(sample.thread, (time_ns, time_ns.saturating_add(1)), site);
+        self.note_origins(lead, site);
+        let (lead, thread) = (
+            &mut self.leads[lead],
+            &mut self.found.threads.list[index as usize],
+        );
+        let bucket = lead.bucket_at(time_ns);
+        lead.kept.samples += 1;
+        if bucket != OUTSIDE {
+            thread.cpu_ns = thread.cpu_ns.saturating_add(sample.weight_ns);
+            thread.cpus.insert(sample.cpu);
+            lead.cpu
+                .entry((bucket, site))
+                .or_default()
+                .add(time_ns, sample.weight_ns);
+        }
+        self.found
+            .spans
+            .push(Span::new(spans::SAMPLE, index, times, site))
+    }
+
+    fn wait(&mut self, wait: &Wait) -> io::Result<()> {
+        self.found.has_waits = true;
+        let (site, times) = (self.sites.of(&wait.stack), (wait.start_ns, wait.end_ns));
+        let (index, thread) = self.thread(wait.thread, times);
+        thread.times_woken += u64::from(wait.waker.is_some());
+        let lead = thread.lead;
+        self.leads[lead].kept.waits += 1;
+        self.note_origins(lead, site);
+        let waker = wait.waker.map(|id| {
+            let waker = self.found.threads.index(self.capture, &self.owners, id);
+            if let Some((_, last_ns)) = &mut self.found.threads.list[waker as usize].life {
+                *last_ns = wait.end_ns.max(*last_ns);
+            }
+            waker
+        });
+        let span = Span {
+            state: STATES
+                .iter()
+                .position(|&state| state == wait.state)
+                .unwrap_or(0) as u32,
+            other: waker.unwrap_or(NO_THREAD),
+            ..Span::new(spans::WAIT, index, times, site)
+        };
+        if matches!(wait.state, WaitState::Runnable | WaitState::Throttled) {
+            return self.found.spans.push(span);
+        }
+        // Only the last piece of a wait has its waker, and a wait with a timeout may be many.
+        let unwoken = &mut self.found.threads.list[index as usize].unwoken;
+        let goes_on = |last: &Span| (last.state, last.site) == (span.state, span.site);
+        if !unwoken.last().is_none_or(goes_on) || unwoken.len() == MAX_UNWOKEN {
+            unwoken
+                .drain(..)
+                .try_for_each(|span| self.found.spans.push(span))?;
+        }
+        match unwoken.last_mut() {
+            Some(last) if last.end_ns == span.start_ns => last.end_ns = span.end_ns,
+            _ => unwoken.push(span),
+        }
+        if let Some(other) = waker {
+            (unwoken.drain(..))
+                .try_for_each(|span| self.found.spans.push(Span { other, ..span }))?;
+        }
+        Ok(())
+    }
+
+    fn range(&mut self, range: &Range, timed_site: Option<SiteId>) -> io::Result<()> {
+        let times = (range.start_ns, range.end_ns);
+        let (index, thread) = self.thread(range.thread, times);
+        thread.steps_optimizer |= range.name.starts_with("Optimizer.step#");
+        let lead = thread.lead;
+        self.leads[lead].has_loader_workers |=
+            range.name.contains("_MultiProcessingDataLoaderIter");
+        let (kind, site) = match (timed_site, site::of_label(&range.name)) {
+            (Some(site), _) => (spans::CALL, site),
+            // The optimizer's label also spans a closure's forward and backward passes.
+            (None, Some(phase)) if !range.name.starts_with("Optimizer.") => {
+                let site = Site {
+                    phase,
+                    ..Site::default()
+                };
+                (spans::LABEL, self.sites.intern(site))
+            }
+            (None, _) => return Ok(()),
+        };
+        self.found.spans.push(Span::new(kind, index, times, site))
+    }
+
+    fn call(&mut self, call: &Call, timed_site: Option<SiteId>) -> io::Result<()> {
+        let Some(mut site) = timed_site else {
+            return Ok(());
+        };
+        let (times, ns) = ((call.start_ns, call.end_ns), call.end_ns - call.start_ns);
+        let (index, lead) = self.seen(call.thread, times, site);
+        self.leads[lead].kept.calls += 1;
+        let process = self.found.threads.list[index as usize].process;
+        if let Some(key) = call.sequence.map(|sequence| (process, sequence)) {
+            match (&self.sites[site].node, self.found.forward_sites.get(&key)) {
+                (None, _) => self.found.forward_sites.insert(key, site),
+                (Some(node), Some(&origin)) => {
+                    let origins = &mut self.leads[lead].origins;
+                    *origins.entry((node.clone(), origin)).or_default() += ns as f64;
+                }
+                (Some(_), None) => {}
+            }
+        }
+        let is_operator =
+            call.kind == CallKind::Operator && self.sites[site].cause == Cause::Operator;
+        if is_operator && ns < TINY_OPERATOR_NS {
+            site = self.sites.doing(site, Cause::SmallOperators);
+        }
+        self.found
+            .spans
+            .push(Span::new(spans::CALL, index, times, site))
+    }
+
+    fn api_call(&mut self, call: &ApiCall, timed_site: Option<SiteId>) -> io::Result<()> {
+        let times = (call.start_ns, call.end_ns);
+        let (index, thread) = self.thread(call.thread, times);
+        let key = (thread.process, call.correlation);
+        self.found
+            .launches
+            .insert(key, (index, call.start_ns, call.end_ns));
+        let site = timed_site.or_else(|| {
+            Some(self.sites.intern(Site {
+                cause: site::of_api_call(&call.name).filter(|_| !call.name.contains("Memcpy"))?,
+                callee: Some(call.name.clone()),
+                ..Site::default()
+            }))
+        });
+        site.map_or(Ok(()), |site| {
+            self.found
+                .spans
+                .push(Span::new(spans::CALL, index, times, site))
+        })
+    }
+
+    fn next_gpu_op(&mut self) -> io::Result<()> {
+        let Some(op) = self.found.unlaunched.pop_front() else {
+            return Ok(());
+        };
+        let launch = self.found.launches.get(&(op.process, op.correlation));
+        let launch = launch.copied().filter(|_| op.correlation != 0);
+        let mut site = self.sites.of(&op.launch_stack);
+        let lead = self.owners.get(&op.process).copied().unwrap_or(0);
+        self.leads[lead].kept.gpu_records += 1;
+        let devices = &mut self.found.devices;
+        let device = self.found.device_indices.entry((op.process, op.device));
+        let device = *device.or_insert_with(|| {
+            devices.push(Device::new(lead));
+            devices.len() as u32 - 1
+        });
+        if let Some(cause) = holds_thread(&op.work) {
+            site = self.sites.doing(site, cause);
+        }
+        if let Some((thread, start_ns, end_ns)) = launch {
+            let latency_ns = &mut devices[device as usize].latency_ns;
+            *latency_ns = op.start_ns.saturating_sub(start_ns).min(*latency_ns);
+            let counts = &mut self.found.threads.list[thread as usize];
+            counts.events += 1;
+            counts.model_events += u64::from(self.sites[site].phase != Phase::Backward);
+            if holds_thread(&op.work).is_some() {
+                self.found
+                    .spans
+                    .push(Span::new(spans::CALL, thread, (start_ns, end_ns), site))?;
+            }
+        }
+        self.note_origins(lead, site);
+        let (name, ns): (Arc<str>, _) = (names::gpu_work(&op.work), op.end_ns - op.start_ns);
+        if let Some(&period) = self.leads[lead].period_of(op.place, op.start_ns) {
+            if op.work.is_communication() {
+                self.collectives.push(Collective {
+                    step: period.number,
+                    name: FxBuildHasher.hash_one(&name) | 1,
+                    lead: (self.first_lead + lead) as u64,
+                    order: op.correlation,
+                    start_ns: op.start_ns,
+                    ns,
+                })?;
+            }
+            let amount = self.leads[lead].gpu.entry((period.bucket, site, name));
+            amount.or_default().add(op.start_ns, ns);
+        }
+        self.found.work.push(Work {
+            start_ns: op.start_ns,
+            end_ns: op.end_ns,
+            launch_end_ns: launch.map_or(0, |launch| launch.2),
+            device,
+            class: match op.work {
+                _ if op.work.is_communication() => spans::COMMUNICATION,
+                GpuWork::Kernel { .. } => spans::COMPUTE,
+                _ => spans::COPY,
+            } as u32,
+            thread: launch.map_or(NO_THREAD, |launch| launch.0),
+            site,
+            cycle: op.place.cycle.into(),
+        })
+    }
+}
+
+/// A copy to or from pageable memory keeps its thread inside the call.
+fn holds_thread(work: &GpuWork) -> Option<Cause> {
+    let GpuWork::Copy {
+        direction, source, ..
+    } = work
+    else {
+        return None;
+    };
+    match (direction, source) {
+        (CopyDirection::DeviceToHost, _) => Some(Cause::Sync),
+        (CopyDirection::HostToDevice, MemoryKind::Pageable) => Some(Cause::PageableCopy),
+        _ => None,
+    }
+}

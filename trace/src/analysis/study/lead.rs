@@ -1,0 +1,279 @@
+//! A process that counts steps, and how its steps are pooled so that memory stays bounded.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use super::ledger::{Amount, Entry};
+use super::{Device, Pooling};
+use crate::analysis::site::SiteId;
+use crate::model::Place;
+use crate::proto::{Process, Step};
+use crate::recording::Capture;
+
+/// The bucket of whatever is in no step that counts.
+pub const OUTSIDE: usize = 0;
+const MAX_ODD_BUCKETS: usize = 256;
+const MAX_ANCESTORS: usize = 64;
+
+/// A step or, in a recording with none, a stretch of time.
+#[derive(Clone, Copy)]
+pub struct Period {
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub number: u64,
+    pub bucket: usize,
+}
+
+impl Period {
+    pub fn ns(&self) -> u64 {
+        self.end_ns - self.start_ns
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Bucket {
+    pub periods: u64,
+    pub ns: f64,
+    pub is_odd: bool,
+}
+
+/// Counts of events, in steps or not.
+#[derive(Clone, Copy, Default)]
+pub struct Kept {
+    pub samples: u64,
+    pub waits: u64,
+    pub gpu_records: u64,
+    pub calls: u64,
+}
+
+pub struct Lead<'a> {
+    pub capture: &'a Capture,
+    pub process: Option<&'a Process>,
+    pub has_steps: bool,
+    /// A first step that began with the process. It is left out.
+    pub start_up: Option<&'a Step>,
+    /// In order of time, and apart.
+    pub periods: Vec<Period>,
+    pub buckets: Vec<Bucket>,
+    pub median_ns: u64,
+    /// The thread that runs the loop, and where all of its time went.
+    pub thread: Option<u32>,
+    pub entries: Vec<Entry>,
+    pub devices: Vec<Device>,
+    /// By bucket: the CPU time of every thread, and the GPU time by launch and name.
+    pub cpu: FxHashMap<(usize, SiteId), Amount>,
+    pub gpu: FxHashMap<(usize, SiteId, std::sync::Arc<str>), Amount>,
+    /// For each backward node, or forward operator, the sites that are known to have made it.
+    pub origins: FxHashMap<(std::sync::Arc<str>, SiteId), f64>,
+    /// The CPUs that it may use, and how many threads wanted one when they were too few.
+    pub cpus: usize,
+    pub crowd: f64,
+    pub kept: Kept,
+    pub has_loader_workers: bool,
+}
+
+impl<'a> Lead<'a> {
+    /// Never none. Also gives, for each process, the index of the lead that it works for.
+    pub fn all(capture: &'a Capture, pooling: Pooling) -> (Vec<Self>, FxHashMap<u32, usize>) {
+        let mut steps = BTreeMap::<u32, Vec<&Step>>::new();
+        for step in capture.steps.values() {
+            steps.entry(step.process).or_default().push(step);
+        }
+        let recorded = || capture.processes.values().filter(|one| !one.only_woke);
+        let by_pid = FxHashMap::from_iter(recorded().map(|one| (one.pid, one)));
+        if steps.is_empty() {
+            // The first of each rank is the parent of the others.
+            let ranks = recorded().rev().filter_map(|one| Some((one.rank?, one.id)));
+            let ranks = BTreeMap::from_iter(ranks).into_values();
+            steps.extend(ranks.map(|id| (id, Vec::new())));
+        }
+        if steps.is_empty() {
+            steps.insert(recorded().next().map_or(0, |one| one.id), Vec::new());
+        }
+        let leads = (steps.iter()).map(|(&id, steps)| Self::new(capture, id, steps, pooling));
+        let leads = Vec::from_iter(leads);
+        let pids = leads.iter().enumerate();
+        let pids = pids.filter_map(|(index, lead)| Some((lead.process?.pid, index)));
+        let pids = FxHashMap::from_iter(pids);
+        let followers = recorded().filter_map(|process| {
+            let parent = |one: &&Process| by_pid.get(&one.parent_pid).copied();
+            let mut line = std::iter::successors(Some(process), parent).take(MAX_ANCESTORS);
+            Some((process.id, *line.find_map(|one| pids.get(&one.pid))?))
+        });
+        let own = steps.keys().copied().zip(0..);
+        let owners = followers.chain(own).collect();
+        (leads, owners)
+    }
+
+    fn new(capture: &'a Capture, process: u32, steps: &[&'a Step], pooling: Pooling) -> Self {
+        let from_start = (capture.marker.as_ref()).is_some_and(|one| one.counts_from_process_start);
+        let is_start_up = |step: &&Step| from_start && step.number == 0;
+        let chosen = |keep: &dyn Fn(&&Step) -> bool| {
+            let steps = steps.iter().copied().filter(keep);
+            Vec::from_iter(steps.map(|step| (step.start_ns, step.end_ns, step.number)))
+        };
+        let mut start_up = None;
+        let mut spans = match pooling {
+            Pooling::OneStep(number) => chosen(&|step| step.number == number),
+            _ => {
+                start_up = steps.iter().copied().find(is_start_up);
+                chosen(&|step| !step.partial && !is_start_up(step))
+            }
+        };
+        if spans.is_empty() && !matches!(pooling, Pooling::OneStep(_)) {
+            (spans, start_up) = (chosen(&|_| true), None);
+        }
+        if steps.is_empty() {
+            spans = stretches(capture, pooling);
+        }
+        spans.sort_unstable();
+        let mut reached_ns = 0;
+        let periods = spans.into_iter().map(|(start_ns, end_ns, number)| {
+            let start_ns = start_ns.max(reached_ns);
+            reached_ns = end_ns.max(start_ns);
+            Period {
+                start_ns,
+                end_ns: reached_ns,
+                number,
+                bucket: 1,
+            }
+        });
+        let mut lead = Self {
+            capture,
+            process: capture.processes.get(&process),
+            has_steps: !steps.is_empty(),
+            start_up,
+            periods: periods.collect(),
+            buckets: Vec::new(),
+            median_ns: 0,
+            thread: None,
+            entries: Vec::new(),
+            devices: Vec::new(),
+            cpu: FxHashMap::default(),
+            gpu: FxHashMap::default(),
+            origins: FxHashMap::default(),
+            cpus: 0,
+            crowd: 0.0,
+            has_loader_workers: false,
+            kept: Kept::default(),
+        };
+        lead.pool(pooling);
+        lead
+    }
+
+    fn pool(&mut self, pooling: Pooling) {
+        let count = self.periods.len();
+        let mut order = Vec::from_iter(0..count);
+        order.sort_by_key(|&at| std::cmp::Reverse(self.periods[at].ns()));
+        self.median_ns = order.get(count / 2).map_or(0, |&at| self.periods[at].ns());
+        if let Pooling::Batches(batches) = pooling {
+            for (at, period) in self.periods.iter_mut().enumerate() {
+                period.bucket = 1 + at * batches.min(count) / count;
+            }
+        } else if self.has_steps && count >= 3 {
+            for (place, &at) in order.iter().enumerate() {
+                if self.periods[at].ns() / 3 > self.median_ns / 2 {
+                    self.periods[at].bucket = 2 + place.min(MAX_ODD_BUCKETS);
+                }
+            }
+        }
+        let last = self.periods.iter().map(|period| period.bucket).max();
+        self.buckets = vec![Bucket::default(); last.unwrap_or(0) + 1];
+        for period in &self.periods {
+            let bucket = &mut self.buckets[period.bucket];
+            bucket.periods += 1;
+            bucket.ns += period.ns() as f64;
+            bucket.is_odd = period.bucket > 1 && !matches!(pooling, Pooling::Batches(_));
+        }
+    }
+
+    pub fn period_at(&self, time_ns: u64) -> Option<&Period> {
+        let after = self.periods.partition_point(|one| one.end_ns <= time_ns);
+        self.periods
+            .get(after)
+            .filter(|one| one.start_ns <= time_ns)
+    }
+
+    pub fn bucket_at(&self, time_ns: u64) -> usize {
+        self.period_at(time_ns).map_or(OUTSIDE, |one| one.bucket)
+    }
+
+    /// The period of GPU work, which is that of its launch.
+    pub fn period_of(&self, place: Place, start_ns: u64) -> Option<&Period> {
+        match self.has_steps {
+            true => self.period_at(self.capture.step_at(place)?.start_ns),
+            false => self.period_at(start_ns),
+        }
+    }
+
+    /// Cuts a span at the edges of periods.
+    pub fn pieces(
+        &self,
+        mut start_ns: u64,
+        end_ns: u64,
+    ) -> impl Iterator<Item = (Option<&Period>, u64, u64)> {
+        let mut next = self.periods.partition_point(|one| one.end_ns <= start_ns);
+        std::iter::from_fn(move || {
+            (start_ns < end_ns).then_some(())?;
+            let (period, limit_ns) = match self.periods.get(next) {
+                Some(period) if period.start_ns <= start_ns => {
+                    next += 1;
+                    (Some(period), period.end_ns)
+                }
+                later => (None, later.map_or(end_ns, |period| period.start_ns)),
+            };
+            let from_ns = std::mem::replace(&mut start_ns, limit_ns.min(end_ns));
+            Some((period, from_ns, start_ns))
+        })
+    }
+
+    pub fn total_ns(&self) -> f64 {
+        self.buckets.iter().map(|bucket| bucket.ns).sum()
+    }
+
+    /// What costs are divided by. A recording with no steps counts as one.
+    pub fn steps(&self) -> f64 {
+        if self.has_steps {
+            self.periods.len().max(1) as f64
+        } else {
+            1.0
+        }
+    }
+
+    pub fn rank(&self) -> Option<u32> {
+        self.process?.rank
+    }
+
+    /// Such as `rank 3` or `pid 42`.
+    pub fn title(&self) -> String {
+        match self.rank() {
+            Some(rank) => format!("rank {rank}"),
+            None => format!("pid {}", self.process.map_or(0, |process| process.pid)),
+        }
+    }
+}
+
+/// The time that was kept, in as many pieces as there are to be batches.
+fn stretches(capture: &Capture, pooling: Pooling) -> Vec<(u64, u64, u64)> {
+    let Some((first_ns, last_ns)) = capture.extent else {
+        return Vec::new();
+    };
+    let windows = capture.windows.iter();
+    let mut spans = Vec::from_iter(windows.map(|one| (one.start_ns, one.end_ns)));
+    if capture.end.is_none() || spans.is_empty() {
+        // The last window has no record.
+        let closed_ns = spans.iter().map(|span| span.1).max();
+        spans.push((closed_ns.unwrap_or(first_ns), last_ns));
+    }
+    let parts = match pooling {
+        Pooling::Batches(batches) => batches as u64,
+        _ => 1,
+    };
+    let pieces = spans.into_iter().flat_map(|(start_ns, end_ns)| {
+        let (start_ns, end_ns) = (start_ns.max(first_ns), end_ns.min(last_ns));
+        let part_ns = end_ns.saturating_sub(start_ns) / parts;
+        (0..parts).map(move |at| (start_ns + at * part_ns, start_ns + (at + 1) * part_ns, 0))
+    });
+    pieces.filter(|piece| piece.0 < piece.1).collect()
+}

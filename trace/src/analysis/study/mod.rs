@@ -1,0 +1,194 @@
+//! Reads a recording once, into the sums from which every analysis works. Memory grows with the
+//! number of steps, threads and distinct lines, but not with the number of events.
+
+mod gaps;
+mod gather;
+mod lead;
+mod ledger;
+mod moment;
+mod spans;
+mod sweep;
+mod threads;
+
+use rustc_hash::FxHashSet;
+
+use self::gather::{Found, Gather};
+pub use self::lead::{Kept, Lead, OUTSIDE};
+pub use self::ledger::{Entry, Starved};
+use self::moment::{Moment, State};
+pub use self::spans::{COMMUNICATION, COMPUTE, COPY, Collective, IDLE};
+use self::sweep::{Pool, Sweep, Watcher};
+use super::ranks::{self, Arrivals};
+use super::site::{SiteId, Sites};
+use crate::Error;
+use crate::model::{Event, Place};
+use crate::recording::{Capture, Recording};
+use crate::sorter::Sorter;
+
+/// Which steps are added up together.
+#[derive(Clone, Copy)]
+pub enum Pooling {
+    /// The usual steps as one, and each long step by itself.
+    OddApart,
+    /// This many runs of consecutive steps, whose differences show the noise.
+    Batches(usize),
+    OneStep(u64),
+}
+
+/// One GPU, as one process used it.
+pub struct Device {
+    lead: usize,
+    /// The shortest time from a launch to its work.
+    latency_ns: u64,
+    /// By bucket and class, from its first operation to its last.
+    pub parts: Vec<[f64; 4]>,
+    pub idle: Vec<Entry>,
+}
+
+impl Device {
+    fn new(lead: usize) -> Self {
+        Self {
+            lead,
+            latency_ns: u64::MAX,
+            parts: Vec::new(),
+            idle: Vec::new(),
+        }
+    }
+
+    /// By class, within the steps.
+    pub fn in_steps(&self) -> [f64; 4] {
+        std::array::from_fn(|class| self.parts.iter().skip(1).map(|parts| parts[class]).sum())
+    }
+}
+
+pub struct Study<'a> {
+    pub sites: Sites,
+    pub leads: Vec<Lead<'a>>,
+    /// For each lead.
+    pub arrivals: Vec<Arrivals>,
+}
+
+impl<'a> Study<'a> {
+    /// `also` sees every event, so that a caller needs no pass of its own.
+    pub fn of(
+        recording: &'a Recording,
+        pooling: Pooling,
+        also: &mut dyn FnMut(&Capture, Place, &Event),
+    ) -> Result<Self, Error> {
+        let (mut sites, mut all) = (Sites::default(), Vec::new());
+        let mut collectives = Sorter::default();
+        for capture in &recording.captures {
+            let (mut leads, owners) = Lead::all(capture, pooling);
+            let mut gather = Gather {
+                capture,
+                leads: &mut leads,
+                first_lead: all.len(),
+                owners,
+                sites: &mut sites,
+                collectives: &mut collectives,
+                found: Found::default(),
+            };
+            for event in capture.events()? {
+                let (place, event) = event?;
+                also(capture, place, &event);
+                gather.observe(event).map_err(Error::Temporary)?;
+            }
+            let found = gather.finish().map_err(Error::Temporary)?;
+            follow(found, &mut leads, all.len(), &sites, &mut collectives)
+                .map_err(Error::Temporary)?;
+            all.append(&mut leads);
+        }
+        let arrivals = collectives
+            .finish()
+            .and_then(|sorted| ranks::compare(sorted, &all));
+        Ok(Self {
+            sites,
+            arrivals: arrivals.map_err(Error::Temporary)?,
+            leads: all,
+        })
+    }
+}
+
+/// The passes that need the order of time.
+fn follow(
+    mut found: Found,
+    leads: &mut [Lead<'_>],
+    first_lead: usize,
+    sites: &Sites,
+    collectives: &mut Sorter<Collective>,
+) -> std::io::Result<()> {
+    gaps::find(
+        found.work.finish()?,
+        &mut found.devices,
+        leads,
+        &mut found.spans,
+    )?;
+    let pools = found.threads.pool().into_iter().map(Pool::of).collect();
+    let drivers = Vec::from_iter(leads.iter().enumerate().map(|(index, lead)| {
+        let process = lead.process.filter(|_| lead.has_steps);
+        found
+            .threads
+            .driver(index, process.map(|process| process.id))
+    }));
+    let of_devices = found
+        .devices
+        .iter()
+        .map(|device| Watcher::new(device.lead, None));
+    let of_leads = (0..)
+        .zip(&drivers)
+        .map(|(lead, &thread)| Watcher::new(lead, thread));
+    let threads = &found.threads.list;
+    let mut sweep = Sweep {
+        watchers: of_devices.chain(of_leads).collect(),
+        moment: Moment {
+            sites,
+            threads,
+            states: vec![State::default(); threads.len()],
+            is_imported: leads[0].capture.is_imported,
+            drivers: drivers.clone(),
+            helpers: vec![None; leads.len()],
+        },
+        leads,
+        first_lead,
+        pools,
+        collectives,
+    };
+    sweep.run(found.spans.finish()?)?;
+    let Sweep {
+        watchers, pools, ..
+    } = sweep;
+
+    let launch_sites = leads
+        .iter()
+        .flat_map(|lead| lead.gpu.keys())
+        .map(|key| &sites[key.1]);
+    let launchers = launch_sites.flat_map(|site| site.line.iter().chain(&site.caller));
+    let launchers = FxHashSet::from_iter(launchers.map(|line| line.function.clone()));
+    let launches = |site: SiteId| {
+        (sites[site].line.as_ref()).is_none_or(|line| launchers.contains(&line.function))
+    };
+    let mut ledgers = watchers.into_iter().map(|watcher| {
+        let mut entries = watcher.ledger.close(sites, found.has_waits, &launches);
+        for culprit in entries
+            .iter_mut()
+            .filter_map(|entry| entry.culprit.as_mut())
+        {
+            culprit.thread = threads
+                .get(culprit.thread as usize)
+                .map_or(0, |thread| thread.id);
+        }
+        entries
+    });
+    for (device, idle) in found.devices.into_iter().zip(ledgers.by_ref()) {
+        leads[device.lead].devices.push(Device { idle, ..device });
+    }
+    for ((lead, driver), entries) in leads.iter_mut().zip(drivers).zip(ledgers) {
+        let Some(thread) = driver.map(|index| &threads[index as usize]) else {
+            continue;
+        };
+        let pool = pools[thread.pool];
+        (lead.thread, lead.entries) = (Some(thread.id), entries);
+        (lead.cpus, lead.crowd) = (pool.cpus, pool.thread_ns / pool.full_ns.max(1.0));
+    }
+    Ok(())
+}

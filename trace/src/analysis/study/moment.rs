@@ -1,0 +1,178 @@
+//! What every thread is doing at one instant, and who is waiting for whom.
+
+use super::ledger::Doing;
+use super::spans::{self, NO_THREAD, STATES, Span};
+use super::threads::Thread;
+use crate::analysis::cause::Cause;
+use crate::analysis::site::{NOWHERE, SiteId, Sites};
+use crate::model::WaitState;
+
+const MAX_CHAIN: usize = 8;
+/// A gap this short lies between two launches of a thread that does nothing but launch.
+const SHORT_GAP_US: u32 = 500;
+/// The same, for work that is in the queue already.
+const BACK_TO_BACK_US: u32 = 20;
+/// After a synchronisation, a gap this short is the price of the empty queue.
+const GAP_AFTER_SYNC_US: u32 = 1000;
+const SYNC_SLACK_NS: u64 = 20_000;
+
+#[derive(Clone, Default)]
+pub struct State {
+    pub is_alive: bool,
+    pub wait: Option<Span>,
+    /// Outermost first.
+    pub calls: Vec<Span>,
+    pub labels: Vec<Span>,
+    /// When it last left a synchronisation, and the last line at which it was seen in one.
+    pub synced_ns: u64,
+    pub sync_site: SiteId,
+}
+
+impl State {
+    pub fn wait_state(&self) -> Option<WaitState> {
+        self.wait.map(|wait| STATES[wait.state as usize])
+    }
+}
+
+pub struct Moment<'a> {
+    pub sites: &'a Sites,
+    pub threads: &'a [Thread],
+    pub states: Vec<State>,
+    pub is_imported: bool,
+    /// For each lead, the thread that runs its loop.
+    pub drivers: Vec<Option<u32>>,
+    /// For each lead of an imported trace, the thread last seen in the backward pass.
+    pub helpers: Vec<Option<u32>>,
+}
+
+impl Moment<'_> {
+    /// `chain` gets the threads on which the answer depends.
+    pub fn doing(&self, thread: u32, chain: &mut Vec<u32>) -> Doing {
+        match self.is_imported {
+            true => self.timed(thread, chain),
+            false => self.follow(thread, chain),
+        }
+    }
+
+    /// The same, for the thread that is to end a gap.
+    pub fn doing_in(&self, gap: &Span, chain: &mut Vec<u32>) -> Doing {
+        let unwatched = |cause| Doing {
+            thread: NO_THREAD,
+            site: gap.site,
+            cause: Some(cause),
+            ..Doing::default()
+        };
+        match gap.state {
+            spans::UNLAUNCHED => {}
+            _ if gap.gap_us < BACK_TO_BACK_US => return unwatched(Cause::SmallKernels),
+            spans::QUEUED => return unwatched(Cause::Queued),
+            _ => return unwatched(Cause::Unknown),
+        }
+        let mut doing = self.doing(gap.thread, chain);
+        let state = &self.states[gap.thread as usize];
+        let has_synced = state.synced_ns.saturating_add(SYNC_SLACK_NS) >= gap.start_ns;
+        if doing.state.is_some() || doing.via.is_some() {
+            return doing;
+        }
+        if has_synced && state.sync_site != NOWHERE && gap.gap_us < GAP_AFTER_SYNC_US {
+            return Doing {
+                site: state.sync_site,
+                ..unwatched(Cause::Sync)
+            };
+        }
+        doing.is_short_gap = gap.gap_us < SHORT_GAP_US;
+        if self.sites[doing.site].line.is_none() && !self.is_imported
+            || doing.site == NOWHERE && doing.is_short_gap
+        {
+            doing.site = match doing.cause {
+                Some(Cause::Sync) if state.sync_site != NOWHERE => state.sync_site,
+                Some(_) => doing.site,
+                None => gap.site,
+            };
+        }
+        doing
+    }
+
+    /// Goes from a sleeping thread to the one that will wake it, until one is not waiting on another.
+    fn follow(&self, mut thread: u32, chain: &mut Vec<u32>) -> Doing {
+        let mut doing = Doing::default();
+        loop {
+            chain.push(thread);
+            let state = &self.states[thread as usize];
+            let call = state.calls.last().map(|call| call.site);
+            doing.thread = thread;
+            doing.state = state.wait_state();
+            doing.site = state.wait.map(|wait| wait.site).or(call).unwrap_or(NOWHERE);
+            if doing.via.is_none() {
+                doing.cause = call.map(|site| self.sites[site].cause);
+                let label = state
+                    .labels
+                    .last()
+                    .map(|label| self.sites[label.site].phase);
+                doing.phase = label.unwrap_or(doing.phase);
+            }
+            let (Some(wait), Some(wait_state)) = (state.wait, doing.state) else {
+                return doing;
+            };
+            let site = &self.sites[wait.site];
+            let is_final = wait_state == WaitState::Blocked
+                && matches!(
+                    site.wait,
+                    Cause::Communication | Cause::Sync | Cause::Sleep | Cause::FileIo
+                );
+            let Some(waker) = self.threads.get(wait.other as usize) else {
+                return doing;
+            };
+            let is_to_come = waker.life.is_some() && !self.states[wait.other as usize].is_alive;
+            if is_final
+                || doing.cause.is_some()
+                || chain.contains(&wait.other)
+                || chain.len() == MAX_CHAIN
+            {
+                return doing;
+            }
+            if is_to_come {
+                chain.push(wait.other);
+                return doing;
+            }
+            let is_sibling = waker.process == self.threads[thread as usize].process;
+            if doing.via.is_none() {
+                match site.hands_off && is_sibling && wait_state == WaitState::Blocked {
+                    true if site.line.is_some() => doing.phase = site.phase,
+                    true => {}
+                    false => doing.via = Some((wait.site, wait_state)),
+                }
+            }
+            thread = wait.other;
+        }
+    }
+
+    /// An imported trace has no waits, but the loop and the backward pass take turns.
+    fn timed(&self, thread: u32, chain: &mut Vec<u32>) -> Doing {
+        let lead = self.threads[thread as usize].lead;
+        let site_of = |thread: u32| {
+            self.states[thread as usize]
+                .calls
+                .last()
+                .map(|call| call.site)
+        };
+        let (own, is_driver) = (site_of(thread), self.drivers[lead] == Some(thread));
+        let other = if is_driver {
+            self.helpers[lead]
+        } else {
+            self.drivers[lead]
+        };
+        chain.extend([thread].into_iter().chain(other));
+        let others = other.and_then(site_of);
+        let site = match own {
+            Some(own) if !is_driver || !self.sites[own].operators.is_empty() => own,
+            _ => others.or(own).unwrap_or(NOWHERE),
+        };
+        Doing {
+            thread,
+            site,
+            is_timed: true,
+            ..Doing::default()
+        }
+    }
+}

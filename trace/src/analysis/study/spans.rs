@@ -1,0 +1,118 @@
+//! The rows that are sorted on disk, so that the sweep meets a capture in order of time.
+
+use std::cmp::Reverse;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::analysis::site::SiteId;
+use crate::model::WaitState;
+use crate::sorter::Keyed;
+
+/// Of two that start together, the lower kind comes first.
+pub const LIFE: u32 = 0;
+pub const LABEL: u32 = 1;
+pub const CALL: u32 = 2;
+pub const WAIT: u32 = 3;
+pub const GAP: u32 = 4;
+pub const SAMPLE: u32 = 5;
+
+pub const NO_THREAD: u32 = u32::MAX;
+pub const STATES: [WaitState; 4] = [
+    WaitState::Blocked,
+    WaitState::Runnable,
+    WaitState::Gil,
+    WaitState::Throttled,
+];
+
+/// The kinds of gap: the next operation was not launched yet, it was, or no record says.
+pub const UNLAUNCHED: u32 = 0;
+pub const QUEUED: u32 = 1;
+pub const UNEXPLAINED: u32 = 2;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Span {
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub kind: u32,
+    /// An index of the sweep's threads.
+    pub thread: u32,
+    pub site: SiteId,
+    /// A wait's index in `STATES`, or the kind of a gap.
+    pub state: u32,
+    /// A wait's waker, or a gap's device.
+    pub other: u32,
+    /// A gap's whole length, of which this may be a part.
+    pub gap_us: u32,
+}
+
+impl Span {
+    pub fn new(kind: u32, thread: u32, (start_ns, end_ns): (u64, u64), site: SiteId) -> Self {
+        Self {
+            start_ns,
+            end_ns,
+            kind,
+            thread,
+            site,
+            other: NO_THREAD,
+            ..Self::zeroed()
+        }
+    }
+}
+
+impl Keyed for Span {
+    type Key = (u64, u32, Reverse<u64>);
+
+    fn key(&self) -> Self::Key {
+        (self.start_ns, self.kind, Reverse(self.end_ns))
+    }
+}
+
+/// The classes of GPU work. Where they overlap, the time goes to the first.
+pub const COMPUTE: usize = 0;
+pub const COMMUNICATION: usize = 1;
+pub const COPY: usize = 2;
+pub const IDLE: usize = 3;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Work {
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub launch_end_ns: u64,
+    pub device: u32,
+    pub class: u32,
+    pub thread: u32,
+    pub site: SiteId,
+    pub cycle: u64,
+}
+
+impl Keyed for Work {
+    type Key = (u32, u64);
+
+    fn key(&self) -> Self::Key {
+        (self.device, self.start_ns)
+    }
+}
+
+/// A NCCL kernel or, for a job without them, a step's time in communication.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Collective {
+    pub step: u64,
+    /// A hash of the kernel's name, or 0.
+    pub name: u64,
+    pub lead: u64,
+    /// Rises with the order of the launches.
+    pub order: u64,
+    pub start_ns: u64,
+    pub ns: u64,
+}
+
+impl Keyed for Collective {
+    type Key = (u64, u64, u64, u64, u64);
+
+    fn key(&self) -> Self::Key {
+        (self.step, self.name, self.lead, self.order, self.start_ns)
+    }
+}

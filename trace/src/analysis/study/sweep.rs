@@ -1,0 +1,300 @@
+//! Goes through a capture in order of time, and books what the watched threads do: each lead's
+//! loop throughout, and for each GPU the thread that is to end the present gap.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::io;
+
+use super::lead::{Lead, OUTSIDE};
+use super::ledger::{Doing, Ledger, Starved};
+use super::moment::{Moment, State};
+use super::spans::{self, Collective, Span};
+use crate::analysis::cause::{Cause, Phase};
+use crate::analysis::site::NOWHERE;
+use crate::model::WaitState;
+use crate::sorter::{Sorted, Sorter};
+
+/// In an imported trace, a shorter time between two calls of one phase belongs to that phase.
+const BRIDGE_NS: u64 = 5_000_000;
+
+#[derive(Default)]
+pub struct Watcher {
+    pub ledger: Ledger,
+    lead: usize,
+    /// The thread of a lead's loop. A GPU's watcher has none.
+    thread: Option<u32>,
+    gap: Option<Span>,
+    doing: Option<Doing>,
+    chain: Vec<u32>,
+    since_ns: u64,
+    crowded_before_ns: f64,
+    last_phase: Phase,
+    /// The step being added up, and its time in communication.
+    communication: Option<Collective>,
+}
+
+impl Watcher {
+    pub fn new(lead: usize, thread: Option<u32>) -> Self {
+        Self {
+            lead,
+            thread,
+            ..Self::default()
+        }
+    }
+}
+
+/// CPUs, and the job's threads that compete for them.
+#[derive(Clone, Copy, Default)]
+pub struct Pool {
+    pub cpus: usize,
+    running: usize,
+    ready: usize,
+    since_ns: u64,
+    /// While more threads wanted a CPU than there are: the time, that weighted by their number, and
+    /// that weighted by the share of the CPUs that the job itself held.
+    pub full_ns: f64,
+    pub thread_ns: f64,
+    crowded_ns: f64,
+}
+
+impl Pool {
+    pub fn of(cpus: usize) -> Self {
+        Self {
+            cpus,
+            ..Self::default()
+        }
+    }
+
+    fn advance(&mut self, now_ns: u64) -> f64 {
+        let ns = (now_ns - std::mem::replace(&mut self.since_ns, now_ns)) as f64;
+        if self.running + self.ready > self.cpus {
+            self.full_ns += ns;
+            self.thread_ns += ns * (self.running + self.ready) as f64;
+            self.crowded_ns += ns * (self.running as f64 / self.cpus as f64).min(1.0);
+        }
+        self.crowded_ns
+    }
+
+    /// Whose fault it is that a thread is ready and does not run, if one is.
+    fn starved(&self) -> Option<Starved> {
+        (self.ready > 0).then_some(match self.running >= self.cpus {
+            true => Starved::OwnThreads,
+            false => Starved::OtherPrograms,
+        })
+    }
+
+    fn count(&mut self, state: &State, change: isize) {
+        let count = match state.wait_state() {
+            _ if !state.is_alive => return,
+            None => &mut self.running,
+            Some(WaitState::Runnable) => &mut self.ready,
+            Some(_) => return,
+        };
+        *count = count.saturating_add_signed(change);
+    }
+}
+
+pub struct Sweep<'a, 'b> {
+    pub moment: Moment<'b>,
+    pub leads: &'b [Lead<'a>],
+    pub first_lead: usize,
+    /// Those of the GPUs come first, by the index of their device.
+    pub watchers: Vec<Watcher>,
+    pub pools: Vec<Pool>,
+    pub collectives: &'b mut Sorter<Collective>,
+}
+
+impl Sweep<'_, '_> {
+    pub fn run(&mut self, mut spans: Sorted<Span>) -> io::Result<()> {
+        // The time, the kind, and the thread or device.
+        let mut ends = BinaryHeap::<Reverse<(u64, u32, u32)>>::new();
+        for index in 0..self.watchers.len() {
+            self.refresh(index, 0)?;
+        }
+        loop {
+            let next = spans.pop()?;
+            let next_ns = next.map_or(u64::MAX, |span| span.start_ns);
+            while let Some(&Reverse((end_ns, kind, subject))) = ends.peek()
+                && end_ns <= next_ns
+            {
+                ends.pop();
+                self.end(end_ns, kind, subject)?;
+            }
+            match next {
+                Some(span) if span.kind == spans::SAMPLE => self.sample(&span),
+                Some(span) => {
+                    let subject = if span.kind == spans::GAP {
+                        span.other
+                    } else {
+                        span.thread
+                    };
+                    ends.push(Reverse((span.end_ns, span.kind, subject)));
+                    self.begin(span)?;
+                }
+                None => break,
+            }
+        }
+        for index in 0..self.watchers.len() {
+            let watcher = &self.watchers[index];
+            let last_ns = self.leads[watcher.lead]
+                .periods
+                .last()
+                .map_or(0, |one| one.end_ns);
+            self.book(index, last_ns.max(watcher.since_ns), Phase::Other)?;
+            let last = self.watchers[index].communication.take();
+            last.map_or(Ok(()), |last| self.collectives.push(last))?;
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, span: Span) -> io::Result<()> {
+        if span.kind == spans::GAP {
+            self.watchers[span.other as usize].gap = Some(span);
+            return self.refresh(span.other as usize, span.start_ns);
+        }
+        let site = &self.moment.sites[span.site];
+        let is_sync = site.cause == Cause::Sync;
+        let lead = self.moment.threads[span.thread as usize].lead;
+        let is_helper =
+            site.phase == Phase::Backward && self.moment.drivers[lead] != Some(span.thread);
+        if self.moment.is_imported && is_helper && self.moment.helpers[lead] != Some(span.thread) {
+            self.moment.helpers[lead] = Some(span.thread);
+            self.watchers
+                .iter_mut()
+                .for_each(|watcher| watcher.chain.push(span.thread));
+        }
+        let is_placed = site.line.is_some() || !site.operators.is_empty();
+        self.change(span.thread, span.start_ns, |state| {
+            if is_sync && (is_placed || state.sync_site == NOWHERE) {
+                state.sync_site = span.site;
+            }
+            if is_sync && span.kind == spans::CALL {
+                state.synced_ns = span.end_ns;
+            }
+            match span.kind {
+                spans::LIFE => state.is_alive = true,
+                spans::LABEL => state.labels.push(span),
+                spans::CALL => state.calls.push(span),
+                _ => state.wait = Some(span),
+            }
+        })
+    }
+
+    fn end(&mut self, now_ns: u64, kind: u32, subject: u32) -> io::Result<()> {
+        let is_over = |span: &mut Span| span.end_ns <= now_ns;
+        if kind == spans::GAP {
+            self.watchers[subject as usize].gap.take_if(is_over);
+            return self.refresh(subject as usize, now_ns);
+        }
+        self.change(subject, now_ns, |state| match kind {
+            spans::LIFE => state.is_alive = false,
+            spans::LABEL => while state.labels.pop_if(is_over).is_some() {},
+            spans::CALL => while state.calls.pop_if(is_over).is_some() {},
+            _ => _ = state.wait.take_if(is_over),
+        })
+    }
+
+    fn change(
+        &mut self,
+        thread: u32,
+        now_ns: u64,
+        change: impl FnOnce(&mut State),
+    ) -> io::Result<()> {
+        let state = &mut self.moment.states[thread as usize];
+        let pool = &mut self.pools[self.moment.threads[thread as usize].pool];
+        pool.advance(now_ns);
+        pool.count(state, -1);
+        change(state);
+        pool.count(state, 1);
+        for index in 0..self.watchers.len() {
+            if self.watchers[index].chain.contains(&thread) {
+                self.refresh(index, now_ns)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn sample(&mut self, sample: &Span) {
+        if self.moment.sites[sample.site].cause == Cause::Sync {
+            self.moment.states[sample.thread as usize].sync_site = sample.site;
+        }
+        // Spinning for a thread that has no CPU is a wait for a CPU.
+        let starved = self.pools[self.moment.threads[sample.thread as usize].pool].starved();
+        let starved = starved.filter(|_| self.moment.sites[sample.site].cause == Cause::ThreadPool);
+        for watcher in &mut self.watchers {
+            if let Some(doing) = watcher.doing
+                && (doing.thread, doing.state) == (sample.thread, None)
+            {
+                let bucket = self.leads[watcher.lead].bucket_at(sample.start_ns);
+                watcher.ledger.sample(bucket, doing, sample, starved);
+            }
+        }
+    }
+
+    fn refresh(&mut self, index: usize, now_ns: u64) -> io::Result<()> {
+        let watcher = &mut self.watchers[index];
+        watcher.chain.clear();
+        let doing = match (watcher.thread, &watcher.gap) {
+            (Some(thread), _) => Some(self.moment.doing(thread, &mut watcher.chain)),
+            (None, Some(gap)) => Some(self.moment.doing_in(gap, &mut watcher.chain)),
+            (None, None) => None,
+        };
+        if doing != watcher.doing {
+            let site = doing.map_or(NOWHERE, |doing| doing.site);
+            self.book(index, now_ns, self.moment.sites[site].phase)?;
+            let crowded_before_ns = self.crowded_ns(doing, now_ns);
+            let watcher = &mut self.watchers[index];
+            (watcher.doing, watcher.crowded_before_ns) = (doing, crowded_before_ns);
+        }
+        Ok(())
+    }
+
+    fn crowded_ns(&mut self, doing: Option<Doing>, now_ns: u64) -> f64 {
+        let ready = doing.filter(|doing| doing.state == Some(WaitState::Runnable));
+        ready.map_or(0.0, |doing| {
+            self.pools[self.moment.threads[doing.thread as usize].pool].advance(now_ns)
+        })
+    }
+
+    fn book(&mut self, index: usize, now_ns: u64, next_phase: Phase) -> io::Result<()> {
+        let crowded_ns = self.crowded_ns(self.watchers[index].doing, now_ns);
+        let watcher = &mut self.watchers[index];
+        let since_ns = std::mem::replace(&mut watcher.since_ns, now_ns);
+        let Some(mut doing) = watcher.doing.filter(|_| since_ns < now_ns) else {
+            return Ok(());
+        };
+        let crowded = (crowded_ns - watcher.crowded_before_ns) / (now_ns - since_ns) as f64;
+        let own_site = &self.moment.sites[doing.via.map_or(doing.site, |via| via.0)];
+        let last_phase = std::mem::replace(&mut watcher.last_phase, own_site.phase);
+        let is_bridge = last_phase == next_phase && now_ns - since_ns < BRIDGE_NS;
+        if self.moment.is_imported && own_site.phase == Phase::Other && is_bridge {
+            doing.phase = last_phase;
+        }
+        let lead = &self.leads[watcher.lead];
+        for (period, start_ns, end_ns) in lead.pieces(since_ns, now_ns) {
+            let (bucket, ns) = (period.map_or(OUTSIDE, |one| one.bucket), end_ns - start_ns);
+            if watcher.thread.is_none() || period.is_some() {
+                watcher.ledger.add(bucket, doing, start_ns, ns, crowded);
+            }
+            let Some(period) = period.filter(|_| watcher.thread.is_some()) else {
+                continue;
+            };
+            if let Some(last) = watcher
+                .communication
+                .take_if(|last| last.step != period.number)
+            {
+                self.collectives.push(last)?;
+            }
+            let step = watcher.communication.get_or_insert(Collective {
+                step: period.number,
+                name: 0,
+                lead: (self.first_lead + watcher.lead) as u64,
+                order: 0,
+                start_ns: period.start_ns,
+                ns: 0,
+            });
+            step.ns += ns * u64::from(own_site.phase == Phase::Communication);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,38 @@
+//! The `idle` view: the GPU's idle time, by cause and by the line that is to blame.
+
+use super::Scope;
+use super::table::{Column, Table, Value, data_only, shown};
+use crate::Error;
+use crate::analysis::idle;
+
+const COLUMNS: &[Column] = &[
+    shown("cause", "cause"),
+    shown("name", "the launching thread was at"),
+    data_only("caller"),
+    shown("waited_for", "waiting for a thread at"),
+    shown("total_ns", "idle"),
+    shown("percent", "percent"),
+    shown("source", "source"),
+];
+
+pub fn table(scope: Scope<'_>) -> Result<Table, Error> {
+    let study = scope.study(&mut |_, _| {})?;
+    let blamed = idle::blame(&study, scope.step.is_some());
+    let all_ns: f64 = blamed.iter().map(|blame| blame.ns).sum();
+    let rows = blamed.iter().map(|blame| {
+        vec![
+            Value::text(blame.cause.wording().name),
+            Value::text(blame.name),
+            blame.caller.map_or(Value::Null, Value::text),
+            blame.waited_for.map_or(Value::Null, Value::text),
+            Value::nanos(blame.ns),
+            Value::share(blame.ns / all_ns),
+            Value::text(if blame.is_sampled { "sampled" } else { "exact" }),
+        ]
+    });
+    let when_empty = match study.leads.iter().all(|lead| lead.devices.is_empty()) {
+        true => "No GPU work was recorded.",
+        false => "The GPU was never idle between two operations.",
+    };
+    Ok(Table::new("idle", COLUMNS, rows, when_empty))
+}

@@ -1,0 +1,78 @@
+//! The `ranks` view: how long each rank kept the others waiting, and what it does differently.
+
+use super::Scope;
+use super::table::{Column, Table, Value, data_only, shown};
+use crate::Error;
+use crate::analysis::ranks;
+
+const COLUMNS: &[Column] = &[
+    shown("rank", "rank"),
+    data_only("host"),
+    data_only("pid"),
+    data_only("steps"),
+    shown("step_ns", "step"),
+    data_only("communication_ns"),
+    shown("waited_ns", "waited"),
+    shown("total_ns", "waited for"),
+    data_only("percent"),
+    shown("count", "last"),
+    shown("collectives", "of"),
+    data_only("unmatched"),
+    shown("extra_ns", "extra/step"),
+    data_only("name"),
+    data_only("cause"),
+    shown("text", "more than in the others,"),
+    data_only("source"),
+];
+
+pub fn table(scope: Scope<'_>) -> Result<Table, Error> {
+    let study = scope.study(&mut |_, _| {})?;
+    let all_ns: f64 = study.arrivals.iter().map(|one| one.awaited_ns).sum();
+    let ranks = study
+        .leads
+        .iter()
+        .zip(&study.arrivals)
+        .zip(ranks::differences(&study));
+    let mut ranks = Vec::from_iter(
+        ranks.filter(|((lead, _), _)| study.leads.len() > 1 || lead.rank().is_some()),
+    );
+    ranks.sort_by(|((a, first), _), ((b, second), _)| {
+        (second.awaited_ns.total_cmp(&first.awaited_ns)).then(a.rank().cmp(&b.rank()))
+    });
+    let id = |id: Option<u32>| id.map_or(Value::Null, |id| Value::Id(id.into()));
+    let rows = ranks.into_iter().map(|((lead, arrivals), difference)| {
+        let of_difference =
+            |value: fn(&ranks::Difference) -> Value| difference.as_ref().map_or(Value::Null, value);
+        let is_sampled = lead.devices.is_empty() && lead.capture.has_samples;
+        vec![
+            id(lead.rank()),
+            Value::text(&lead.capture.header.host),
+            id(lead.process.map(|process| process.pid)),
+            Value::Count(if lead.has_steps {
+                lead.steps() as u64
+            } else {
+                0
+            }),
+            Value::nanos(lead.total_ns() / lead.steps()),
+            Value::nanos(arrivals.ns),
+            Value::nanos(arrivals.waited_ns),
+            Value::nanos(arrivals.awaited_ns),
+            Value::share(arrivals.awaited_ns / all_ns.max(1.0)),
+            Value::Count(arrivals.last),
+            Value::Count(arrivals.matched),
+            Value::Count(arrivals.unmatched),
+            of_difference(|one| Value::nanos(one.step_ns)),
+            of_difference(|one| Value::text(&one.name)),
+            of_difference(|one| Value::text(one.cause.wording().name)),
+            of_difference(|one| Value::text(&one.text)),
+            Value::text(if is_sampled { "sampled" } else { "exact" }),
+        ]
+    });
+    let when_empty =
+        "There are no ranks to compare. Record all of a job's ranks, or give each one's capture.";
+    let mut table = Table::new("ranks", COLUMNS, rows, when_empty);
+    if study.leads.iter().any(|lead| lead.rank().is_none()) {
+        table.set_heading("pid", Some("pid"));
+    }
+    Ok(table)
+}
