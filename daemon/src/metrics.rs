@@ -14,6 +14,7 @@ pub(crate) enum Counter {
     SessionsEnded(&'static str),
     SessionsExpired,
     Refusals(&'static str),
+    BystanderHits,
     Samples,
     GpuRecords,
     Lost(&'static str),
@@ -22,7 +23,8 @@ pub(crate) enum Counter {
 }
 
 /// These are given from the start, so that a first increase shows as one.
-const ALWAYS: [Counter; 13] = [
+const ALWAYS: [Counter; 14] = [
+    Counter::BystanderHits,
     Counter::SessionsStarted,
     Counter::SessionsEnded("error"),
     Counter::SessionsExpired,
@@ -47,6 +49,7 @@ impl Counter {
             Self::SessionsEnded(why) => ("sessions_ended", Some(("reason", why)), "Sessions that ended"),
             Self::SessionsExpired => ("sessions_expired", None, "Detached sessions that were deleted by age or size"),
             Self::Refusals(why) => ("refusals", Some(("reason", why)), "Requests and connections that were refused"),
+            Self::BystanderHits => ("bystander_hits", None, "Hits of ordinary users' probes in other users' processes"),
             Self::Samples => ("samples", None, "CPU samples that were kept"),
             Self::GpuRecords => ("gpu_records", None, "GPU records that were kept"),
             Self::Lost(kind) => ("lost", Some(("kind", kind)), "Events that were lost, once for each session that missed them"),

@@ -29,3 +29,18 @@ int hold(u64 *registers)
 	wait_for_loader(registers, WATCH_LOADS);
 	return 0;
 }
+
+// It lies beside each probe of an ordinary user, whose id is the cookie.
+SEC("uprobe")
+int toll(u64 *registers)
+{
+	u32 payer = attach_cookie(registers);
+	if (current_task()->cred->uid.val == payer)
+		return 0;
+	u64 first = 1, *hits = map_lookup(&tolls, &payer);
+	if (hits)
+		__sync_fetch_and_add(hits, 1);
+	else
+		map_update(&tolls, &payer, &first, 0);
+	return 0;
+}

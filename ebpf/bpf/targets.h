@@ -5,6 +5,8 @@
 #include "records.h"
 
 MAP(targets, HASH, u32, u32, 32768);
+// By user: how often other users' processes have hit that one's probes.
+MAP(tolls, HASH, u32, u64, 4096);
 MAP(losses, ARRAY, u32, u64, LOSS_KINDS);
 // Holds that began up to this time may end.
 MAP(released, ARRAY, u32, u64, 1);

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use profd_unwind::python::Chain;
 
 use crate::error::during;
+use crate::probes::Toll;
 use crate::records::{self, ARGUMENT_SLOTS, COOKIE_READS_SHIFT, COOKIE_SLOTS_SHIFT};
 use crate::uprobe::{Object, Program};
 use crate::{Error, Identity, Probe};
@@ -107,15 +108,17 @@ pub struct CallProbes {
     programs: Arc<[OnceLock<Result<Program, String>>; 3]>,
     is_multi: bool,
     can_hold: bool,
+    pub(crate) toll: Toll,
 }
 
 impl CallProbes {
-    pub(crate) fn new(object: Arc<Object>, is_multi: bool, can_hold: bool) -> Self {
+    pub(crate) fn new(object: Arc<Object>, is_multi: bool, can_hold: bool, toll: Toll) -> Self {
         Self {
             object,
             programs: Arc::default(),
             is_multi,
             can_hold,
+            toll,
         }
     }
 
@@ -148,8 +151,9 @@ impl CallProbes {
         let cookies = Vec::from_iter(sites.iter().map(CallSite::cookie));
         let batch = if self.is_multi { sites.len() } else { 1 };
         let batches = offsets.chunks(batch).zip(cookies.chunks(batch));
-        let links = batches.map(|(offsets, cookies)| program.attach(file, offsets, cookies));
-        let probes: io::Result<_> = links.map(|link| link.map(Probe::from)).collect();
+        let probes =
+            batches.map(|(offsets, cookies)| self.toll.attach(program, file, offsets, cookies));
+        let probes: io::Result<_> = probes.collect();
         probes.map_err(during("attach a uprobe"))
     }
 }

@@ -75,6 +75,7 @@ pub struct Collector {
     pythons: HashMap<MapData, u32, records::Python>,
     losses: Array<MapData, u64>,
     released: Array<MapData, u64>,
+    tolls: HashMap<MapData, u32, u64>,
     decoder: Decoder,
     pending: Vec<Event>,
 }
@@ -156,6 +157,7 @@ impl Collector {
             pythons: take_map(&mut programs, "pythons")?,
             losses: take_map(&mut programs, "losses")?,
             released: take_map(&mut programs, "released")?,
+            tolls: take_map(&mut programs, "tolls")?,
             probes,
             programs,
             decoder: Decoder::default(),
@@ -274,6 +276,13 @@ impl Collector {
     /// Lets go of the threads whose `Hold` events came up to this time.
     pub fn release_holds(&mut self, through_ns: u64) {
         let _ = self.released.set(0, through_ns, 0);
+    }
+
+    /// By user: the hits of their probes in other users' processes, since the last call.
+    pub fn take_tolls(&mut self) -> Vec<(u32, u64)> {
+        let tolls = Vec::from_iter(self.tolls.iter().flatten());
+        tolls.iter().for_each(|(uid, _)| _ = self.tolls.remove(uid));
+        tolls
     }
 
     pub fn losses(&self) -> Losses {

@@ -25,11 +25,32 @@ pub enum ProbeKind {
 /// Detaches when dropped.
 pub struct Probe {
     _link: OwnedFd,
+    _toll: Option<OwnedFd>,
 }
 
-impl From<OwnedFd> for Probe {
-    fn from(link: OwnedFd) -> Self {
-        Self { _link: link }
+/// Counts the hits that one user's probes get in other users' processes.
+#[derive(Clone)]
+pub(crate) struct Toll {
+    program: Arc<Program>,
+    payer: Option<u32>,
+}
+
+impl Toll {
+    pub(crate) fn attach(
+        &self,
+        program: &Program,
+        file: BorrowedFd,
+        offsets: &[u64],
+        cookies: &[u64],
+    ) -> std::io::Result<Probe> {
+        let charge = |uid: u32| {
+            self.program
+                .attach(file, offsets, &vec![uid.into(); offsets.len()])
+        };
+        Ok(Probe {
+            _toll: self.payer.map(charge).transpose()?,
+            _link: program.attach(file, offsets, cookies)?,
+        })
     }
 }
 
@@ -47,14 +68,25 @@ impl Probes {
         let is_multi = version >= (6, 6, 0);
         let load = |name| object.load(name, is_multi).map(Arc::new);
         let can_hold = version >= (6, 1, 0);
+        let toll = Toll {
+            program: load("toll").map_err(&failed)?,
+            payer: None,
+        };
         Ok(Self {
             probe: load("probe").map_err(&failed)?,
             hold: can_hold
                 .then(|| load("hold"))
                 .transpose()
                 .map_err(&failed)?,
-            calls: CallProbes::new(object, is_multi, can_hold),
+            calls: CallProbes::new(object, is_multi, can_hold, toll),
         })
+    }
+
+    /// Its probes count towards this user in [`crate::Collector::take_tolls`].
+    pub fn charged_to(&self, payer: Option<u32>) -> Self {
+        let mut probes = self.clone();
+        probes.calls.toll.payer = payer;
+        probes
     }
 
     /// A hold needs uprobe programs that may sleep.
@@ -78,7 +110,10 @@ impl Probes {
             ProbeKind::Label => (&self.probe, COOKIE_READS_LABEL),
             ProbeKind::Hold => (self.hold.as_ref().expect("the caller asks `can_hold`"), 0),
         };
-        let link = program.attach(file, &[offset], &[flags | id]);
-        link.map(Probe::from).map_err(during("attach a uprobe"))
+        let probe = self
+            .calls
+            .toll
+            .attach(program, file, &[offset], &[flags | id]);
+        probe.map_err(during("attach a uprobe"))
     }
 }

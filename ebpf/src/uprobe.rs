@@ -123,8 +123,9 @@ impl Object {
         );
         fields.license = program.license.as_ptr() as u64;
         fields.prog_btf_fd = self.types.as_raw_fd() as u32;
-        (fields.func_info, fields.func_info_cnt) =
-            (functions.as_ptr() as u64, function.func_info.num_info);
+        fields.func_info = functions.as_ptr() as u64;
+        // In a program that calls no function, `num_info` counts those of its whole section.
+        fields.func_info_cnt = function.func_info.func_info.len() as u32;
         fields.func_info_rec_size = function.func_info_rec_size as u32;
         // SAFETY: all the buffers outlive the call, and have the sizes given.
         let loaded = unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &mut attributes) };

@@ -59,6 +59,8 @@ pub(crate) struct Limits {
     pub sessions_per_user: NonZero<usize>,
     pub duration: Time,
     pub frequency: Frequency,
+    /// How often a second other users' processes may hit an ordinary user's probes.
+    pub bystander_hits: NonZero<u32>,
     pub disk: Size,
     pub disk_per_user: Size,
     /// How long a detached session is kept once it has ended.
@@ -72,6 +74,7 @@ impl Default for Limits {
             sessions_per_user: const { NonZero::new(32).unwrap() },
             duration: WEEK,
             frequency: Frequency(HIGHEST_HZ),
+            bystander_hits: const { NonZero::new(10_000).unwrap() },
             disk: Size(10_000_000_000),
             disk_per_user: Size(2_000_000_000),
             keep: WEEK,

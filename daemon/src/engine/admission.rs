@@ -30,6 +30,10 @@ impl State {
         };
         self.collector.check(&plan)?;
         let now_ns = monotonic_ns();
+        if let Some(hits_a_second) = plan.bystander_hits {
+            super::tolls::open_account(caller.uid, hits_a_second, now_ns)?;
+            self.prober.charge(id, caller.uid);
+        }
         self.sessions
             .push(Session::new(id, plan, caller, sink, now_ns)?);
         let index = self.sessions.len() - 1;

@@ -12,6 +12,7 @@ mod polled;
 mod source;
 mod state;
 mod target;
+mod tolls;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;

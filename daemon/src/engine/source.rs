@@ -88,6 +88,7 @@ impl Source {
         fn follow_counters(follow: bool) -> Result<(), Error> = Ok(());
         fn open_counter(event: PerfEvent) -> io::Result<Arc<Counter>> = Err(io::Error::other("they need eBPF"));
         fn list_sleepers(complete: impl FnMut(&mut Event) -> bool) -> Result<(), Error> = Ok(());
+        fn take_tolls() -> Vec<(u32, u64)> = Vec::new();
         fn release_holds(through_ns: u64) = ();
         fn refresh_cpus() -> Result<(), Error> = Ok(());
     }

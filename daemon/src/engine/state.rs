@@ -17,8 +17,9 @@ use crate::{MILLISECOND, SECOND};
 
 /// Stacks do not wake the engine, so this is how often it collects them.
 const POLL_MS: u16 = 10;
-/// The always-on session is in no hurry, and a ring that is filling up does wake the engine.
-const BACKGROUND_POLL_MS: u16 = 1000;
+/// The always-on session is in no hurry. For it, only a ring of stacks that is filling up wakes
+/// the engine, and not each fork and mapping on the machine.
+const BACKGROUND_POLL_MS: u16 = 500;
 
 pub(super) enum Next {
     Idle,
@@ -57,6 +58,7 @@ pub(super) struct State {
     is_shutting_down: bool,
     often: Every,
     seldom: Every,
+    searches: Every,
     background_search_ns: u64,
 }
 
@@ -117,6 +119,7 @@ impl State {
             is_shutting_down: false,
             often: Every::default(),
             seldom: Every::default(),
+            searches: Every::default(),
             // Only into a container do processes come that are not forks of known ones.
             background_search_ns: match procfs::is_first_namespace() {
                 true => 10 * SECOND,
@@ -127,7 +130,11 @@ impl State {
 
     fn sleep(&self, inbox: &Inbox) {
         if !self.collector.has_pending() {
-            let descriptors = self.collector.descriptors().chain([inbox.bell()]);
+            let descriptors = self
+                .collector
+                .descriptors()
+                .take(self.pace(usize::MAX, 1))
+                .chain([inbox.bell()]);
             let mut descriptors: Vec<_> = descriptors
                 .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
                 .collect();
@@ -206,12 +213,15 @@ impl State {
             self.report_losses(now_ns);
             self.mend_processes(now_ns);
             self.admit_cgroup_members(now_ns);
+            self.collect_tolls(now_ns);
         }
         let between_searches_ns = self.pace(SECOND, self.background_search_ns);
-        if self.seldom.is_due(now_ns, between_searches_ns) {
+        if self.searches.is_due(now_ns, between_searches_ns) {
+            self.admit_strays(now_ns);
+        }
+        if self.seldom.is_due(now_ns, self.pace(SECOND, 10 * SECOND)) {
             // So that a hung job's capture shows its waits even if the profiler is killed.
             self.cut_open_waits(now_ns, now_ns.saturating_sub(SECOND / 2));
-            self.admit_strays(now_ns);
             self.forget_stale(now_ns);
             if let Err(error) = self.collector.refresh_cpus() {
                 self.fail_all(now_ns, &error.to_string());

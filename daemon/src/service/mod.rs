@@ -93,7 +93,9 @@ impl Service {
         mut plan: Plan,
         origin: Origin,
     ) -> Result<RecordStream, Status> {
-        let cap = apply(&self.config().limits, request, &mut plan)?;
+        let limits = self.config().limits;
+        let cap = apply(&limits, request, &mut plan)?;
+        plan.bystander_hits = (!caller.is_privileged()).then_some(limits.bystander_hits);
         let info = SessionInfo {
             uid: caller.uid,
             origin: origin.into(),

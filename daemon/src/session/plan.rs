@@ -2,6 +2,7 @@
 
 mod timing;
 
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use profd_ebpf::PerfEvent;
@@ -67,6 +68,8 @@ pub(crate) struct Plan {
     pub clock_error_ns: u64,
     /// Of the always-on session alone: how long each of the captures is that it gives in turn.
     pub segment_ns: Option<u64>,
+    /// For an ordinary user: how often a second other users may hit their probes.
+    pub bystander_hits: Option<NonZero<u32>>,
     pub attaches: bool,
     pub profiles_memory: bool,
     pub is_gpu_only: bool,
@@ -157,6 +160,7 @@ impl Plan {
             clock_offset_ns: request.clock_offset_ns,
             clock_error_ns: request.clock_error_ns,
             segment_ns: None,
+            bystander_hits: None,
             attaches: request.attach,
             profiles_memory: request.profile_memory,
             is_gpu_only: request.gpu_only,

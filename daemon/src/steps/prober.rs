@@ -71,6 +71,7 @@ enum Request {
     Search(Search),
     /// A return address that a session's tracer should probe.
     Caller(u64, Arc<Tracer>, Arc<Module>, u64),
+    Charge(u64, u32),
     Release(u64),
     Call(Box<dyn FnOnce() + Send>),
 }
@@ -108,6 +109,11 @@ impl Prober {
         self.send(Request::Caller(session, tracer, module, address));
     }
 
+    /// Has what a session's probes cost other users counted against this one.
+    pub fn charge(&self, session: u64, uid: u32) {
+        self.send(Request::Charge(session, uid));
+    }
+
     /// Removes a session's probes.
     pub fn release(&self, session: u64) {
         self.send(Request::Release(session));
@@ -140,6 +146,7 @@ impl Drop for Prober {
 struct Placed {
     probes: Vec<(Probe, Arc<Module>, Role)>,
     of_calls: Vec<Probe>,
+    payer: Option<u32>,
 }
 
 fn serve(probes: Option<&Probes>, queue: &mpsc::Receiver<Request>, report: &dyn Fn(Probed)) {
@@ -160,17 +167,22 @@ fn serve(probes: Option<&Probes>, queue: &mpsc::Receiver<Request>, report: &dyn 
             match request {
                 Request::Search(search) => {
                     let placed = sessions.entry(search.session).or_default();
-                    let probed = probes.and_then(|probes| placed.search(probes, &search));
+                    let probed = probes.and_then(|probes| {
+                        placed.search(&probes.charged_to(placed.payer), &search)
+                    });
                     probed.into_iter().for_each(report);
                 }
                 Request::Caller(session, tracer, module, address) => {
                     if let Some((probes, placed)) = probes.zip(sessions.get_mut(&session)) {
                         (placed.of_calls).extend(tracer.watch_caller(
-                            &probes.calls,
+                            &probes.charged_to(placed.payer).calls,
                             &module,
                             address,
                         ));
                     }
+                }
+                Request::Charge(session, uid) => {
+                    sessions.entry(session).or_default().payer = Some(uid)
                 }
                 Request::Release(session) => sessions.remove(&session).into_iter().for_each(remove),
                 Request::Call(call) => call(),

@@ -165,3 +165,40 @@ print('flooded', flush=True); sys.stdin.read()";
     eventually(|| rig.sessions(ROOT).is_empty());
     rig.profctl(BOB, "sessions").succeeded();
 }
+
+#[test]
+fn a_users_probes_cannot_slow_the_others_without_bound() {
+    const HITS: &str = "profd_bystander_hits_total";
+    let rig = Rig::new(&format!("{HTTP}\n[limits]\nbystander_hits = 10"));
+    // Or the probe in the dynamic loader would count all that starts on this machine.
+    rig.scratch.compile("steps.c", "-static");
+    let run = |uid, steps: u32| {
+        drop(Job::run(&mut rig.command(uid, &format!("./steps {steps} 0"))).succeeded())
+    };
+    let (alices, bobs) = (rig.job(ALICE, "1 1"), rig.job(BOB, "1 1"));
+    let roots = rig.detach(ROOT, &alices, ON_TRAIN_STEP);
+    let id = rig.detach(ALICE, &alices, ON_TRAIN_STEP);
+    run(ALICE, 500);
+    run(BOB, 1);
+    eventually(|| rig.daemon.metric(HITS) >= 1.0);
+    assert_eq!(rig.daemon.metric(HITS), 1.0);
+    assert_eq!(rig.wait_for(id, |_| true)["state"], "running");
+
+    run(BOB, 5000);
+    let row = rig.wait_for_end(id);
+    assert!(
+        row["message"]
+            .as_str()
+            .unwrap()
+            .contains("`bystander_hits` of 10"),
+        "{row}"
+    );
+    rig.profctl(ALICE, &format!("record --pid {}", alices.pid()))
+        .exited(1)
+        .said("slowed other users");
+    assert_eq!(rig.wait_for(roots, |_| true)["state"], "running");
+
+    let id = rig.detach(BOB, &bobs, "--trace-fn train_step");
+    run(ALICE, 5000);
+    assert_eq!(rig.wait_for_end(id)["state"], "failed");
+}

@@ -1,0 +1,86 @@
+//! Bounds what an ordinary user's probes cost the others.
+//!
+//! A uprobe is in a file, so one on `malloc` would slow every process on the machine.
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::sync::Mutex;
+
+use tonic::Status;
+
+use super::state::State;
+use crate::metrics::{self, Counter};
+use crate::session::Reason;
+use crate::{SECOND, lock};
+
+/// This much of the allowance may be spent ahead.
+const BURST_NS: u64 = 10 * SECOND;
+
+struct Account {
+    hits_a_second: NonZero<u32>,
+    spent_until_ns: u64,
+}
+
+/// By user. A debt outlives its sessions, or starting them again and again would evade it.
+static ACCOUNTS: Mutex<BTreeMap<u32, Account>> = Mutex::new(BTreeMap::new());
+
+impl Account {
+    fn overdraft(&self, now_ns: u64) -> Option<String> {
+        (self.spent_until_ns > now_ns + BURST_NS).then(|| {
+            format!(
+                "your probes slowed other users' processes, which hit them more often than this \
+                 daemon's limit `bystander_hits` of {} a second. In {} s you may record again: \
+                 probe fewer functions or your own copy of the file, or record as root",
+                self.hits_a_second,
+                (self.spent_until_ns - now_ns - BURST_NS).div_ceil(SECOND)
+            )
+        })
+    }
+}
+
+pub(super) fn open_account(
+    uid: u32,
+    hits_a_second: NonZero<u32>,
+    now_ns: u64,
+) -> Result<(), Status> {
+    let mut accounts = lock(&ACCOUNTS);
+    let spent_until_ns = accounts
+        .get(&uid)
+        .map_or(0, |account| account.spent_until_ns);
+    let account = Account {
+        hits_a_second,
+        spent_until_ns,
+    };
+    let overdraft = account.overdraft(now_ns);
+    accounts.insert(uid, account);
+    overdraft.map_or(Ok(()), |why| Err(Status::resource_exhausted(why)))
+}
+
+impl State {
+    /// Ends the sessions of each user who has passed their allowance.
+    pub fn collect_tolls(&mut self, now_ns: u64) {
+        for (uid, hits) in self.collector.take_tolls() {
+            metrics::add(Counter::BystanderHits, hits);
+            let overdraft = lock(&ACCOUNTS).get_mut(&uid).and_then(|account| {
+                let cost_ns = hits.saturating_mul(SECOND) / u64::from(account.hits_a_second.get());
+                account.spent_until_ns = account.spent_until_ns.max(now_ns).saturating_add(cost_ns);
+                account.overdraft(now_ns)
+            });
+            let Some(why) = overdraft else { continue };
+            for session in &mut self.sessions {
+                if session.caller.uid == uid && session.plan.bystander_hits.is_some() {
+                    if !session.has_ended() {
+                        tracing::warn!(
+                            uid,
+                            session = session.id,
+                            "ended a session that slowed other users"
+                        );
+                    }
+                    session.end(now_ns, Reason::Error(why.clone()));
+                    // Not only once its last GPU records are in, which its user can put off.
+                    self.prober.release(session.id);
+                }
+            }
+        }
+    }
+}
