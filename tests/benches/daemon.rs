@@ -99,7 +99,8 @@ fn sessions() -> bool {
         job.pid()
     );
     let kinds = [
-        format!("{record} -o out$$ && rm -r out$$"),
+        // So short a session may get no sample.
+        format!("({record} -o out$$ || [ $? = 3 ]) && rm -r out$$"),
         format!(
             "id=$({record} --detach) && '{0}' stop $id && '{0}' remove $id",
             program("profctl").display()

@@ -13,6 +13,7 @@ mod go;
 mod names;
 mod symbols;
 
+use std::cell::Cell;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -32,6 +33,8 @@ use self::go::GoTable;
 use self::names::Names;
 use crate::lock;
 
+type Frames = Memo<Arc<[Frame]>>;
+
 /// One ELF file. Addresses here are the file's own, before it is relocated.
 pub(crate) struct Module {
     pub id: u64,
@@ -44,10 +47,19 @@ pub(crate) struct Module {
     root: Option<Arc<Root>>,
     go: Option<GoTable>,
     unwind_table: OnceLock<Option<UnwindTable>>,
-    names: OnceLock<Names>,
     rules: Memo<Option<Arc<Rule>>>,
     traced_rules: Memo<Option<Arc<Rule>>>,
-    frames: Memo<Arc<[Frame]>>,
+    /// Without source lines, and with them.
+    names: [(OnceLock<Names>, Frames); 2],
+}
+
+thread_local! {
+    static WANTS_LINES: Cell<bool> = const { Cell::new(true) };
+}
+
+/// Has this thread name frames by symbols alone, as DWARF takes tens of megabytes a file.
+pub(crate) fn do_without_lines() {
+    WANTS_LINES.set(false);
 }
 
 /// Answers by address, forgotten all at once when there are too many.
@@ -90,10 +102,9 @@ impl Module {
             elf,
             root,
             unwind_table: OnceLock::new(),
-            names: OnceLock::new(),
             rules: Memo::default(),
             traced_rules: Memo::default(),
-            frames: Memo::default(),
+            names: Default::default(),
         }
     }
 
@@ -115,8 +126,10 @@ impl Module {
 
     /// The function at `address`, and then those inlined into it there.
     pub fn frames(&self, address: u64) -> Arc<[Frame]> {
-        self.frames.get(address, || {
-            let names = self.names.get_or_init(|| Names::load(self));
+        let wants_lines = WANTS_LINES.get();
+        let (names, frames) = &self.names[usize::from(wants_lines)];
+        frames.get(address, || {
+            let names = names.get_or_init(|| Names::load(self, wants_lines));
             names.frames(self, address).into()
         })
     }

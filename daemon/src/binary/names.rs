@@ -19,15 +19,13 @@ pub(super) struct Names {
 }
 
 impl Names {
-    pub fn load(module: &Module) -> Self {
+    pub fn load(module: &Module, wants_lines: bool) -> Self {
         let elf = &module.elf;
         let full = elf.functions(Table::Full);
         let has_dwarf = elf.section(".debug_info").is_some();
         let debug_file = (!has_dwarf).then(|| debug_file::find(module)).flatten();
         // Lines inside CPython tell its users nothing, and would cost tens of megabytes.
-        let dwarf = module
-            .python
-            .is_none()
+        let dwarf = (wants_lines && module.python.is_none())
             .then(|| Dwarf::load(debug_file.as_ref().unwrap_or(elf)));
         let is_complete = full.is_some() || debug_file.is_some();
         let separate = debug_file.or_else(|| debug_file::embedded(elf));

@@ -66,6 +66,9 @@ impl Output {
             false => BETWEEN_CHUNKS,
         };
         thread.spawn(move || {
+            if is_background {
+                crate::binary::do_without_lines();
+            }
             writer.run(&queue, between_chunks);
             crate::release_memory();
         })?;
@@ -236,6 +239,7 @@ impl Writer {
                 self.flush();
                 self.encoder = Encoder::new();
                 self.respond(Response::Finished(proto::Finished::default()));
+                crate::release_memory();
             }
             Item::Message(kind, text) => {
                 let text = text();
