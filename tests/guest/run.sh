@@ -1,5 +1,5 @@
 #!/bin/sh
-# run.sh PROFCTL PROFD: runs checks.sh in an emulated machine with Debian's kernel and no network.
+# run.sh PROFCTL PROFD KERNEL: runs checks.sh in an emulated machine with Debian's 6.1 or 6.12 and no network.
 set -eu
 
 here=$(cd "$(dirname "$0")" && pwd)
@@ -12,7 +12,7 @@ mkdir "$root/bin" "$root/proc" "$root/sys" "$root/dev" "$root/tmp"
 busybox=$(find "$home" -type f -path '*/bin/busybox')
 cp "$busybox" "$1" "$2" "$root/bin"
 cp "$here/checks.sh" "$root/init"
-cp "$(find "$home" -name 'fuse.ko*')" "$root/fuse.ko"
+find "$home/linux-$3" -name 'fuse.ko*' -exec cp {} "$root" \;
 for source in "$here/stalling_fs.c" "$here"/../workloads/chains.c "$here"/../workloads/steps.c \
     "$here"/../workloads/waits.c; do
     cc -O2 -fno-optimize-sibling-calls -pthread -o "$root/bin/$(basename "$source" .c)" "$source"
@@ -27,10 +27,6 @@ for library in $(ldd "$1" "$2" /usr/bin/python3 | grep -o '/[^ ]*\.so[^ ]*' | so
 done
 (cd "$root" && find . | "$busybox" cpio -o -H newc 2>/dev/null) >"$root.cpio"
 
-LD_LIBRARY_PATH=$home/usr/lib/x86_64-linux-gnu:$home/lib/x86_64-linux-gnu \
-    QEMU_MODULE_DIR=$home/usr/lib/x86_64-linux-gnu/qemu \
-    timeout 900 "$home/usr/bin/qemu-system-x86_64" -L "$home/usr/share/qemu" -L "$home/usr/share/seabios" \
-    -machine q35 -cpu max -smp 2 -m 1536 -nodefaults -display none -nic none -no-reboot -serial stdio \
-    -kernel "$(find "$home" -name 'vmlinuz-*')" -initrd "$root.cpio" \
-    -append 'console=ttyS0 quiet loglevel=1 panic=-1 no_timer_check' </dev/null | tee "$root.log"
+timeout 1800 "$here/qemu.sh" "$3" '' -cpu max -smp 2 -m 1536 -nic none -serial stdio -initrd "$root.cpio" </dev/null |
+    tee "$root.log"
 grep -q '^[1-9][0-9]* passed, 0 failed' "$root.log"

@@ -1,0 +1,13 @@
+#!/bin/sh
+# qemu.sh KERNEL 'KERNEL OPTIONS' [QEMU OPTION...]: boots Debian's 6.1 or 6.12 under software emulation.
+set -eu
+
+home=$("$(dirname "$0")/setup.sh")
+[ -d "$home/linux-$1" ] || { echo "There is no kernel $1; give 6.1 or 6.12" >&2; exit 2; }
+kernel=$(find "$home/linux-$1" -name 'vmlinuz-*')
+options="console=ttyS0 quiet loglevel=1 panic=-1 no_timer_check $2"
+shift 2
+LD_LIBRARY_PATH=$home/usr/lib/x86_64-linux-gnu:$home/lib/x86_64-linux-gnu \
+    QEMU_MODULE_DIR=$home/usr/lib/x86_64-linux-gnu/qemu \
+    exec "$home/usr/bin/qemu-system-x86_64" -L "$home/usr/share/qemu" -L "$home/usr/share/seabios" \
+    -machine q35 -accel tcg -nodefaults -display none -no-reboot -kernel "$kernel" -append "$options" "$@"
