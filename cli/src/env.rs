@@ -1,9 +1,20 @@
 //! `profctl env`
 
 use std::io::Write;
+use std::path::PathBuf;
 
-pub fn run() -> anyhow::Result<()> {
-    let environment = profd::gpu::environment(false)?;
+#[derive(clap::Args)]
+pub struct EnvArgs {
+    /// Write the library to DIR/libprofd_inject.so, a path that upgrades keep, and name that
+    #[arg(long, value_name = "DIR")]
+    install: Option<PathBuf>,
+}
+
+pub fn run(args: &EnvArgs) -> anyhow::Result<()> {
+    let environment = match &args.install {
+        Some(directory) => profd::gpu::stable_environment(directory)?,
+        None => profd::gpu::environment(false)?,
+    };
     environment.messages.iter().for_each(crate::say);
     let mut out = std::io::stdout().lock();
     for (name, value) in &environment.variables {

@@ -41,7 +41,7 @@ enum Command {
     /// Start a command with GPU tracing in place, and record it
     Run(run::RunArgs),
     /// Print the variables that prepare a job for later GPU recording
-    Env,
+    Env(env::EnvArgs),
     /// List the processes that are worth recording
     Ps(ps::PsArgs),
     /// Print a table from captures
@@ -92,7 +92,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Record(args) => record::run(&args, engine),
         Command::Run(args) => run::run(&args, engine),
-        Command::Env => env::run().map(done),
+        Command::Env(args) => env::run(&args).map(done),
         Command::Ps(args) => ps::run(&args).map(done),
         Command::Report(args) => report::run(args, &engine).map(done),
         Command::Diff(args) => diff::run(args).map(done),

@@ -42,6 +42,7 @@ pub fn build() {
     }
     println!("cargo::rerun-if-changed={}", sources.display());
     println!("cargo::rerun-if-changed=../unwind/src");
+    println!("cargo::rerun-if-env-changed=PROFD_INJECT_SYSROOT");
 
     let mut cargo = Command::new(variable("CARGO"));
     cargo

@@ -32,7 +32,15 @@ pub struct SessionHold {
 /// Writes the library out if needed. Variables that another tool has set are left alone, with a
 /// message. `run` adds the variable that makes `cuInit` wait for the session.
 pub fn environment(run: bool) -> anyhow::Result<Environment> {
-    let path = library::install()?;
+    environment_for(&library::install()?, run)
+}
+
+/// The same for later recording, with the library in `directory` under a name that upgrades keep.
+pub fn stable_environment(directory: &Path) -> anyhow::Result<Environment> {
+    environment_for(&library::install_stable(directory)?, false)
+}
+
+fn environment_for(path: &Path, run: bool) -> anyhow::Result<Environment> {
     let mut environment = Environment {
         variables: Vec::new(),
         messages: Vec::new(),
@@ -48,7 +56,7 @@ pub fn environment(run: bool) -> anyhow::Result<Environment> {
                     other.display()
                 ));
             }
-            _ => environment.variables.push((name, path.clone().into())),
+            _ => environment.variables.push((name, path.into())),
         }
     }
     if run {

@@ -5,12 +5,13 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::{Uid, geteuid};
 
 pub(super) const CONTENT: &[u8] = include_bytes!(env!("PROFD_INJECT_LIBRARY"));
 const FILE_NAME: &str = concat!("libprofd_inject-", env!("PROFD_INJECT_HASH"), ".so");
+const STABLE_NAME: &str = "libprofd_inject.so";
 
 /// Whether this is the path of any build of the injection library, even a deleted one.
 pub fn is_injection_library(mapped_path: &Path) -> bool {
@@ -40,6 +41,23 @@ pub(super) fn install() -> anyhow::Result<PathBuf> {
     )
 }
 
+/// Writes the library to `directory` under a name that upgrades keep, and returns its path.
+pub(super) fn install_stable(directory: &Path) -> anyhow::Result<PathBuf> {
+    let install = || -> anyhow::Result<PathBuf> {
+        let directory = std::path::absolute(directory)?;
+        let missing = Vec::from_iter(directory.ancestors().take_while(|part| !part.exists()));
+        missing.into_iter().rev().try_for_each(create_directory)?;
+        write(&directory, STABLE_NAME, geteuid())
+    };
+    install().with_context(|| {
+        format!(
+            "cannot put the injection library in {}; choose a directory that you can write and \
+             from which programs may run",
+            directory.display()
+        )
+    })
+}
+
 fn directories(user: Uid) -> Vec<PathBuf> {
     let from_variable = |name, below| Some(Path::new(&std::env::var_os(name)?).join(below));
     let candidates = [
@@ -57,16 +75,19 @@ fn directories(user: Uid) -> Vec<PathBuf> {
 }
 
 fn install_in(directory: &Path, user: Uid) -> anyhow::Result<PathBuf> {
-    let directory = trusted_directory(directory, user)?;
-    let forbids_programs = statvfs(&directory)?.flags().contains(FsFlags::ST_NOEXEC);
+    write(&trusted_directory(directory, user)?, FILE_NAME, user)
+}
+
+fn write(directory: &Path, name: &str, user: Uid) -> anyhow::Result<PathBuf> {
+    let forbids_programs = statvfs(directory)?.flags().contains(FsFlags::ST_NOEXEC);
     ensure!(!forbids_programs, "it is mounted noexec");
-    let path = directory.join(FILE_NAME);
+    let path = directory.join(name);
     let is_intact = fs::symlink_metadata(&path)
         .is_ok_and(|file| file.uid() == user.as_raw() && file.mode() == libc::S_IFREG | 0o555)
         && fs::read(&path).is_ok_and(|content| content == CONTENT);
     if !is_intact {
         // Renamed into place, so that a job that is starting never loads half a library.
-        let mut file = tempfile::NamedTempFile::new_in(&directory)?;
+        let mut file = tempfile::NamedTempFile::new_in(directory)?;
         file.write_all(CONTENT)?;
         file.as_file()
             .set_permissions(Permissions::from_mode(0o555))?;
@@ -74,6 +95,15 @@ fn install_in(directory: &Path, user: Uid) -> anyhow::Result<PathBuf> {
         file.persist(&path)?;
     }
     Ok(path)
+}
+
+fn create_directory(path: &Path) -> std::io::Result<()> {
+    match DirBuilder::new().mode(0o755).create(path) {
+        // The umask may have taken away what other users need.
+        Ok(()) => fs::set_permissions(path, Permissions::from_mode(0o755)),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        Err(error) => Err(error),
+    }
 }
 
 /// Creates `path` as needed and resolves it, checking from the root down that no other user can
@@ -88,12 +118,7 @@ fn trusted_directory(path: &Path, user: Uid) -> anyhow::Result<PathBuf> {
     for component in resolved.components() {
         directory.push(component);
         if !directory.exists() {
-            match DirBuilder::new().mode(0o755).create(&directory) {
-                // The umask may have taken away what other users need.
-                Ok(()) => fs::set_permissions(&directory, Permissions::from_mode(0o755))?,
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                Err(error) => return Err(error.into()),
-            }
+            create_directory(&directory)?;
         }
         let found = fs::symlink_metadata(&directory)?;
         let name = directory.display();
@@ -139,6 +164,21 @@ mod tests {
             path
         );
         assert!(fs::read(&path).unwrap() == CONTENT);
+    }
+
+    #[test]
+    fn an_upgrade_keeps_the_stable_path_and_spares_the_old_file() {
+        let parent = directory_with_mode(0o755);
+        let directory = parent.path().join("lib/profd");
+        let path = install_stable(&directory).unwrap();
+        assert_eq!(path, directory.join("libprofd_inject.so"));
+        assert!(is_injection_library(&path));
+        fs::remove_file(&path).unwrap();
+        fs::write(&path, "older").unwrap();
+        let in_use = fs::File::open(&path).unwrap();
+        assert_eq!(install_stable(&directory).unwrap(), path);
+        assert!(fs::read(&path).unwrap() == CONTENT);
+        assert_eq!(std::io::read_to_string(in_use).unwrap(), "older");
     }
 
     #[test]

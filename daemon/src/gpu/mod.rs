@@ -23,7 +23,7 @@ mod worker;
 
 pub use attach::attach;
 pub(crate) use environment::is_prepared;
-pub use environment::{Environment, SessionHold, environment};
+pub use environment::{Environment, SessionHold, environment, stable_environment};
 pub use event::{Allocation, Call, LaunchStack, LinkEvent, Operation, Range, Records, Wait};
 pub use library::is_injection_library;
 pub use link::{Link, Wishes};
