@@ -30,6 +30,7 @@ lint: setup
 	cargo fmt --all --check
 	cargo clippy --release --locked --workspace --all-targets -- -D warnings
 	"$$(tests/setup/ruff.sh)" check .
-	shellcheck .ci/run $$(find scripts tests -name '*.sh')
+	shellcheck .ci/run deploy/kubernetes/kubectl-profd deploy/preload/slurm-task-prolog \
+		deploy/debian/postinst deploy/debian/prerm deploy/debian/postrm $$(find deploy scripts tests -name '*.sh')
 
-include $(wildcard tests/make/*.mk)
+include deploy/deploy.mk $(wildcard tests/make/*.mk)

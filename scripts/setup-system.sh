@@ -1,6 +1,6 @@
 #!/bin/sh
-# setup-system.sh build|demo|test
-# Installs the Debian or Ubuntu packages that are missing for building, the demo or the tests.
+# setup-system.sh build|demo|test|image|guest
+# Installs the Debian or Ubuntu packages that are missing for that purpose.
 set -eu
 
 build="build-essential clang"
@@ -11,7 +11,9 @@ case ${1:-} in
     build) packages=$build ;;
     demo) packages=$demo ;;
     test) packages=$test ;;
-    *) echo "usage: $0 build|demo|test" >&2; exit 2 ;;
+    image) packages=buildah ;;
+    guest) packages="mmdebstrap e2fsprogs openssh-client openssl iproute2 jq python3 python3-pip" ;;
+    *) echo "usage: $0 build|demo|test|image|guest" >&2; exit 2 ;;
 esac
 # Debian's npm conflicts with a Node.js that brings its own.
 if command -v npm >/dev/null; then

@@ -224,13 +224,12 @@ static void *work(void *unused) {
 
 static void start_worker(void) {
     pthread_t worker;
-    pthread_attr_t attributes;
-    sigset_t all;
+    sigset_t all, before;
     sigfillset(&all);
-    if (pthread_attr_init(&attributes) || pthread_attr_setsigmask_np(&attributes, &all) ||
-        pthread_create(&worker, &attributes, work, NULL))
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    if (pthread_create(&worker, NULL, work, NULL))
         abort();
-    pthread_attr_destroy(&attributes);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_setname_np(worker, "cupti-worker");
 }
 

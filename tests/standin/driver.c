@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { LINGERING_COST_NS = 100000 };
@@ -134,7 +135,7 @@ void standin_call(enum api api, enum layer first_layer, const char *symbol, CUst
         .kind = first_layer ? CUPTI_ACTIVITY_KIND_DRIVER : CUPTI_ACTIVITY_KIND_RUNTIME,
         .callback = outermost->id,
         .correlation = ++last_correlation,
-        .tid = gettid(),
+        .tid = syscall(SYS_gettid),
     };
     uint64_t carried[2];
     struct parameters room[2];

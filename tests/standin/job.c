@@ -4,6 +4,7 @@
  * --step-ms N      how much CPU time each takes (default 20)
  * --wait-before N  print "waiting" and read a line before step N, or after the last if N = steps
  * --no-cupti       do not load libcupti, as a job that is not linked to it
+ * --idle-thread    start a thread that only sleeps, which `--attach` can borrow
  * --script         after the loop, obey the commands on standard input, and answer each with a line
  */
 #include "standin.h"
@@ -11,6 +12,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 #include <getopt.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -91,7 +93,8 @@ static int babble(void) {
 
 /* Reuses every unknown descriptor for a pipe, as a daemonizing job may. */
 static int replace_descriptors(int count) {
-    closefrom(3);
+    for (int descriptor = 3; descriptor < 1024; descriptor++)
+        close(descriptor);
     /* Pipes, which are never ready, and so wake nobody who polls them. */
     for (int opened = 0; opened < count; opened += 2)
         if (pipe((int[2]){0}) != 0)
@@ -151,10 +154,17 @@ static int obey(const char *command, int number, const char *program) {
     return 0;
 }
 
+static void *idle(void *unused) {
+    for (;;)
+        sleep(3600);
+    return unused;
+}
+
 int main(int argc, char **argv) {
     static const struct option options[] = {
         {"steps", 1, NULL, 'n'},    {"step-ms", 1, NULL, 'm'}, {"wait-before", 1, NULL, 'w'},
-        {"no-cupti", 0, NULL, 'c'}, {"script", 0, NULL, 's'},  {NULL, 0, NULL, 0}};
+        {"no-cupti", 0, NULL, 'c'}, {"script", 0, NULL, 's'},  {"idle-thread", 0, NULL, 'i'},
+        {NULL, 0, NULL, 0}};
     int steps = 12, wait_before = -1;
     bool loads_cupti = true, has_script = false;
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
@@ -164,6 +174,7 @@ int main(int argc, char **argv) {
         case 'w': wait_before = atoi(optarg); break;
         case 'c': loads_cupti = false; break;
         case 's': has_script = true; break;
+        case 'i': pthread_create(&(pthread_t){0}, NULL, idle, NULL); break;
         default: return 2;
         }
     }

@@ -1,0 +1,117 @@
+#!/bin/bash
+# shellcheck disable=SC2317 # the checks are called by name
+# node.sh PROGRAMS KERNEL: the image and the manifests on a Kubernetes node in the guest.
+# The control plane runs outside it, where it need not be emulated.
+project=$(cd "$(dirname "$0")/../.." && pwd)
+# The downloads, while there is a network.
+[ $$ = 1 ] || { "$project/tests/deploy/machine/disk.sh" && "$project/tests/deploy/workload.sh"; } >/dev/null || exit
+# shellcheck source=tests/deploy/checks/control_plane.sh
+. "$project/tests/deploy/checks/control_plane.sh"
+# shellcheck source=tests/deploy/checks/standin.sh
+. "$project/tests/deploy/checks/standin.sh"
+
+programs=$(realpath "$1") kernel=$2 PAUSE=3
+PATH=$programs:$project/deploy/kubernetes:$PATH
+
+machine() { "$project/tests/deploy/machine/machine.sh" "$HOME/guest" "$@"; }
+
+after_each() { kubectl delete pods --all-namespaces --selector job --grace-period 1; }
+
+daemon_is_ready() {
+    equal "$(kubectl get daemonset profd --namespace profd -o json |
+        jq -c '[.metadata.generation - .status.observedGeneration, .status.updatedNumberScheduled, .status.numberReady]')" '[0,1,1]'
+}
+
+is_ready() { kubectl logs --namespace "$1" "$2" | has '^ready$'; }
+
+pod() {
+    jq -n --arg name "$1" '{apiVersion: "v1", kind: "Pod", metadata: {$name, labels: {job: "", "profd/inject": "true"}}, spec: {
+        automountServiceAccountToken: false, tolerations: [{key: "nvidia.com/gpu", operator: "Exists"}],
+        securityContext: {runAsUser: 1000, runAsNonRoot: true, seccompProfile: {type: "RuntimeDefault"}},
+        containers: [{name: "trainer", image: "localhost/workload:1", command: (["/standin/job"] + $ARGS.positional),
+            securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: ["ALL"]}}}]}}' --args -- "${LOOP[@]}"
+}
+
+# start_pod NAMESPACE NAME
+start_pod() {
+    pod "$2" | kubectl create --namespace "$1" -f -
+    eventually is_ready "$1" "$2"
+}
+
+is_injected() { pod probe | kubectl create --namespace team --dry-run=server -f - -o json | has '"profd/injection": "done"'; }
+
+the_node_starts() {
+    start_api_server
+    kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \
+        --controllers daemonset,serviceaccount,nodelifecycle --node-monitor-grace-period 30m >"$HOME/controllers.log" 2>&1 &
+    kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 >"$HOME/scheduler.log" 2>&1 &
+
+    install -D -t opt "$(command -v kubelet)" "$HOME/certificate" "$programs/packages/profd-image.tar" \
+        "$project/tests/deploy/machine/join.sh"
+    # QEMU shows this loopback to the guest as 10.0.2.2.
+    jq '.clusters[0].cluster = {server: "https://10.0.2.2:6443", "certificate-authority": "/opt/certificate"}' \
+        "$KUBECONFIG" >opt/kubeconfig
+    # The workload's image is every pod's sandbox too.
+    printf 'FROM scratch\nCOPY . /\nENTRYPOINT ["/busybox", "sleep", "1d"]\n' >Dockerfile
+    buildah --root "$PWD/root" --runroot "$PWD/run" --storage-driver vfs build --quiet --isolation chroot \
+        --tag docker-archive:opt/workload.tar:localhost/workload:1 --file Dockerfile "$("$project/tests/deploy/workload.sh")"
+    ip address add 10.0.2.15/32 dev lo
+    NETWORK=hostfwd=tcp:10.0.2.15:10250-:10250 machine start "$kernel" opt
+    machine run /opt/join.sh
+
+    kubectl create namespace team
+    kubectl create namespace locked
+    kubectl label namespace locked pod-security.kubernetes.io/enforce=restricted
+    eventually kubectl wait node/guest --for condition=Ready --timeout 60s
+    show "$(kubectl get node guest -o json | jq -r '.status.nodeInfo |
+        "Kubernetes \(.kubeletVersion), \(.containerRuntimeVersion), Linux \(.kernelVersion)"')"
+}
+
+a_labelled_pod_starts_with_no_daemon() {
+    kubectl apply -f "$project/deploy/kubernetes/injection.yaml"
+    eventually is_injected
+    start_pod team early
+    equal "$(machine run ls /var/lib/profd-kubernetes/lib)" ''
+}
+
+the_daemon_becomes_ready_on_a_tainted_node() {
+    kubectl apply -f "$project/deploy/kubernetes/profd.yaml"
+    eventually daemon_is_ready
+    machine run curl -sS --fail http://10.0.2.15:7464/metrics | has '^profd_build_info'
+    kubectl exec --namespace profd daemonset/profd -- profctl doctor
+}
+
+a_labelled_pod_gives_stacks_kernels_and_its_names() {
+    start_pod team train-0
+    kubectl profd team/train-0 out "${THREE_STEPS[@]}"
+    whole_steps out 3
+    ls out/trace.pftrace
+    profctl export out --format pprof -o profile.gz
+    zcat profile.gz | tr -c '[:graph:]' '\n' >words
+    for name in team train-0 trainer guest; do has "^$name" <words; done
+    fails 'already holds a capture' kubectl profd team/train-0 out --duration 1
+    fails 'not found' kubectl profd team/nobody other --duration 1
+}
+
+a_restricted_pod_starts_and_is_attached_to() {
+    start_pod locked train-1
+    kubectl get pod --namespace locked train-1 -o json | has '"profd/injection": "skipped'
+    kubectl profd locked/train-1 first --attach -F 19 --duration 30
+    kubectl profd locked/train-1 out "${THREE_STEPS[@]}"
+    whole_steps out 3
+}
+
+a_pod_and_its_session_outlive_the_daemon() {
+    local session
+    start_pod team train-2
+    session=$(kubectl exec --namespace profd daemonset/profd -- profctl record --pod train-2 -F 99 --detach)
+    kubectl rollout restart --namespace profd daemonset/profd
+    eventually daemon_is_ready
+    kubectl exec --namespace profd daemonset/profd -- profctl report --session "$session" --view kernels | has gemm
+    kubectl profd team/train-2 out "${THREE_STEPS[@]}"
+    whole_steps out 3
+}
+
+run_checks the_node_starts a_labelled_pod_starts_with_no_daemon the_daemon_becomes_ready_on_a_tainted_node \
+    a_labelled_pod_gives_stacks_kernels_and_its_names a_restricted_pod_starts_and_is_attached_to \
+    a_pod_and_its_session_outlive_the_daemon

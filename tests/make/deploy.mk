@@ -1,0 +1,24 @@
+.PHONY: test-deploy test-manifests test-package test-slurm test-node setup-guest
+
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=PROFD_TEST_CACHE,GUEST,CHECKS env "PATH=$(PATH)")
+KERNEL ?= 6.1
+
+test-deploy: test-manifests test-package test-slurm test-node
+
+setup-guest:
+	scripts/setup-system.sh guest
+
+# The manifests, the chart and the admission policy, against a real API server.
+test-manifests: setup-guest
+	$(AS_ROOT) tests/deploy/api_server.sh
+
+# The package, its unit and preloading, under systemd in QEMU.
+test-package: setup-guest portable
+	for kernel in $(KERNELS); do $(AS_ROOT) tests/deploy/run.sh "$(TARGET)" package $$kernel || exit; done
+
+test-slurm: setup-guest portable
+	$(AS_ROOT) tests/deploy/run.sh "$(TARGET)" slurm $(KERNEL)
+
+# The image and the manifests, on a Kubernetes node in QEMU.
+test-node: setup-guest image
+	$(AS_ROOT) tests/deploy/node.sh "$(TARGET)" $(KERNEL)
