@@ -321,9 +321,13 @@ def anomaly_detection():
 
 @job
 def too_many_threads():
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    def pin(step):
+        # OpenMP sets its threads' affinity as it starts them.
+        for thread in os.listdir("/proc/self/task") if step == 1 else []:
+            os.sched_setaffinity(int(thread), [min(os.sched_getaffinity(0))])
+
     torch.set_num_threads(8)
-    return train(*mlp())
+    return train(*mlp(), each=pin)
 
 
 @job
