@@ -55,7 +55,8 @@ the_node_starts() {
     printf 'FROM scratch\nCOPY . /\nENTRYPOINT ["/busybox", "sleep", "1d"]\n' >Dockerfile
     buildah --root "$PWD/root" --runroot "$PWD/run" --storage-driver vfs build --quiet --isolation chroot \
         --tag docker-archive:opt/workload.tar:localhost/workload:1 --file Dockerfile "$("$project/tests/deploy/workload.sh")"
-    ip address add 10.0.2.15/32 dev lo
+    # The API server reaches the kubelet at the guest's address, and must not seem to come from there.
+    ip route add local 10.0.2.15 dev lo src 127.0.0.1
     NETWORK=hostfwd=tcp:10.0.2.15:10250-:10250 machine start "$kernel" opt
     machine run /opt/join.sh
 
@@ -70,7 +71,10 @@ the_node_starts() {
 a_labelled_pod_starts_with_no_daemon() {
     kubectl apply -f "$project/deploy/kubernetes/injection.yaml"
     eventually is_injected
-    start_pod team early
+    # Not the stand-in, which takes a missing library for a fault of the tests.
+    pod early | jq '.spec.containers[0].command = ["/busybox", "sh", "-c", "echo ready; /busybox sleep 1d"]' |
+        kubectl create --namespace team -f -
+    eventually is_ready team early
     equal "$(machine run ls /var/lib/profd-kubernetes/lib)" ''
 }
 

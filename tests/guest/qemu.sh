@@ -5,7 +5,8 @@ set -eu
 home=$("$(dirname "$0")/setup.sh")
 [ -d "$home/linux-$1" ] || { echo "There is no kernel $1; give 6.1 or 6.12" >&2; exit 2; }
 kernel=$(find "$home/linux-$1" -name 'vmlinuz-*')
-options="console=ttyS0 quiet loglevel=1 panic=-1 no_timer_check $2"
+# On a busy host the kernel would distrust its clock, and turn to one that is slow to emulate.
+options="console=ttyS0 quiet loglevel=1 panic=-1 no_timer_check tsc=reliable $2"
 shift 2
 LD_LIBRARY_PATH=$home/usr/lib/x86_64-linux-gnu:$home/lib/x86_64-linux-gnu \
     QEMU_MODULE_DIR=$home/usr/lib/x86_64-linux-gnu/qemu \
