@@ -2,23 +2,39 @@
 // The programs that run at uprobes. They use the maps that profd.c has made.
 // A tick can interrupt them, so they share no scratch space with it.
 
+#include "callers.h"
 #include "calls.h"
 
 SEC("uprobe")
 int probe(u64 *registers)
 {
 	struct task_struct *task = current_task();
-	struct probe_record record = {};
-	u64 string = registers[REGISTER_SECOND_ARGUMENT];
-	if (!begin(&record.header, task, KIND_PROBE, 0))
+	struct header header;
+	u64 cookie = attach_cookie(registers);
+	if (!begin(&header, task, KIND_PROBE, 0))
 		return 0;
-	identify(&record.identity, task);
-	record.cookie = attach_cookie(registers);
-	// Both layouts of `std::string` start with the text's address.
-	if (record.cookie & COOKIE_READS_LABEL)
-		read_user_string(record.label, sizeof record.label, user_word(string));
-	send_counters(&record.header);
-	send_event(&record, sizeof record);
+	send_counters(&header);
+	struct probe_record *record = ring_reserve(&events, sizeof *record, 0);
+	if (!record) {
+		count_loss(LOST_EVENTS);
+		return 0;
+	}
+	record->header = header;
+	identify(&record->identity, task);
+	record->cookie = cookie;
+	record->argument = registers[REGISTER_FIRST_ARGUMENT];
+	record->site = record->subject = record->label[0] = 0;
+	int frames = cookie & COOKIE_READS_CALLERS ? CALLER_FRAMES : cookie & COOKIE_READS_RAISED ? NEAR_FRAMES : 0;
+	if (cookie & COOKIE_READS_LABEL) {
+		// Both layouts of `std::string` start with the text's address.
+		read_user_string(record->label, sizeof record->label, user_word(registers[REGISTER_SECOND_ARGUMENT]));
+		u64 start = *(u64 *)record->label;
+		if (!IS_NAMED(start, "Optimizer.step") && !IS_NAMED(start, "enumerate(DataLoader)"))
+			frames = 0;
+	}
+	if (frames)
+		read_callers(record, task, frames);
+	ring_submit(record, 0);
 	return 0;
 }
 

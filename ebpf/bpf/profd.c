@@ -3,6 +3,7 @@
 
 #include "counters.h"
 #include "stack.h"
+#include "watchpoint.h"
 
 // Sampling.
 

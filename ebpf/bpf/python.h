@@ -2,18 +2,11 @@
 // `profd_unwind::python::walk` does the same for a sleeping thread, and explains the layouts.
 #pragma once
 
-#include "targets.h"
+#include "interpreter.h"
 
-#define PYTHON_THREADS 2048
-#define FIRST_ENTRY_OWNER 3
 #define SITE_FRAMES 12
 #define DIGEST_WORDS 32
-#define POINTER_TAGS 3ULL
 #define STRING_HASH_AFTER_LENGTH 8
-
-struct thread_state {
-	u64 generation, address;
-};
 
 struct sample {
 	struct stack_record record;
@@ -22,15 +15,13 @@ struct sample {
 
 struct walk {
 	struct python python;
-	u64 interpreter, state, frame, cframe;
+	u64 frame, cframe;
 	u32 has_code;
 	u64 words[DIGEST_WORDS];
 	struct code_record code;
 	u8 line_table[LINE_TABLE_BYTES];
 };
 
-MAP(pythons, HASH, u32, struct python, 8192);
-MAP(thread_states, LRU_HASH, u32, struct thread_state, 8192);
 MAP(codes_sent, LRU_HASH, u64, u8, 32768);
 // Scratch space. Its only users, ticks and context switches, both run with interrupts off.
 MAP(samples, PERCPU_ARRAY, u32, struct sample, 1);
@@ -43,12 +34,6 @@ MAP(scratch_users, PERCPU_ARRAY, u32, u64, 1);
 #define samples probe_samples
 #define walks probe_walks
 #endif
-
-INLINE u64 mix(u64 digest, u64 value)
-{
-	digest = (digest ^ value) * 0x9e3779b97f4a7c15ULL;
-	return digest ^ digest >> 29;
-}
 
 // Where a string's characters are, or 0 if they are not inside the object.
 INLINE u64 string_data(struct python_layout *layout, u64 string, u32 *width, u64 *size)
@@ -144,18 +129,6 @@ GLOBAL u64 code_id(u64 code)
 	return id;
 }
 
-INLINE s64 bytecode_offset(struct python_layout *layout, u64 frame, u64 code)
-{
-	if (layout->minor <= 10)
-		return (s64)user_int(frame + layout->frame_instruction) * (layout->minor == 10 ? 2 : 1);
-	u64 bytecode = code + layout->code_bytecode;
-	if (layout->frame_copy_index) {
-		u64 copies = user_word(code + layout->code_copies);
-		bytecode = user_word(copies + 8 + 8ULL * user_int(frame + layout->frame_copy_index));
-	}
-	return user_word(frame + layout->frame_instruction) - bytecode;
-}
-
 // Adds the frame at which the walk stands, and returns whether there is another.
 GLOBAL int add_frame(void)
 {
@@ -192,59 +165,6 @@ GLOBAL int add_frame(void)
 	return walk->frame != 0;
 }
 
-// Stands the walk at the current frame of `walk->state`, if that is this thread's and has one.
-INLINE int enter_state(struct walk *walk, u64 thread)
-{
-	struct python_layout *layout = &walk->python.layout;
-	if (user_word(walk->state + layout->thread_id) != thread)
-		return 0;
-	walk->frame = walk->cframe = user_word(walk->state + layout->thread_frame);
-	if (layout->minor == 11 || layout->minor == 12)
-		walk->frame = user_word(walk->cframe + layout->cframe_frame);
-	return walk->frame != 0;
-}
-
-// Takes one step through all interpreters' thread states, and returns whether to go on.
-GLOBAL int try_next_state(u64 thread)
-{
-	struct walk *walk = scratch(&walks);
-	if (!walk)
-		return 0;
-	struct python_layout *layout = &walk->python.layout;
-	if (walk->state) {
-		walk->state = user_word(walk->state + layout->thread_next);
-	} else if (walk->interpreter) {
-		walk->state = user_word(walk->interpreter + layout->interpreter_threads);
-		walk->interpreter = user_word(walk->interpreter + layout->interpreter_next);
-	} else {
-		return 0;
-	}
-	return !walk->state || !enter_state(walk, thread);
-}
-
-GLOBAL int find_thread_state(u32 tid, u64 thread)
-{
-	struct walk *walk = scratch(&walks);
-	if (!walk)
-		return 0;
-	struct thread_state *known = map_lookup(&thread_states, &tid);
-	walk->frame = 0;
-	if (known && known->generation == walk->python.generation) {
-		walk->state = known->address;
-		if (enter_state(walk, thread))
-			return 1;
-	}
-	walk->state = 0;
-	walk->interpreter = user_word(walk->python.runtime + walk->python.layout.runtime_interpreters);
-	for (int i = 0; i < PYTHON_THREADS && try_next_state(thread); i++)
-		;
-	if (!walk->frame)
-		return 0;
-	struct thread_state found = { walk->python.generation, walk->state };
-	map_update(&thread_states, &tid, &found, 0);
-	return 1;
-}
-
 // Stands the walk at the current frame of the thread being sampled, if it has one.
 INLINE int begin_walk(struct walk *walk, struct stack_record *record)
 {
@@ -253,7 +173,11 @@ INLINE int begin_walk(struct walk *walk, struct stack_record *record)
 		return 0;
 	walk->python = *python;
 	walk->has_code = 0;
-	return find_thread_state(record->base.header.tid, record->thread_pointer);
+	struct state_search search = { .thread = record->thread_pointer };
+	int has_frame = find_thread_state(python, &search, record->base.header.tid);
+	walk->frame = search.frame;
+	walk->cframe = search.cframe;
+	return has_frame;
 }
 
 // A digest of where the innermost frames are, at a fraction of the cost of sending them.

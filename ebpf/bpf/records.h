@@ -23,6 +23,7 @@ enum kind {
 	KIND_EXIT,
 	KIND_PROBE,
 	KIND_HOLD,
+	KIND_PYTHON_CALL,
 	KIND_CALL = 16,
 	KIND_TENSOR,
 	KIND_CALLERS,
@@ -38,12 +39,16 @@ enum flag {
 	FLAG_INCOMPLETE = 16,
 	FLAG_LAST_THREAD = 32,
 	FLAG_ARRIVAL = 64,
+	FLAG_RAISED = 128,
+	FLAG_NESTED = 256,
 };
 
 enum watch { WATCH_CHILDREN = 1, WATCH_STACKS = 2, WATCH_WAITS = 4, WATCH_LOADS = 8 };
 enum { WATCH_CALLS = 32, WATCH_COUNTERS = 64 };
 enum loss { LOST_SAMPLES, LOST_SWITCHES, LOST_EVENTS, LOST_CALLS, LOST_COUNTERS, LOSS_KINDS };
 #define COOKIE_READS_LABEL (1ULL << 63)
+#define COOKIE_READS_CALLERS (1ULL << 62)
+#define COOKIE_READS_RAISED (1ULL << 61)
 #define LONGEST_HOLD_NS 1000000000ULL
 
 // From the top, a call site's cookie holds what to read, the arguments to read, and an id.
@@ -129,8 +134,14 @@ struct exec_record {
 struct probe_record {
 	struct header header;
 	struct identity identity;
-	u64 cookie;
+	u64 cookie, site, subject, argument;
 	char label[LABEL_BYTES];
+};
+
+struct python_call_record {
+	struct header header;
+	struct identity identity;
+	u64 code;
 };
 
 // Its tensors, or a `stack_record` with only Python frames, come before it.
@@ -158,7 +169,7 @@ struct python_layout {
 	u32 frame_previous, frame_code, frame_instruction, frame_role, frame_copy_index;
 	u32 code_copies, code_name, code_qualified_name, code_file, code_first_line, code_lines;
 	u32 code_bytecode, string_length, string_state, string_kind_bit, string_ascii_data;
-	u32 string_compact_data, bytes_length, bytes_data;
+	u32 string_compact_data, bytes_length, bytes_data, frame_locals, tuple_items;
 };
 
 struct python {

@@ -14,7 +14,7 @@ use crate::counters::{self, Counter, Counters};
 use crate::cpus::Cpus;
 use crate::error::during;
 use crate::rings::Decoder;
-use crate::{Error, Event, Probes, What, monotonic_ns, records, support};
+use crate::{Error, Event, Probes, Watchpoints, What, monotonic_ns, records, support};
 
 const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/profd.o"));
 const LIFECYCLE: [(&str, &str); 3] = [
@@ -66,6 +66,7 @@ pub struct Collector {
     cpus: Cpus,
     programs: Ebpf,
     probes: Probes,
+    watchpoints: Watchpoints,
     waiting_links: Vec<BtfTracePointLink>,
     counters: Counters,
     counting_link: Option<BtfTracePointLink>,
@@ -141,6 +142,11 @@ impl Collector {
         tick.load().map_err(&failed)?;
         let tick = tick.fd().map_err(&failed)?.try_clone();
 
+        let watchpoint: &mut PerfEvent = program(&mut programs, "watchpoint");
+        watchpoint.load().map_err(&failed)?;
+        let watchpoint = watchpoint.fd().map_err(&failed)?.try_clone();
+        let watchpoint = watchpoint.map_err(during("keep a program's descriptor"))?;
+
         let probes = Probes::load(&programs, &btf, version)?;
 
         Ok(Self {
@@ -159,6 +165,7 @@ impl Collector {
             released: take_map(&mut programs, "released")?,
             tolls: take_map(&mut programs, "tolls")?,
             probes,
+            watchpoints: Watchpoints(Arc::new(watchpoint)),
             programs,
             decoder: Decoder::default(),
             pending: Vec::new(),
@@ -167,6 +174,10 @@ impl Collector {
 
     pub fn probes(&self) -> Probes {
         self.probes.clone()
+    }
+
+    pub fn watchpoints(&self) -> Watchpoints {
+        self.watchpoints.clone()
     }
 
     /// Starts to watch a process. Its exit ends the watch.

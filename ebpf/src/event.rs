@@ -61,6 +61,12 @@ pub enum What {
         identity: Identity,
         id: u64,
         label: String,
+        callers: Callers,
+    },
+    /// A function that has a [`crate::Watchpoint`] was called.
+    PythonCall {
+        identity: Identity,
+        code: u64,
     },
     Call(Box<crate::Call>),
     /// A function was called from a place that has not called it before.
@@ -80,6 +86,21 @@ pub struct Counts {
     /// The thread has just been given that CPU.
     pub is_arrival: bool,
     pub values: [u64; crate::records::COUNTERS],
+}
+
+/// How a probed function was called. What the probe's kind does not read is 0 or false.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Callers {
+    /// Its first argument.
+    pub argument: u64,
+    /// A digest of the Python lines that led to it or, for a label, of their functions.
+    pub site: u64,
+    /// The optimizer whose `step` opens the label.
+    pub subject: u64,
+    /// An exception is closing the label.
+    pub has_raised: bool,
+    /// It is inside a backward pass, or inside a function that JAX is tracing.
+    pub is_nested: bool,
 }
 
 /// A thread as it knows itself.

@@ -13,6 +13,7 @@ mod records;
 mod rings;
 pub mod support;
 mod uprobe;
+mod watchpoint;
 
 pub use calls::{
     Call, CallProbes, CallProgram, CallSite, MOST_ARGUMENTS, Reads, SITE_ID_BITS, Tensor,
@@ -20,9 +21,12 @@ pub use calls::{
 pub use collector::{Collector, Losses, Watch};
 pub use counters::{Counter, PerfEvent};
 pub use error::Error;
-pub use event::{Counts, Credentials, Event, Identity, Mapping, Stack, SwitchOut, Waker, What};
+pub use event::{
+    Callers, Counts, Credentials, Event, Identity, Mapping, Stack, SwitchOut, Waker, What,
+};
 pub use execs::Execs;
 pub use probes::{Probe, ProbeKind, Probes};
+pub use watchpoint::{Watchpoint, Watchpoints};
 
 /// A held thread goes on by itself after this long.
 pub const LONGEST_HOLD_NS: u64 = records::LONGEST_HOLD_NS;

@@ -1,4 +1,4 @@
-//! The perf events that profd opens: timers, counters, logs of mappings and execs, and uprobes.
+//! The perf events that profd opens: timers, counters, logs of mappings and execs, and probes.
 //!
 //! aya offers neither the log's records nor a choice of clock, so this calls the kernel itself.
 
@@ -32,6 +32,7 @@ struct Attributes {
     flags: u64,
     wakeup_watermark: u32,
     breakpoint_type: u32,
+    /// For a watchpoint, these two are its address and length.
     path: u64,
     offset: u64,
     unused: [u32; 5],
@@ -39,25 +40,21 @@ struct Attributes {
 }
 
 const SOFTWARE: u32 = 1;
+const ANY: i32 = -1;
 
 fn open_event(attributes: Attributes, cpu: u32) -> io::Result<OwnedFd> {
+    open_for(attributes, ANY, cpu as i32)
+}
+
+fn open_for(attributes: Attributes, tid: i32, cpu: i32) -> io::Result<OwnedFd> {
     const CLOSE_ON_EXEC: u64 = 8;
     let attributes = Attributes {
         size: size_of::<Attributes>() as u32,
         ..attributes
     };
-    let (call, all_processes, no_group) = (libc::SYS_perf_event_open, -1, -1);
+    let (call, no_group) = (libc::SYS_perf_event_open, -1);
     // SAFETY: the struct outlives the call and states its own size.
-    let fd = unsafe {
-        libc::syscall(
-            call,
-            &attributes,
-            all_processes,
-            cpu,
-            no_group,
-            CLOSE_ON_EXEC,
-        )
-    };
+    let fd = unsafe { libc::syscall(call, &attributes, tid, cpu, no_group, CLOSE_ON_EXEC) };
     if fd < 0 {
         return Err(io::Error::last_os_error());
     }
@@ -115,6 +112,27 @@ pub(crate) fn open_uprobe(path: &CStr, offset: u64) -> io::Result<OwnedFd> {
         ..Attributes::default()
     };
     open_event(attributes, 0)
+}
+
+/// Runs `program` whenever the thread, or one that descends from it, touches a byte.
+pub(crate) fn open_watchpoint(tid: u32, address: u64, program: BorrowedFd) -> io::Result<OwnedFd> {
+    const BREAKPOINT: u32 = 5;
+    const READ_OR_WRITE: u32 = 3;
+    // inherit, exclude_kernel, exclude_hv and remove_on_exec.
+    const FLAGS: u64 = 1 << 1 | 1 << 5 | 1 << 6 | 1 << 36;
+    let attributes = Attributes {
+        kind: BREAKPOINT,
+        sample_period: 1,
+        flags: FLAGS,
+        breakpoint_type: READ_OR_WRITE,
+        path: address,
+        offset: 1,
+        ..Attributes::default()
+    };
+    let event = open_for(attributes, tid as i32, ANY)?;
+    // SAFETY: this request takes a descriptor by value, and both are open.
+    unsafe { set_program(event.as_raw_fd(), program.as_raw_fd()) }?;
+    Ok(event)
 }
 
 pub(crate) fn open_log(cpu: u32) -> io::Result<OwnedFd> {

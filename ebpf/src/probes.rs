@@ -6,7 +6,7 @@ use std::sync::Arc;
 use aya::{Btf, Ebpf};
 
 use crate::error::during;
-use crate::records::COOKIE_READS_LABEL;
+use crate::records::{COOKIE_READS_CALLERS, COOKIE_READS_LABEL, COOKIE_READS_RAISED};
 use crate::support::Version;
 use crate::uprobe::{Object, Program};
 use crate::{CallProbes, Error};
@@ -16,7 +16,12 @@ const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/pro
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ProbeKind {
     Plain,
-    /// Also reports the `std::string` that the function takes after its hidden result pointer.
+    /// Also reports its [`crate::Callers`].
+    Callers,
+    /// Of those, only whether they have raised an exception.
+    LabelEnd,
+    /// Also reports the `std::string` that the function takes after its hidden result pointer,
+    /// and the callers of an optimizer's or a loader's.
     Label,
     /// Holds threads of processes whose loads are watched. See [`Probes::can_hold`].
     Hold,
@@ -94,7 +99,7 @@ impl Probes {
         self.hold.is_some()
     }
 
-    /// Probes the instruction at `offset` in `file`. Events bear `id`, which has 63 bits.
+    /// Probes the instruction at `offset` in `file`. Events bear `id`, which has 61 bits.
     ///
     /// The probe is in the file, for all processes, because one for a single process would miss
     /// its children. The program ignores processes that are not watched.
@@ -107,7 +112,9 @@ impl Probes {
     ) -> Result<Probe, Error> {
         let (program, flags) = match kind {
             ProbeKind::Plain => (&self.probe, 0),
-            ProbeKind::Label => (&self.probe, COOKIE_READS_LABEL),
+            ProbeKind::Callers => (&self.probe, COOKIE_READS_CALLERS),
+            ProbeKind::LabelEnd => (&self.probe, COOKIE_READS_RAISED),
+            ProbeKind::Label => (&self.probe, COOKIE_READS_LABEL | COOKIE_READS_CALLERS),
             ProbeKind::Hold => (self.hold.as_ref().expect("the caller asks `can_hold`"), 0),
         };
         let probe = self

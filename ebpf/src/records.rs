@@ -53,6 +53,7 @@ shared! {
     const KIND_EXIT: u32 = 10;
     const KIND_PROBE: u32 = 11;
     const KIND_HOLD: u32 = 12;
+    const KIND_PYTHON_CALL: u32 = 13;
     const KIND_CALL: u32 = 16;
     const KIND_TENSOR: u32 = 17;
     const KIND_CALLERS: u32 = 18;
@@ -65,6 +66,8 @@ shared! {
     const FLAG_INCOMPLETE: u32 = 16;
     const FLAG_LAST_THREAD: u32 = 32;
     const FLAG_ARRIVAL: u32 = 64;
+    const FLAG_RAISED: u32 = 128;
+    const FLAG_NESTED: u32 = 256;
     const WATCH_CHILDREN: u32 = 1;
     const WATCH_STACKS: u32 = 2;
     const WATCH_WAITS: u32 = 4;
@@ -87,6 +90,8 @@ shared! {
     const TENSOR_WINDOW: u64 = 40;
     const COUNTERS: usize = 8;
     const COOKIE_READS_LABEL: u64 = 1 << 63;
+    const COOKIE_READS_CALLERS: u64 = 1 << 62;
+    const COOKIE_READS_RAISED: u64 = 1 << 61;
     const LONGEST_HOLD_NS: u64 = 1_000_000_000;
 
     struct Header = header { time_ns: u64, kind: u32, flags: u32, pid: u32, tid: u32, }
@@ -127,8 +132,12 @@ shared! {
         header: Header,
         identity: Identity,
         cookie: u64,
+        site: u64,
+        subject: u64,
+        argument: u64,
         label: [u8; 240],
     }
+    struct PythonCall = python_call_record { header: Header, identity: Identity, code: u64, }
     struct Call = call_record {
         header: Header,
         identity: Identity,
@@ -175,7 +184,7 @@ mod tests {
             thread_frame cframe_frame cframe_previous frame_previous frame_code frame_instruction
             frame_role frame_copy_index code_copies code_name code_qualified_name code_file
             code_first_line code_lines code_bytecode string_length string_state string_kind_bit
-            string_ascii_data string_compact_data bytes_length bytes_data
+            string_ascii_data string_compact_data bytes_length bytes_data frame_locals tuple_items
         ));
 
         let mut clang = Command::new(env!("CLANG"))

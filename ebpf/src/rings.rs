@@ -7,7 +7,7 @@ use profd_unwind::python::{self, Chain, decode_string};
 use profd_unwind::{Registers, StackCopy};
 
 use crate::calls::{Call, SITE_ID_BITS, Tensor};
-use crate::event::{Counts, Credentials, Event, Identity, Stack, SwitchOut, Waker, What};
+use crate::event::{Callers, Counts, Credentials, Event, Identity, Stack, SwitchOut, Waker, What};
 use crate::records::{self, Header};
 
 #[derive(Default)]
@@ -111,8 +111,22 @@ impl Decoder {
                 let (record, _) = split::<records::Probe>(bytes)?;
                 What::Probe {
                     identity: identity(&record.identity),
-                    id: record.cookie & !records::COOKIE_READS_LABEL,
+                    id: record.cookie % records::COOKIE_READS_RAISED,
                     label: text(&record.label),
+                    callers: Callers {
+                        argument: record.argument,
+                        site: record.site,
+                        subject: record.subject,
+                        has_raised: flag(records::FLAG_RAISED),
+                        is_nested: flag(records::FLAG_NESTED),
+                    },
+                }
+            }
+            records::KIND_PYTHON_CALL => {
+                let (record, _) = split::<records::PythonCall>(bytes)?;
+                What::PythonCall {
+                    identity: identity(&record.identity),
+                    code: record.code,
                 }
             }
             records::KIND_TENSOR => {

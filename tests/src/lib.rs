@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod daemon;
+mod iterations;
 mod job;
 mod programs;
 mod results;
@@ -9,6 +10,7 @@ pub mod standin;
 
 pub use cgroup::Cgroup;
 pub use daemon::Daemon;
+pub use iterations::{assert_a_boundary_an_iteration, python_workload};
 pub use job::{Finished, Job};
 pub use programs::{Scratch, cache, profctl, program, pythons, repository, torch_python, workload};
 pub use results::{Folded, Results};

@@ -33,6 +33,7 @@ int main(void)
 	VALUE(string_compact_data, sizeof(PyCompactUnicodeObject));
 	FIELD(bytes_length, PyVarObject, ob_size);
 	FIELD(bytes_data, PyBytesObject, ob_sval);
+	FIELD(tuple_items, PyTupleObject, ob_item);
 	PyASCIIObject string = { .state.kind = 1 };
 	VALUE(string_kind_bit, __builtin_ctz(*(unsigned *)&string.state));
 #if PY_MINOR_VERSION <= 9
@@ -46,9 +47,11 @@ int main(void)
 	FIELD(frame_previous, PyFrameObject, f_back);
 	FIELD(frame_code, PyFrameObject, f_code);
 	FIELD(frame_instruction, PyFrameObject, f_lasti);
+	FIELD(frame_locals, PyFrameObject, f_localsplus);
 #else
 	FIELD(interpreter_threads, PyInterpreterState, threads.head);
 	FIELD(frame_previous, _PyInterpreterFrame, previous);
+	FIELD(frame_locals, _PyInterpreterFrame, localsplus);
 	FIELD(code_qualified_name, PyCodeObject, co_qualname);
 	FIELD(code_bytecode, PyCodeObject, co_code_adaptive);
 #endif

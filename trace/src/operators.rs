@@ -38,7 +38,7 @@ pub fn operator(frame: &Frame) -> Option<Operator> {
         None => {
             let name = aten(function).or_else(|| {
                 let name = tvm_operator(function).or_else(|| tensorflow(function));
-                name.or_else(|| mxnet(function)).map(str::to_owned)
+                name.or_else(|| xla(function)).map(str::to_owned)
             });
             (name?.into(), false)
         }
@@ -48,6 +48,12 @@ pub fn operator(frame: &Frame) -> Option<Operator> {
 
 /// The operators of a stack, outermost first. One that calls an overload of itself counts once.
 pub(crate) fn of_stack(stack: &[Frame]) -> Vec<Operator> {
+    if let Some(name) = mxnet(stack) {
+        return vec![Operator {
+            name: name.into(),
+            is_backward: false,
+        }];
+    }
     let is_new = |frame: &Frame| frame.function.starts_with("at::_ops::");
     // Where operators have the new names, the old ones are only wrappers and helpers.
     let has_new = stack.iter().any(is_new);
@@ -103,7 +109,15 @@ fn aten(function: &str) -> Option<String> {
 
 /// Classes and camel-case functions are not operators, and nor are these.
 fn is_old_helper(name: &str) -> bool {
-    const HELPERS: [&str; 11] = [
+    const HELPERS: [&str; 19] = [
+        "is_custom_op",
+        "is_view",
+        "is_leaf",
+        "options",
+        "tensor_data",
+        "requires_grad",
+        "mutable_grad",
+        "grad_fn",
         "launch",
         "intraop_",
         "infer_",
@@ -151,11 +165,26 @@ fn tensorflow(function: &str) -> Option<&str> {
     (!name.ends_with("Device") && !name.ends_with("OpKernel")).then_some(name)
 }
 
-/// `mxnet::op::FullyConnectedCompute<...>` is `FullyConnectedCompute`.
-fn mxnet(function: &str) -> Option<&str> {
-    let name = function.strip_prefix("mxnet::op::")?.split('<').next()?;
-    let does_work = ["Compute", "Forward", "Backward", "Update"];
-    (does_work.iter().any(|word| name.contains(word)) && !name.contains('(')).then_some(name)
+/// XLA compiles a JAX function to thunks, whose kinds are all that has a name.
+fn xla(function: &str) -> Option<&str> {
+    let function = function.strip_prefix("xla::")?;
+    if function == "cpu::SlinkyThreadPool::Impl::WorkOnTask" {
+        return Some("YnnFusionThunk");
+    }
+    let (class, method) = function.rsplit_once("::")?;
+    let name = class.split('<').next()?.rsplit("::").next()?;
+    let runs = ["Execute", "ExecuteInternal", "ExecuteOnStream"].contains(&method);
+    (runs && name.ends_with("Thunk")).then(|| name.trim_start_matches("Small"))
+}
+
+/// MXNet's engine calls one function for each operator. Those that it calls in turn are helpers.
+fn mxnet(stack: &[Frame]) -> Option<&str> {
+    let is_engine = |frame: &Frame| frame.function.starts_with("mxnet::engine::");
+    let mut called = stack[stack.iter().position(is_engine)?..].iter();
+    let function = called.find_map(|frame| frame.function.strip_prefix("mxnet::op::"))?;
+    let name = function.split(['<', '(', ':']).next()?;
+    let operator = name.split("Compute").next().filter(|stem| !stem.is_empty());
+    Some(operator.unwrap_or(name))
 }
 
 #[cfg(test)]
@@ -190,7 +219,13 @@ mod tests {
             ("tvmgen_default_fused_add_compute_", ""),
             ("tensorflow::ReluOp<a::B, float>::Compute", "ReluOp"),
             ("tensorflow::ThreadPoolDevice::Compute", ""),
-            ("mxnet::op::SGDUpdate<mshadow::cpu>", "SGDUpdate"),
+            ("xla::cpu::DotThunk::Execute", "DotThunk"),
+            (
+                "xla::cpu::SmallKernelThunk<(long)2, (long)1>::Execute",
+                "KernelThunk",
+            ),
+            ("xla::cpu::ThunkExecutor::Execute", ""),
+            ("at::Tensor::is_leaf", ""),
         ] {
             let found = operator(&Frame::named(FrameKind::Native, function.into()));
             assert_eq!(found.as_ref().map_or("", |one| &one.name), expected);

@@ -30,6 +30,8 @@ pub(crate) struct CPython {
     pub runtime: Range<u64>,
     /// The evaluator and its cold part.
     pub evaluator: Vec<Range<u64>>,
+    /// `PyCode_Type` and `PyFunction_Type`.
+    pub types: Option<[u64; 2]>,
 }
 
 impl CPython {
@@ -65,7 +67,9 @@ impl CPython {
         let start = elf
             .bytes(runtime.start, DEBUG_OFFSETS_SIZE)
             .unwrap_or_default();
+        let types = symbol("PyCode_Type").zip(symbol("PyFunction_Type"));
         Some(Self {
+            types: types.map(|(code, function)| [code.address, function.address]),
             minor,
             layout: Layout::new(minor, &start).filter(|_| !runtime.is_empty()),
             runtime,

@@ -3,6 +3,7 @@
 //! Files are read with `pread`, never mapped, because one that shrinks would raise SIGBUS.
 
 mod cache;
+mod callers;
 mod cpython;
 mod debug_file;
 mod demangle;

@@ -60,6 +60,7 @@ impl State {
         }
         tracing::info!(session = id, "session started");
         metrics::add(Counter::SessionsStarted, 1);
+        self.seek_markers(now_ns);
         let mailbox = self.mailbox.clone();
         self.prober
             .when_idle(move || mailbox.send(Message::Ready(id)));

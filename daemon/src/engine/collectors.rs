@@ -117,6 +117,21 @@ impl State {
         }
     }
 
+    /// Does what the sessions' markers need that no event prompts.
+    pub fn seek_markers(&mut self, now_ns: u64) {
+        for session in &mut self.sessions {
+            session.review_doubts(now_ns);
+            if let Some(registers) = &self.registers
+                && session.start_spotter(registers, now_ns)
+            {
+                for process in self.processes.values() {
+                    session.spot_in(process, || self.collector.has_python(process.info.pid));
+                }
+            }
+            session.heed_spotter(now_ns);
+        }
+    }
+
     pub fn cut_open_waits(&mut self, now_ns: u64, began_by_ns: u64) {
         let open = self
             .processes

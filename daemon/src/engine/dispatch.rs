@@ -103,6 +103,7 @@ impl State {
                 identity,
                 id,
                 label,
+                callers,
             } => {
                 let hit = Hit {
                     tid,
@@ -110,9 +111,15 @@ impl State {
                     time_ns,
                     id: ProbeId(id),
                     label: &label,
+                    callers,
                 };
                 for session in &mut self.sessions {
                     session.probe_fired(process, &hit);
+                }
+            }
+            What::PythonCall { identity, code } => {
+                for session in &mut self.sessions {
+                    session.python_called(process.serial, tid, &identity, code, time_ns);
                 }
             }
             What::Call(call) => {
@@ -222,10 +229,15 @@ impl State {
         };
         let (parent_serial, forked) = (parent.serial, parent.fork(pid, inner_pid, time_ns));
         let child = self.processes.entry(pid).or_insert(forked);
+        if let Some(registers) = &self.registers {
+            registers.fork(parent_serial, child.serial, time_ns);
+        }
         for session in &mut self.sessions {
             let follows = session.plan.follows_children || session.plan.is_broad();
             if follows && session.has(parent_serial) && !session.has(child.serial) {
                 session.join(child, Some(parent_serial), false, time_ns);
+                session.spot_in(child, || self.collector.has_python(pid));
+                session.inherit_watchpoints(parent_serial, child.serial);
             }
         }
         // The kernel copied the parent's settings, which may have changed before this was read.

@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
 
-use profd_ebpf::{Collector, Counter, Error, Event, Losses, PerfEvent, Probes, Watch};
+use profd_ebpf::{Collector, Counter, Error, Event, Losses, PerfEvent, Probes, Watch, Watchpoints};
 use profd_unwind::python::Layout;
 use tonic::Status;
 
@@ -95,6 +95,10 @@ impl Source {
 
     pub fn probes(&self) -> Option<Probes> {
         self.kernel().map(Collector::probes)
+    }
+
+    pub fn watchpoints(&self) -> Option<Watchpoints> {
+        self.kernel().map(Collector::watchpoints)
     }
 
     pub fn has_python(&self, pid: u32) -> bool {

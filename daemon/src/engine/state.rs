@@ -12,7 +12,7 @@ use crate::binary::Modules;
 use crate::process::{Process, procfs};
 use crate::session::{Plan, Reason, Session};
 use crate::stack::Codes;
-use crate::steps::Prober;
+use crate::steps::{Prober, Registers};
 use crate::{MILLISECOND, SECOND};
 
 /// Stacks do not wake the engine, so this is how often it collects them.
@@ -50,6 +50,8 @@ pub(super) struct State {
     pub modules: Modules,
     pub links: Links,
     pub prober: Prober,
+    /// None without eBPF.
+    pub registers: Option<Registers>,
     pub collector: Source,
     pub mailbox: Mailbox,
     /// Mappings were missed, so /proc must be read again.
@@ -112,6 +114,7 @@ impl State {
             modules: Modules::default(),
             links: Links::new(inbox.mailbox()),
             prober,
+            registers: collector.watchpoints().map(Registers::new),
             collector,
             mailbox: inbox.mailbox(),
             maps_are_stale: false,
@@ -176,7 +179,7 @@ impl State {
                     for session in self
                         .sessions
                         .iter_mut()
-                        .filter(|session| session.needs.loads)
+                        .filter(|session| session.needs.loads && session.minds_late_probes())
                     {
                         session.note("probed_late", || {
                             "a library took over a second to probe, so if it has the marker, \
@@ -212,6 +215,7 @@ impl State {
         if self.often.is_due(now_ns, 50 * MILLISECOND) || is_any_over {
             self.report_losses(now_ns);
             self.mend_processes(now_ns);
+            self.seek_markers(now_ns);
             self.admit_cgroup_members(now_ns);
             self.collect_tolls(now_ns);
         }

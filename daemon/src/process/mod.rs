@@ -23,7 +23,7 @@ use crate::gpu;
 use crate::stack::PerfMap;
 
 /// Names one program run by one process. Unlike a pid it is never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Serial(u64);
 
 impl Serial {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Read;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -195,6 +196,27 @@ pub(crate) fn lineage(mut pid: u32) -> impl Iterator<Item = (u32, u64)> {
         Some((std::mem::replace(&mut pid, parent), birth))
     };
     std::iter::from_fn(next).take(MOST)
+}
+
+/// Where a process can have its heaps: what it may write, and shares with no file or process.
+pub(crate) fn private_regions(task: &Path) -> Vec<Range<u64>> {
+    let region = |line: &str| {
+        let fields: Vec<_> = line.split(' ').take(5).collect();
+        let [addresses, "rw-p", _, _, "0"] = fields[..] else {
+            return None;
+        };
+        let (start, end) = addresses.split_once('-')?;
+        Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+    };
+    let maps = read_text(task, "maps", 256 << 20);
+    maps.lines().filter_map(region).collect()
+}
+
+/// The CPU time that all its threads have used.
+pub(crate) fn cpu_time_ns(pid: u32) -> Option<u64> {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid as i32));
+    let time = std::time::Duration::from(clock.ok()?.now().ok()?);
+    Some(time.as_nanos() as u64)
 }
 
 /// The children of every process.

@@ -88,7 +88,8 @@ impl Session {
         counts: &Counts,
     ) -> Option<()> {
         self.needs.counters.then_some(())?;
-        let place = self.place(serial, time_ns);
+        // What is read at a boundary was counted in the step before.
+        let place = self.place(serial, time_ns.saturating_sub(1));
         let own =
             |index: usize| (self.counters.get(index)).map_or(0, |one| counts.values[one.slot]);
         let values: Values = std::array::from_fn(own);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use profd_ebpf::{Identity, Losses, Waker};
 use profd_trace::model::{Sample, Stack, Wait};
 
-use super::Session;
 use super::member::Member;
+use super::{Session, undecided};
 use crate::process::{Process, Serial, Span};
 use crate::stack::RawStack;
 
@@ -65,13 +65,21 @@ impl Session {
             place,
         };
         if self.output.sample(sample, &stack) {
-            self.samples += 1;
-            self.count(stack.cause?, 1);
+            match undecided::read(place) {
+                Some(_) => self.doubts.samples.push((place, stack.cause)),
+                None => self.count_sample(stack.cause),
+            }
         } else {
             self.count("samples_lost", 1);
             self.lost_to_backlog("samples_lost_to_backlog", 1);
         }
         Some(())
+    }
+
+    /// `cause` is why its stack is not whole.
+    pub(super) fn count_sample(&mut self, cause: Option<&'static str>) {
+        self.samples += 1;
+        cause.into_iter().for_each(|cause| self.count(cause, 1));
     }
 
     /// `waker` is the process of `span.waker`, if any session watches it.

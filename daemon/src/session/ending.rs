@@ -52,6 +52,7 @@ impl Session {
         if self.running.is_none() {
             self.start(time_ns);
         }
+        self.end_doubts(time_ns);
         self.end_all_calls(time_ns);
         let Some(running) = &mut self.running else {
             return;
@@ -100,6 +101,7 @@ impl Session {
         };
         if !self.plan.schedule.counts_steps()
             || !self.members.values().any(|m| self.is_yet_to_step(m))
+                && !self.awaits_other_workers(time_ns)
         {
             let completed = running.cut.was_completed();
             self.end(
@@ -122,7 +124,9 @@ impl Session {
             .markers
             .found_in
             .iter()
-            .any(|id| member.modules.contains(id));
+            .any(|id| member.modules.contains(id))
+            || !member.chooser.pending().is_empty()
+            || self.may_have_python_marker(member);
         let has_stepping_descendant = running.cut.has_stepper_under(member.id());
         let is_expected = match member.lineage.rank {
             Some(rank) => !running.cut.has_rank(rank),
@@ -139,6 +143,10 @@ impl Session {
             return self.end(now_ns, Reason::Error(failure));
         }
         self.end_if_done(now_ns);
+        // Nothing can be said of a Python marker until it has been looked for.
+        if !self.markers.is_ready && self.markers.spotter.is_some() {
+            return;
+        }
         let Some(running) = &self.running else { return };
         let is_overdue =
             |since_ns: u64| now_ns.saturating_sub(since_ns) > self.plan.step_timeout_ns;
@@ -148,6 +156,9 @@ impl Session {
             .longest_silence()
             .filter(|(_, id)| id.is_some() || !self.plan.is_launch());
         if let Some((_, id)) = silence.filter(|(since_ns, _)| is_overdue(*since_ns)) {
+            if running.cut.undecided_ns < now_ns {
+                return self.cut_doubts_short(now_ns);
+            }
             let silent = self.members.values().find(|member| Some(member.id()) == id);
             let silent = silent.map_or_else(|| "the target".into(), Member::title);
             self.end(now_ns, Reason::StepTimeout(silent));

@@ -1,6 +1,8 @@
 //! What keeps a session from recording for a while: a start that lies ahead, or a pause.
 
 use super::Session;
+use super::cut::Lineage;
+use super::doubts::Move;
 use crate::MILLISECOND;
 
 /// How long before a later start the collectors are started.
@@ -64,8 +66,9 @@ impl Session {
     }
 
     fn set_paused(&mut self, is_paused: bool, time_ns: u64) {
-        if let Some(running) = self.running.as_mut().filter(|_| self.ending.is_none()) {
-            running.cut.set_paused(is_paused, time_ns);
+        if self.running.is_some() && self.ending.is_none() {
+            self.queue(time_ns, Lineage::default(), Move::Pause(is_paused));
+            self.settle(time_ns);
             self.schedule_moved(time_ns);
         }
         if is_paused {

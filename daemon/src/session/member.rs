@@ -12,7 +12,7 @@ use super::cut::Lineage;
 use super::memory;
 use super::output::Output;
 use crate::process::{Info, Process, pods, procfs};
-use crate::steps::Labels;
+use crate::steps::{Chooser, Jitted, Labels};
 
 const MOST_ANCESTORS: usize = 64;
 const AFFINITY_PERIOD_NS: u64 = 250_000_000;
@@ -46,6 +46,10 @@ pub(super) struct Member {
     pub calls: ProcessCalls,
     pub counters: ProcessCounters,
     pub live_allocations: memory::Live,
+    pub chooser: Chooser,
+    pub jitted: Jitted,
+    /// The marker of its last boundary, and whether that closes steps.
+    pub marker: Option<(String, bool)>,
     pub markers_seen: u64,
     pub last_marker_ns: u64,
     /// The ids of the modules that it has mapped.
@@ -74,6 +78,9 @@ impl Member {
             calls: ProcessCalls::default(),
             counters: ProcessCounters::default(),
             live_allocations: memory::Live::default(),
+            chooser: Chooser::default(),
+            jitted: Jitted::default(),
+            marker: None,
             markers_seen: 0,
             last_marker_ns: 0,
             modules: FxHashSet::default(),

@@ -1,8 +1,8 @@
 //! Processes joining and leaving a session.
 
 use profd_ebpf::Credentials;
-use profd_trace::proto::record::Kind;
 
+use super::doubts::Move;
 use super::member::Member;
 use super::{Reason, Session};
 use crate::api::proto::{Target, record_response::Kind as Response};
@@ -87,15 +87,21 @@ impl Session {
     pub fn leave(&mut self, serial: Serial, time_ns: u64) {
         self.end_calls(serial, None, time_ns);
         self.write_counters(serial);
+        self.end_doubt(serial, time_ns);
         let Some(member) = self.members.remove(&serial) else {
             return;
         };
-        if let Some(running) = &mut self.running {
-            // A marker that opens steps has nothing to end the last one but the exit.
-            let last_step = running.cut.leave(member.id(), time_ns);
-            let last_step = last_step.filter(|_| !self.plan.marker.closes_step());
-            running.cut.records.extend(last_step.map(Kind::Step));
+        if let Some(spotter) = &self.markers.spotter {
+            spotter.remove(serial);
         }
+        // A marker that opens steps has nothing to end the last one but the exit.
+        let keeps_last_step = matches!(member.marker, Some((_, false)));
+        self.queue(
+            time_ns,
+            member.lineage.clone(),
+            Move::Leave(keeps_last_step),
+        );
+        self.settle(time_ns);
         let was_last_root = member.is_root && !self.members.values().any(|other| other.is_root);
         self.gpu.keep_until_settled(serial, member);
         self.schedule_moved(time_ns);

@@ -1,9 +1,11 @@
 //! One recording: which processes are in it, what of theirs is kept, and when it ends.
 
+mod advice;
 mod calls;
 mod counters;
 mod cpu;
 mod cut;
+mod doubts;
 mod ending;
 mod gate;
 mod gpu;
@@ -15,8 +17,10 @@ mod memory;
 mod output;
 mod plan;
 mod sink;
+mod spotting;
 mod stepper;
 mod timeline;
+mod undecided;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -79,6 +83,7 @@ pub(crate) struct Session {
     /// None until the clock starts, which for a launch is at the exec.
     running: Option<Running>,
     markers: markers::State,
+    doubts: doubts::Doubts,
     gpu: gpu::State,
     tracer: Option<Arc<Tracer>>,
     counters: Vec<Arc<profd_ebpf::Counter>>,
@@ -135,6 +140,7 @@ impl Session {
             wakers: HashMap::new(),
             running: None,
             markers: markers::State::default(),
+            doubts: doubts::Doubts::default(),
             gpu: gpu::State::default(),
             samples: 0,
             metered: (0, 0),
@@ -150,7 +156,7 @@ impl Session {
     }
 
     fn cut_from(&self, start_ns: u64) -> Cut {
-        let numbering = match (self.plan.is_launch(), self.plan.marker.closes_step()) {
+        let numbering = match (self.plan.is_launch(), self.plan.marker.is_auto()) {
             (true, true) => Numbering::ProcessStart,
             (true, false) => Numbering::FirstBoundary,
             (false, _) => Numbering::MidRun,
@@ -174,7 +180,10 @@ impl Session {
         }
         let wants = |lead_ns| match &self.running {
             _ if self.is_held_back(now_ns) => false,
-            Some(running) => running.cut.wants_collectors(now_ns, lead_ns),
+            Some(Running { cut, .. }) => {
+                cut.wants_collectors(now_ns, lead_ns)
+                    || cut.may_want_collectors(self.boundaries_in_doubt(), now_ns, lead_ns)
+            }
             None => self.cut_from(now_ns).wants_collectors(now_ns, lead_ns),
         };
         let stacks =

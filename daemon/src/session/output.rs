@@ -13,6 +13,7 @@ use profd_trace::model::{Event, Place, Sample, Wait};
 use profd_trace::proto::{Counter, End, Note, record::Kind};
 
 use super::Sink;
+use super::undecided::{self, Decision};
 use crate::api::proto::{self, record_response::Kind as Response};
 use crate::stack::RawStack;
 
@@ -26,7 +27,7 @@ const STACK_BYTES: usize = 4096;
 /// A message that is slow to work out.
 pub(super) type LateText = Box<dyn FnOnce() -> String + Send>;
 
-type Piece = (Range<u64>, Place);
+pub(super) type Piece = (Range<u64>, Place);
 
 enum Item {
     Events(Vec<Event>),
@@ -36,6 +37,7 @@ enum Item {
     Wait(Wait, Arc<RawStack>, Vec<Piece>),
     /// Events whose stacks are still to be named.
     Late(Box<dyn FnOnce() -> Vec<Event> + Send>),
+    Decision(Decision),
     Response(Response),
     Flush,
     BeginCapture,
@@ -47,6 +49,7 @@ enum Item {
 pub(super) struct Output {
     items: mpsc::Sender<(Item, usize)>,
     backlog_bytes: Arc<AtomicUsize>,
+    held_bytes: Arc<AtomicUsize>,
     client: Arc<dyn Sink>,
     noted: HashSet<&'static str>,
 }
@@ -55,7 +58,11 @@ impl Output {
     pub fn start(client: Arc<dyn Sink>, is_background: bool) -> std::io::Result<Self> {
         let (items, queue) = mpsc::channel();
         let backlog_bytes = Arc::new(AtomicUsize::new(0));
+        let held_bytes = Arc::new(AtomicUsize::new(0));
         let writer = Writer {
+            decision: Decision::default(),
+            held: Vec::new(),
+            held_bytes: Arc::clone(&held_bytes),
             encoder: Encoder::new(),
             client: client.clone(),
             backlog_bytes: Arc::clone(&backlog_bytes),
@@ -75,6 +82,7 @@ impl Output {
         Ok(Self {
             items,
             backlog_bytes,
+            held_bytes,
             client,
             noted: HashSet::new(),
         })
@@ -170,6 +178,15 @@ impl Output {
         self.send(Item::Finish(finished, time_ns, cause), 0);
     }
 
+    /// Lets go of the events that were held for it.
+    pub fn decide(&self, decision: Decision) {
+        self.send(Item::Decision(decision), 0);
+    }
+
+    pub fn holds_too_much(&self) -> bool {
+        self.held_bytes.load(Ordering::Relaxed) > LARGEST_BACKLOG_BYTES
+    }
+
     pub fn is_behind(&self) -> bool {
         self.backlog_bytes.load(Ordering::Relaxed) > LARGEST_BACKLOG_BYTES
     }
@@ -185,6 +202,10 @@ impl Output {
 }
 
 struct Writer {
+    decision: Decision,
+    /// Events whose places are still undecided.
+    held: Vec<Event>,
+    held_bytes: Arc<AtomicUsize>,
     encoder: Encoder,
     client: Arc<dyn Sink>,
     backlog_bytes: Arc<AtomicUsize>,
@@ -230,6 +251,13 @@ impl Writer {
                 }
             }
             Item::Late(make) => make().iter().for_each(|event| self.push(event)),
+            Item::Decision(decision) => {
+                self.decision.extend(decision);
+                self.held_bytes.store(0, Ordering::Relaxed);
+                std::mem::take(&mut self.held)
+                    .iter()
+                    .for_each(|event| self.push(event));
+            }
             Item::Response(response) => self.respond(response),
             Item::Flush => {
                 self.flush();
@@ -261,7 +289,20 @@ impl Writer {
         }
     }
 
+    fn hold(&mut self, event: &Event) {
+        let has_stack = matches!(event, Event::Sample(_) | Event::Wait(_));
+        let bytes = size_of::<Event>() + usize::from(has_stack) * STACK_BYTES;
+        self.held_bytes.fetch_add(bytes, Ordering::Relaxed);
+        self.held.push(event.clone());
+    }
+
     fn push(&mut self, event: &Event) {
+        if undecided::origin(event).is_some() {
+            return match self.decision.apply(event) {
+                Some(kept) => kept.iter().for_each(|event| self.push(event)),
+                None => self.hold(event),
+            };
+        }
         self.encoder.push(event);
         if self.encoder.is_full() {
             self.flush();

@@ -1,10 +1,13 @@
-//! Follows one process's `record_function` ranges, and picks the optimizer that ends its steps.
+//! Follows one process's `record_function` ranges, and sees which of them could mark its steps.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use profd_ebpf::Callers;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::pytorch::OPTIMIZER_STEP;
+use super::frameworks::{BATCH, OPTIMIZER_STEP};
+use super::{Rank, Source};
 
 /// Ranges that are never closed must not pile up.
 const DEEPEST: usize = 256;
@@ -12,13 +15,13 @@ const DEEPEST: usize = 256;
 pub(crate) struct OpenLabel {
     pub name: Arc<str>,
     pub start_ns: u64,
+    pub callers: Callers,
 }
 
 #[derive(Default)]
 pub(crate) struct Labels {
     /// By thread, outermost first.
     open: FxHashMap<u32, Vec<OpenLabel>>,
-    optimizer: Option<Arc<str>>,
 }
 
 impl Labels {
@@ -30,28 +33,31 @@ impl Labels {
         open.push(label);
     }
 
-    /// The range that has closed, and whether that ends a training step. None for a range that
-    /// opened before the recording.
-    pub fn exit(&mut self, tid: u32) -> Option<(OpenLabel, bool)> {
+    /// The range that has closed, and what it was to `auto`. None for a range that opened before
+    /// the recording.
+    pub fn exit(&mut self, tid: u32, has_raised: bool) -> Option<(OpenLabel, Option<Source>)> {
         let open = self.open.get_mut(&tid)?;
         let label = open.pop()?;
-        let is_step = |label: &OpenLabel| label.name.starts_with(OPTIMIZER_STEP);
-        if !is_step(&label) {
-            return Some((label, false));
-        }
-        let Some(outer) = open.iter().find(|outer| is_step(outer)) else {
-            // With several optimizers, the first one seen is the one that counts.
-            let ends_step = *self
-                .optimizer
-                .get_or_insert_with(|| Arc::clone(&label.name))
-                == label.name;
-            return Some((label, ends_step));
+        let is_outermost = |start: &str| {
+            label.name.starts_with(start) && !open.iter().any(|outer| outer.name.starts_with(start))
         };
-        // A recording that began inside a wrapping optimizer took the inner one for the outermost.
-        if self.optimizer.as_ref() == Some(&label.name) {
-            self.optimizer = Some(Arc::clone(&outer.name));
-        }
-        Some((label, false))
+        let source = if is_outermost(OPTIMIZER_STEP) {
+            let identity = FxBuildHasher.hash_one((&label.name, label.callers.subject));
+            Some((Rank::Update, identity))
+        } else {
+            // A loader ends each epoch by raising StopIteration.
+            (is_outermost(BATCH) && !has_raised).then_some((Rank::Batch, label.callers.site))
+        };
+        Some((
+            label,
+            source.map(|(rank, identity)| Source { rank, identity }),
+        ))
+    }
+
+    /// A backward pass inside `step()`, as with a closure, is part of that update.
+    pub fn is_in_update(&self, tid: u32) -> bool {
+        let mut open = self.open.get(&tid).into_iter().flatten();
+        open.any(|label| label.name.starts_with(OPTIMIZER_STEP))
     }
 
     pub fn forget(&mut self, tid: u32) {
@@ -64,14 +70,14 @@ mod tests {
     use super::*;
 
     /// A letter opens the step of the optimizer of that name, `-` another label, and `)` closes.
-    /// Returns the optimizers that ended a step.
+    /// Returns the optimizers that could have ended a step.
     fn boundaries(script: &str) -> String {
         let mut labels = Labels::default();
         let mut ends = String::new();
         for action in script.chars() {
             let name = match action {
                 ')' => {
-                    let closed = labels.exit(1).filter(|(_, ends_step)| *ends_step);
+                    let closed = labels.exit(1, false).filter(|(_, source)| source.is_some());
                     ends.extend(closed.and_then(|(label, _)| label.name.chars().last()));
                     continue;
                 }
@@ -83,6 +89,7 @@ mod tests {
                 OpenLabel {
                     name: name.into(),
                     start_ns: 0,
+                    callers: Callers::default(),
                 },
             );
         }
@@ -90,9 +97,9 @@ mod tests {
     }
 
     #[test]
-    fn each_iteration_gives_one_boundary() {
+    fn only_the_outermost_optimizer_counts() {
         assert_eq!(boundaries("-)a-))-)a-))"), "aa");
-        assert_eq!(boundaries("a)b)a)b)"), "aa");
+        assert_eq!(boundaries("a)b)a)b)"), "abab");
         assert_eq!(boundaries("wa))wa))"), "ww");
         assert_eq!(boundaries("aa))aa))"), "aa");
         assert_eq!(boundaries("a))wa))wa))"), "aww");

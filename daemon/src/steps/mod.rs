@@ -1,26 +1,33 @@
 //! Step markers: what `--step-on` means, and the probes that watch for it.
 
+mod auto;
+mod frameworks;
 mod gpu;
 mod labels;
 mod prober;
-mod pytorch;
+mod python;
 mod symbol;
 
 use std::fmt;
 use std::str::FromStr;
 
+pub(crate) use auto::{Chooser, Firing, Rank, Source};
+pub(crate) use frameworks::{Jitted, ROWS};
 pub(crate) use gpu::GpuMarker;
 pub(crate) use labels::{Labels, OpenLabel};
 pub(crate) use prober::{ProbeId, Probed, Prober, Role, Search};
+pub(crate) use python::{Findings, PythonPattern, Registers, Spotter, Task};
 pub(crate) use symbol::{SymbolPattern, near_matches};
 use wildmatch::WildMatch;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Marker {
-    /// The return of a PyTorch optimizer's outermost `step()`.
+    /// The best of what the process's frameworks show: see [`Rank`].
     Auto,
     /// The opening of a `record_function` range.
     Label(WildMatch),
+    /// The call of a Python function.
+    Python(PythonPattern),
     /// The entry of a native function.
     Symbol(SymbolPattern),
     /// Something that only the injection library sees.
@@ -28,8 +35,7 @@ pub(crate) enum Marker {
 }
 
 impl Marker {
-    /// Whether it ends a step, rather than starts one.
-    pub fn closes_step(&self) -> bool {
+    pub fn is_auto(&self) -> bool {
         matches!(self, Self::Auto)
     }
 }
@@ -41,6 +47,9 @@ impl FromStr for Marker {
         match text.split_once(':') {
             None if text == "auto" => Ok(Self::Auto),
             Some(("label", glob)) if !glob.is_empty() => Ok(Self::Label(WildMatch::new(glob))),
+            Some(("py", glob)) if !glob.is_empty() && !glob.ends_with(':') => {
+                Ok(Self::Python(PythonPattern::new(glob)))
+            }
             Some(("symbol", glob)) if !glob.is_empty() => {
                 Ok(Self::Symbol(SymbolPattern::new(glob)))
             }
@@ -52,7 +61,7 @@ impl FromStr for Marker {
             }
             None if text == "graph" => Ok(Self::Gpu(GpuMarker::Graph)),
             _ => Err(format!(
-                "{text:?} is not a marker that this version knows; use auto, label:GLOB, symbol:GLOB, nvtx:GLOB, kernel:GLOB or graph"
+                "{text:?} is not a marker that this version knows; use auto, label:GLOB, py:GLOB, symbol:GLOB, nvtx:GLOB, kernel:GLOB or graph"
             )),
         }
     }
@@ -63,6 +72,7 @@ impl fmt::Display for Marker {
         match self {
             Self::Auto => out.write_str("auto"),
             Self::Label(glob) => write!(out, "label:{glob}"),
+            Self::Python(pattern) => write!(out, "py:{pattern}"),
             Self::Symbol(pattern) => write!(out, "symbol:{pattern}"),
             Self::Gpu(marker) => marker.fmt(out),
         }

@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 
 use profd_ebpf::{Probe, ProbeKind, Probes};
 
-use super::{Marker, SymbolPattern, pytorch};
+use super::{Marker, ROWS, Rank, SymbolPattern, frameworks};
 use crate::binary::{Module, Table};
 use crate::calls::Tracer;
 
@@ -21,6 +21,11 @@ pub(crate) enum Role {
     LabelEnter,
     LabelExit,
     Hold,
+    /// An index into [`ROWS`], and which of that row's functions it is.
+    Framework {
+        row: u8,
+        function: u8,
+    },
 }
 
 /// What a probe's events carry, so that they can be understood before its placing is reported.
@@ -28,26 +33,43 @@ pub(crate) enum Role {
 pub(crate) struct ProbeId(pub u64);
 
 impl ProbeId {
-    const SESSION_BITS: u32 = 24;
-    const MODULE_BITS: u32 = 36;
+    const SESSION_BITS: u32 = 19;
+    const MODULE_BITS: u32 = 26;
+    const PLAIN_ROLES: [Role; 4] = [
+        Role::Function,
+        Role::LabelEnter,
+        Role::LabelExit,
+        Role::Hold,
+    ];
 
     fn new(session: u64, module: u64, role: Role) -> Self {
         let session = session % (1 << Self::SESSION_BITS);
         let module = module % (1 << Self::MODULE_BITS);
-        Self((module << Self::SESSION_BITS | session) << 2 | role as u64)
+        let role = match role {
+            Role::Framework { row, function } => [row + 1, function],
+            _ => [
+                0,
+                Self::PLAIN_ROLES
+                    .iter()
+                    .take_while(|other| **other != role)
+                    .count() as u8,
+            ],
+        };
+        Self((module << Self::SESSION_BITS | session) << 16 | u64::from(u16::from_le_bytes(role)))
     }
 
     pub fn role(self) -> Role {
-        [
-            Role::Function,
-            Role::LabelEnter,
-            Role::LabelExit,
-            Role::Hold,
-        ][self.0 as usize & 3]
+        match (self.0 as u16).to_le_bytes() {
+            [0, index] => Self::PLAIN_ROLES[usize::from(index)],
+            [row, function] => Role::Framework {
+                row: row - 1,
+                function,
+            },
+        }
     }
 
     pub fn is_of(self, session: u64, module: u64) -> bool {
-        self == Self::new(session, module, self.role())
+        self.0 >> 16 == Self::new(session, module, Role::Function).0 >> 16
     }
 }
 
@@ -65,6 +87,10 @@ pub(crate) struct Probed {
     pub session: u64,
     pub module: u64,
     pub problem: Option<String>,
+    /// The best marker that `auto` has in it.
+    pub best: Option<Rank>,
+    /// It is a framework's, but lacks some of what `auto` looks for there.
+    pub unknown_release: Option<String>,
 }
 
 enum Request {
@@ -210,14 +236,26 @@ impl Placed {
         if let Some(tracer) = &search.tracer {
             self.of_calls.extend(tracer.search(&probes.calls, module));
         }
+        let mut unknown_release = None;
         let sites = match search.marker.as_ref()? {
-            Marker::Auto | Marker::Label(_) => pytorch::sites(module),
+            Marker::Auto => {
+                let sites = frameworks::sites(module);
+                unknown_release = sites.problem;
+                Ok(sites.addresses)
+            }
+            Marker::Label(_) => frameworks::label_sites(module),
             Marker::Symbol(pattern) => self.function_sites(pattern, module),
-            Marker::Gpu(_) => return None,
+            Marker::Python(_) | Marker::Gpu(_) => return None,
         };
-        if sites.as_ref().is_ok_and(Vec::is_empty) {
+        if unknown_release.is_none() && sites.as_ref().is_ok_and(Vec::is_empty) {
             return None;
         }
+        let rank = |(_, role): &(u64, Role)| match role {
+            Role::LabelExit => Some(Rank::Update),
+            Role::Framework { row, .. } => Some(ROWS[usize::from(*row)].rank),
+            _ => None,
+        };
+        let best = sites.iter().flatten().filter_map(rank).max();
         let attached = sites.and_then(|sites| {
             let mut sites = sites.into_iter();
             sites.try_for_each(|(address, role)| self.attach(probes, search, address, role))
@@ -225,6 +263,8 @@ impl Placed {
         Some(Probed {
             session: search.session,
             module: module.id,
+            best,
+            unknown_release,
             problem: attached.err(),
         })
     }
@@ -264,7 +304,9 @@ impl Placed {
         let (file, offset) = (module.descriptor().zip(module.file_offset(address)))
             .ok_or_else(|| format!("the marker is in {}, where no probe can go", module.path))?;
         let kind = match role {
-            Role::Function | Role::LabelExit => ProbeKind::Plain,
+            Role::Function => ProbeKind::Plain,
+            Role::Framework { .. } => ProbeKind::Callers,
+            Role::LabelExit => ProbeKind::LabelEnd,
             Role::LabelEnter => ProbeKind::Label,
             Role::Hold => ProbeKind::Hold,
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use wildmatch::WildMatch;
 
-use crate::binary::{Module, Table, demangle, demangle_with_arguments};
+use crate::binary::{Module, Symbol, Table, demangle, demangle_with_arguments};
 
 /// Words of a demangled name that its mangled form spells in code.
 const ABBREVIATED: &str = "std allocator basic_string string basic_istream istream basic_ostream \
@@ -38,8 +38,14 @@ impl SymbolPattern {
 
     /// The entry points of the functions that match, each once.
     pub(super) fn find_in(&self, module: &Module, tables: &[Table]) -> Vec<u64> {
-        let mut addresses: Vec<u64> = (tables.iter())
-            .flat_map(|table| module.search(*table, &self.keyword))
+        let symbols = tables
+            .iter()
+            .flat_map(|table| module.search(*table, &self.keyword));
+        self.among(&symbols.collect::<Vec<_>>())
+    }
+
+    pub(super) fn among(&self, symbols: &[(Symbol, String)]) -> Vec<u64> {
+        let mut addresses: Vec<u64> = (symbols.iter())
             .filter(|(symbol, name)| symbol.is_code && self.matches(name))
             .map(|(symbol, _)| symbol.address)
             .collect();

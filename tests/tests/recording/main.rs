@@ -1,11 +1,13 @@
 //! `profctl record` and `run`, on real processes with real eBPF.
 
+mod auto;
 mod daemon;
 mod endings;
 mod failures;
 mod gpu;
 mod markers;
 mod output;
+mod python_markers;
 mod pytorch;
 mod run;
 mod schedule;

@@ -53,7 +53,7 @@ impl UnwindTable {
     }
 
     pub fn rule(&self, image: &impl Memory, address: u64) -> Option<Rule> {
-        let fde_address = self.entry_for(image, address)?;
+        let (_, fde_address) = self.entry_for(image, address)?;
         let mut fde = read_entry(image, fde_address)?;
         let cie_distance = u32::from_le_bytes(fde.get(4..8)?.try_into().ok()?);
         let cie_address = fde_address
@@ -69,11 +69,16 @@ impl UnwindTable {
         parse_rule(&bytes, section_address, fde_offset, address)
     }
 
-    fn entry_for(&self, image: &impl Memory, wanted: u64) -> Option<u64> {
+    /// Of the last function that starts at or before `address`.
+    pub fn function_start(&self, image: &impl Memory, address: u64) -> Option<u64> {
+        Some(self.entry_for(image, address)?.0)
+    }
+
+    fn entry_for(&self, image: &impl Memory, wanted: u64) -> Option<(u64, u64)> {
         match *self {
             Self::Index(ref index) => {
                 let after = index.partition_point(|&(start, _)| start <= wanted);
-                Some(index[after.checked_sub(1)?].1)
+                Some(index[after.checked_sub(1)?])
             }
             Self::Header { address, entries } => {
                 let (mut low, mut high, mut found) = (0, u64::from(entries), None);
@@ -83,7 +88,7 @@ impl UnwindTable {
                         image.value(address.wrapping_add(HEADER_SIZE + 8 * middle))?;
                     let [start, entry] = row.map(|at| address.wrapping_add_signed(at.into()));
                     if start <= wanted {
-                        (low, found) = (middle + 1, Some(entry));
+                        (low, found) = (middle + 1, Some((start, entry)));
                     } else {
                         high = middle;
                     }

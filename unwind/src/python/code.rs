@@ -53,7 +53,7 @@ impl Code {
     }
 }
 
-fn read_string(memory: &impl Memory, layout: &Layout, address: u64) -> Option<Arc<str>> {
+pub(super) fn read_string(memory: &impl Memory, layout: &Layout, address: u64) -> Option<Arc<str>> {
     let field = |offset: u32| address.wrapping_add(offset.into());
     let state = memory.value::<u32>(field(layout.string_state))? >> layout.string_kind_bit;
     let (width, is_compact, is_ascii) = (state & 7, state & 8 != 0, state & 16 != 0);

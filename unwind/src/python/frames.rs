@@ -44,6 +44,17 @@ pub fn walk(memory: &impl Memory, layout: &Layout, runtime: u64, thread: u64) ->
     chain
 }
 
+/// The frames of each thread that has any, with the address of its state.
+pub fn walk_all(memory: &impl Memory, layout: &Layout, runtime: u64) -> Vec<(u64, Chain)> {
+    let walk = |state| {
+        let mut chain = Chain::default();
+        walk_state(memory, layout, state, &mut chain);
+        (!chain.frames.is_empty()).then_some((state, chain))
+    };
+    let reader = Reader { memory, layout };
+    reader.thread_states(runtime).filter_map(walk).collect()
+}
+
 /// Refills `chain` from the `PyThreadState` at `state`.
 pub fn walk_state(memory: &impl Memory, layout: &Layout, state: u64, chain: &mut Chain) {
     chain.frames.clear();
@@ -67,7 +78,7 @@ impl<M: Memory> Reader<'_, M> {
             .take_while(|&address| address != 0)
     }
 
-    fn thread_state(&self, runtime: u64, thread: u64) -> Option<u64> {
+    fn thread_states(&self, runtime: u64) -> impl Iterator<Item = u64> {
         let layout = self.layout;
         self.list(
             runtime,
@@ -77,9 +88,12 @@ impl<M: Memory> Reader<'_, M> {
         .take(MOST_THREADS)
         .flat_map(|owner| self.list(owner, layout.interpreter_threads, layout.thread_next))
         .take(MOST_THREADS)
+    }
+
+    fn thread_state(&self, runtime: u64, thread: u64) -> Option<u64> {
         // A state that is being prepared for a new thread briefly bears its creator's id.
-        .find(|&state| {
-            self.field(state, layout.thread_id) == Some(thread)
+        self.thread_states(runtime).find(|&state| {
+            self.field(state, self.layout.thread_id) == Some(thread)
                 && self.current_frame(state).is_some_and(|frame| frame != 0)
         })
     }

@@ -41,6 +41,8 @@ pub struct Layout {
     pub string_compact_data: u32,
     pub bytes_length: u32,
     pub bytes_data: u32,
+    pub frame_locals: u32,
+    pub tuple_items: u32,
 }
 
 const V3_8: Layout = Layout {
@@ -72,11 +74,14 @@ const V3_8: Layout = Layout {
     string_compact_data: 72,
     bytes_length: 16,
     bytes_data: 32,
+    frame_locals: 360,
+    tuple_items: 24,
 };
 const V3_9: Layout = Layout { minor: 9, ..V3_8 };
 const V3_10: Layout = Layout {
     minor: 10,
     frame_instruction: 96,
+    frame_locals: 352,
     ..V3_9
 };
 const V3_11: Layout = Layout {
@@ -90,6 +95,7 @@ const V3_11: Layout = Layout {
     frame_previous: 48,
     frame_instruction: 56,
     frame_role: 68,
+    frame_locals: 72,
     code_name: 120,
     code_qualified_name: 128,
     code_file: 112,
@@ -185,6 +191,9 @@ impl Layout {
             string_compact_data: word(string + 3).saturating_add(16),
             bytes_length: word(at.bytes + 1),
             bytes_data: word(at.bytes + 2),
+            frame_locals: word(at.frame + 4),
+            // From 3.14, a tuple keeps its hash before them.
+            tuple_items: word(at.bytes + 1).saturating_add(if minor >= 14 { 16 } else { 8 }),
         };
         let fields: &[u32] = bytemuck::cast_slice(std::slice::from_ref(&layout));
         let plausible = fields.iter().all(|&offset| offset <= LARGEST_OFFSET);

@@ -4,9 +4,13 @@ mod code;
 mod frames;
 mod layout;
 mod lines;
+mod objects;
 mod weave;
 
 pub use code::{Code, decode_string};
-pub use frames::{Chain, FIRST_ENTRY_OWNER, Frame, MOST_FRAMES, POINTER_TAGS, walk, walk_state};
+pub use frames::{
+    Chain, FIRST_ENTRY_OWNER, Frame, MOST_FRAMES, POINTER_TAGS, walk, walk_all, walk_state,
+};
 pub use layout::{DEBUG_OFFSETS_SIZE, Layout};
+pub use objects::Objects;
 pub use weave::{Woven, weave};

@@ -15,6 +15,7 @@ use profd_trace::proto::{Step, Window, record::Kind};
 
 use super::stepper::Stepper;
 use super::timeline::Timeline;
+use super::undecided;
 use crate::SECOND;
 use crate::schedule::{Position, Schedule};
 
@@ -44,7 +45,9 @@ pub(super) struct Cut {
     newcomer: Position,
     steppers: BTreeMap<u32, Stepper>,
     windows: Timeline,
-    next_deadline_ns: u64,
+    pub next_deadline_ns: u64,
+    /// Boundaries from this time on may be still to come, so the schedule goes no further.
+    pub undecided_ns: u64,
     is_finished: bool,
     /// None if it never has been.
     is_paused: Option<bool>,
@@ -66,6 +69,7 @@ impl Cut {
             steppers: BTreeMap::new(),
             windows: Timeline::default(),
             next_deadline_ns: 0,
+            undecided_ns: u64::MAX,
             is_finished: false,
             is_paused: None,
             last_boundary_ns: None,
@@ -115,7 +119,7 @@ impl Cut {
 
     /// Ends the phases whose time is up.
     pub fn advance(&mut self, now_ns: u64) {
-        while self.next_deadline_ns <= now_ns {
+        while self.next_deadline_ns <= now_ns.min(self.undecided_ns) {
             let time_ns = self.next_deadline_ns;
             self.newcomer.expire(time_ns);
             self.steppers
@@ -199,6 +203,14 @@ impl Cut {
 
     /// The parts of `range` that are kept for this process, none crossing a boundary.
     pub fn pieces(&self, process: &Lineage, range: Range<u64>) -> Vec<(Range<u64>, Place)> {
+        let in_doubt = range.start.max(self.undecided_ns)..range.end;
+        let in_doubt = (!in_doubt.is_empty()).then(|| {
+            (
+                in_doubt.clone(),
+                undecided::place(process.ids[0], in_doubt.start),
+            )
+        });
+        let range = range.start..range.end.min(self.undecided_ns);
         let leader = self.leader(process);
         let led = leader.map_or(u64::MAX..u64::MAX, |leader| leader.life.clone());
         // It may yet turn out to be in its step 0. If it never steps, the label has no effect.
@@ -223,7 +235,7 @@ impl Cut {
             .into_iter()
             .flat_map(|leader| leader.timeline.pieces(range.clone()));
         let late = self.windows.pieces(range.start.max(led.end)..range.end);
-        early.chain(during).chain(late).collect()
+        early.chain(during).chain(late).chain(in_doubt).collect()
     }
 
     pub fn place(&self, process: &Lineage, time_ns: u64) -> Option<Place> {

@@ -16,6 +16,18 @@ impl Cut {
                 .any(|stepper| stepper.wants_collectors(now_ns, lead_ns))
     }
 
+    /// The same, if up to `boundaries` more have passed than it knows of.
+    pub fn may_want_collectors(&self, boundaries: usize, now_ns: u64, lead_ns: u64) -> bool {
+        let would = |position: &Position| {
+            let mut position = position.clone();
+            (0..boundaries).any(|_| {
+                position.boundary(now_ns);
+                position.wants_collectors(now_ns, lead_ns, lead_ns)
+            })
+        };
+        boundaries > 0 && self.positions().chain([&self.newcomer]).any(would)
+    }
+
     /// Whether the schedule is over for all that have stepped.
     pub fn is_done(&self) -> bool {
         match self.session_position() {

@@ -55,7 +55,8 @@ impl Session {
         member.last_marker_ns = hit.time_ns.max(member.last_marker_ns).max(window_ns);
         member.declare(&self.output);
         let time_ns = member.last_marker_ns;
-        self.marker_fired(serial, name, time_ns)
+        self.marker_fired(serial, &name, time_ns);
+        Some(())
     }
 
     /// A library that is there, or is being attached, may not have answered yet.

@@ -1,0 +1,152 @@
+//! Finds a process's code objects by searching its memory for the address of their type.
+//!
+//! That needs no sample to catch a function, and no knowledge of how CPython keeps its objects.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use profd_unwind::Memory;
+use profd_unwind::python::{self, Chain, Layout, Objects};
+use rustc_hash::FxHashMap;
+
+use super::Function;
+use crate::process::{Process, procfs};
+
+const PAGE: u64 = 4096;
+const PAGES_AT_ONCE: usize = 256;
+const MOST_OBJECTS: usize = 2_000_000;
+
+pub(super) struct Heap {
+    pub pid: u32,
+    pub layout: Layout,
+    runtime: u64,
+    code_type: u64,
+    function_type: u64,
+    /// Unlike `process_vm_readv`, reading this copies no page that a fork has left shared, and
+    /// cannot reach the program that an exec has brought.
+    memory: File,
+}
+
+impl Memory for Heap {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
+        self.memory.read_at(buffer, address).unwrap_or(0)
+    }
+}
+
+impl Heap {
+    /// None if it runs no CPython that profd knows.
+    pub fn of(process: &Process) -> Option<io::Result<Self>> {
+        let (python, runtime) = process.python()?;
+        let (layout, pid) = (python.layout?, process.info.pid);
+        let bias = runtime.start.wrapping_sub(python.runtime.start);
+        let [code_type, function_type] = python.types?.map(|address| address.wrapping_add(bias));
+        let memory = File::open(procfs::directory(procfs::live_thread(pid)?.0).join("mem"));
+        Some(memory.map(|memory| Self {
+            pid,
+            layout,
+            runtime: runtime.start,
+            code_type,
+            function_type,
+            memory,
+        }))
+    }
+
+    /// The frames of each thread, by the address of its state. They may change as they are read.
+    pub fn stacks(&self) -> Vec<(u64, Chain)> {
+        python::walk_all(self, &self.layout, self.runtime)
+    }
+
+    /// Whether `function` is still where it was found.
+    pub fn holds(&self, function: &Function) -> bool {
+        let found = self.function_at(function.code);
+        found.is_some_and(|found| found.plain_name() == function.plain_name())
+    }
+
+    pub fn is_of_importlib(&self, code: u64) -> bool {
+        let function = self.function_at(code);
+        function.is_some_and(|function| function.file.starts_with("<frozen importlib"))
+    }
+
+    /// Searches up to `limit` bytes of each region. Tensors fill the large ones.
+    pub fn functions(&self, limit: u64, is_cancelled: &AtomicBool) -> Vec<Function> {
+        // Before 3.11, only a function object knows its qualified name.
+        let wants_functions = self.layout.minor <= 10;
+        let (mut codes, mut functions) = (Vec::new(), Vec::new());
+        self.each_block(limit, |start, words| {
+            for (index, &word) in words.iter().enumerate() {
+                let object = || (start + 8 * index as u64).wrapping_sub(self.layout.object_type());
+                if word == self.code_type {
+                    codes.push(object());
+                } else if word == self.function_type && wants_functions {
+                    functions.push(object());
+                }
+            }
+            !is_cancelled.load(Ordering::Relaxed) && codes.len() + functions.len() < MOST_OBJECTS
+        });
+        let objects = self.objects();
+        let functions = functions.into_iter().filter_map(|at| objects.function(at));
+        let names: FxHashMap<_, _> = functions.map(|one| (one.code, one.name)).collect();
+        let named = |mut function: Function| {
+            // `functools.wraps` gives a wrapper the name of what it wraps.
+            let is_its =
+                |name: &&std::sync::Arc<str>| name.rsplit('.').next() == Some(&function.name);
+            if let Some(name) = names.get(&function.code).filter(is_its) {
+                function.name = name.clone();
+            }
+            function
+        };
+        let found = codes.into_iter().filter_map(|code| self.function_at(code));
+        found.map(named).collect()
+    }
+
+    fn objects(&self) -> Objects<'_, Self> {
+        Objects {
+            memory: self,
+            layout: &self.layout,
+        }
+    }
+
+    fn function_at(&self, code: u64) -> Option<Function> {
+        let (objects, layout) = (self.objects(), &self.layout);
+        let class = self.word(code.wrapping_add(layout.object_type()))?;
+        (class == self.code_type && objects.is_alive(code)).then_some(())?;
+        let name = objects.string(code, layout.code_qualified_name)?;
+        let file = objects.string(code, layout.code_file)?;
+        (!name.is_empty()).then_some(Function { code, name, file })
+    }
+
+    /// Visits the private memory that is resident, until `visit` returns false. A read of any
+    /// other page would make the kernel fetch or map it.
+    fn each_block(&self, limit: u64, mut visit: impl FnMut(u64, &[u64]) -> bool) -> Option<()> {
+        const PRESENT: u64 = 1 << 63;
+        let task = procfs::directory(procfs::live_thread(self.pid)?.0);
+        let pages = File::open(task.join("pagemap")).ok()?;
+        let mut words = vec![0_u64; PAGES_AT_ONCE * PAGE as usize / 8];
+        let mut entries = vec![0_u64; 64 * PAGES_AT_ONCE];
+        for Range { mut start, end } in procfs::private_regions(&task) {
+            let mut left = limit;
+            while start < end && left > 0 {
+                let count = entries.len().min(((end - start) / PAGE) as usize);
+                let entries = &mut entries[..count];
+                let bytes = bytemuck::cast_slice_mut(entries);
+                pages.read_exact_at(bytes, start / PAGE * 8).ok()?;
+                visit(start, &[]).then_some(())?;
+                let runs = entries.chunk_by(|a, b| (a ^ b) & PRESENT == 0);
+                for run in runs.flat_map(|run| run.chunks(PAGES_AT_ONCE)) {
+                    let size = run.len() as u64 * PAGE;
+                    if run[0] & PRESENT != 0 && left > 0 {
+                        let block = &mut words[..size as usize / 8];
+                        let read = self.read(start, bytemuck::cast_slice_mut(block));
+                        visit(start, &block[..read / 8]).then_some(())?;
+                        left = left.saturating_sub(size);
+                    }
+                    start += size;
+                }
+            }
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,107 @@
+//! The watchpoints of all sessions. They share one for a function, since two would each report it.
+
+use std::io;
+use std::sync::{Arc, Mutex, Weak};
+
+use profd_ebpf::{Watchpoint, Watchpoints, monotonic_ns};
+use rustc_hash::FxHashMap;
+
+use super::heap::Heap;
+use crate::lock;
+use crate::process::{Serial, procfs};
+
+const MOST_ATTEMPTS: usize = 8;
+
+/// A function's watchpoints in all threads of a process, and in the children that it forks.
+pub(super) struct Armed {
+    since_ns: u64,
+    _threads: Vec<Watchpoint>,
+}
+
+/// By process and code object.
+type ByFunction = FxHashMap<(Serial, u64), Weak<Armed>>;
+
+#[derive(Clone)]
+pub(crate) struct Registers {
+    watchpoints: Watchpoints,
+    armed: Arc<Mutex<ByFunction>>,
+    /// Held while arming, which is too slow to make the engine wait for.
+    arming: Arc<Mutex<()>>,
+}
+
+impl Registers {
+    pub fn new(watchpoints: Watchpoints) -> Self {
+        Self {
+            watchpoints,
+            armed: Arc::default(),
+            arming: Arc::default(),
+        }
+    }
+
+    /// A child has the watchpoints that its parent had when it forked.
+    pub fn fork(&self, parent: Serial, child: Serial, time_ns: u64) {
+        let mut armed = lock(&self.armed);
+        armed.retain(|_, armed| armed.strong_count() > 0);
+        let inherited: Vec<_> = (armed.iter())
+            .filter(|((serial, _), armed)| {
+                *serial == parent
+                    && armed
+                        .upgrade()
+                        .is_some_and(|armed| armed.since_ns < time_ns)
+            })
+            .map(|((_, code), armed)| ((child, *code), Weak::clone(armed)))
+            .collect();
+        armed.extend(inherited);
+    }
+
+    pub(super) fn existing(&self, serial: Serial, code: u64) -> Option<Arc<Armed>> {
+        lock(&self.armed).get(&(serial, code))?.upgrade()
+    }
+
+    pub(super) fn arm(&self, serial: Serial, heap: &Heap, code: u64) -> io::Result<Arc<Armed>> {
+        let _turn = lock(&self.arming);
+        if let Some(armed) = self.existing(serial, code) {
+            return Ok(armed);
+        }
+        let address = code.wrapping_add(heap.layout.read_by_each_call());
+        let mut attempts = 0;
+        let armed = loop {
+            let tids: Vec<u32> = procfs::tids(heap.pid).collect();
+            let (mut threads, mut since_ns) = (Vec::new(), None);
+            for &tid in &tids {
+                match self.watchpoints.open(tid, address) {
+                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                    opened => threads.push(opened?),
+                }
+                since_ns.get_or_insert_with(monotonic_ns);
+            }
+            // A thread that began meanwhile may have inherited one, or not.
+            attempts += 1;
+            if procfs::tids(heap.pid).all(|tid| tids.contains(&tid)) || attempts == MOST_ATTEMPTS {
+                break Arc::new(Armed {
+                    since_ns: since_ns.unwrap_or(0),
+                    _threads: threads,
+                });
+            }
+        };
+        lock(&self.armed).insert((serial, code), Arc::downgrade(&armed));
+        Ok(armed)
+    }
+}
+
+/// What to tell the user when the kernel refuses a watchpoint.
+pub(super) fn explain(error: &io::Error) -> String {
+    let why = match error.raw_os_error() {
+        Some(libc::ENOSPC) => {
+            "the debug registers are taken, as by a debugger or another recording"
+        }
+        Some(libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP | libc::ENOSYS) => {
+            "this machine or kernel offers no debug registers"
+        }
+        _ => "the kernel refused one",
+    };
+    format!(
+        "--step-on py: needs a hardware watchpoint, but {why} ({error}); use --step-on label:GLOB, \
+         nvtx:GLOB or symbol:GLOB, or give the schedule in time"
+    )
+}

@@ -1,0 +1,71 @@
+// What the Python frames above a probe say of it. A label or a native function alone does not tell
+// one optimizer from another, nor a batch from the end of an epoch.
+#pragma once
+
+#include "interpreter.h"
+
+#define CALLER_FRAMES 40
+// PyTorch's own frames lie between a label's probe and the function that opened it.
+#define NEAR_FRAMES 6
+
+// The first eight bytes of a name, as a word. A shorter name ends in a NUL, and then anything.
+#define NAME(text) (*(const u64 *)(text "\0\0\0\0\0\0\0"))
+#define IS_NAMED(word, text) \
+	(((word) ^ NAME(text)) << (sizeof text < 8 ? 64 - 8 * sizeof text : 0) == 0)
+
+struct callers {
+	u64 frame, callee_name, site, subject;
+	u32 depth, flags, reads_lines;
+};
+
+INLINE u64 local(struct python_layout *layout, u64 frame, u32 index)
+{
+	return user_word(frame + layout->frame_locals + index * sizeof(u64)) & ~POINTER_TAGS;
+}
+
+// Takes in the frame at which the walk stands, and returns whether there is another.
+GLOBAL int read_caller(struct python *python, struct callers *callers)
+{
+	if (!python || !callers)
+		return 0;
+	struct python_layout *layout = &python->layout;
+	u64 frame = callers->frame, code = code_of(layout, frame);
+	callers->frame = user_word(frame + layout->frame_previous);
+	if (!code)
+		return callers->frame != 0;
+	u64 name = user_word(user_word(code + layout->code_name) + layout->string_ascii_data);
+	// The innermost frame's place in a call into C shifts once CPython has specialised it.
+	u64 offset = callers->depth && callers->reads_lines ? bytecode_offset(layout, frame, code) : 0;
+	callers->site = mix(mix(callers->site, code), offset);
+
+	// `Optimizer.step` is wrapped in `wrapper(*args, **kwargs)`.
+	if (callers->depth < NEAR_FRAMES && !callers->subject && IS_NAMED(name, "wrapper"))
+		callers->subject = user_word(local(layout, frame, 0) + layout->tuple_items);
+	// `__exit__(self, type, value, traceback)` gets None for all three, or an exception.
+	if (callers->depth < NEAR_FRAMES && IS_NAMED(name, "__exit__") &&
+	    local(layout, frame, 1) != local(layout, frame, 2))
+		callers->flags |= FLAG_RAISED;
+	// A custom autograd function's backward pass, and JAX tracing a function that calls others.
+	if ((IS_NAMED(name, "apply") && IS_NAMED(callers->callee_name, "backward")) ||
+	    IS_NAMED(name, "cache_miss") || IS_NAMED(name, "trace_to_jaxpr"))
+		callers->flags |= FLAG_NESTED;
+	callers->callee_name = name;
+	callers->depth++;
+	return callers->frame != 0;
+}
+
+INLINE void read_callers(struct probe_record *record, struct task_struct *task, int frames)
+{
+	u32 pid = record->header.pid;
+	struct python *python = map_lookup(&pythons, &pid);
+	struct state_search search = { .thread = thread_pointer(task) };
+	if (!python || !find_thread_state(python, &search, record->header.tid))
+		return;
+	// So does that of any loop over a generator, as around a loader. Labels go by functions alone.
+	struct callers callers = { .frame = search.frame, .reads_lines = !(record->cookie & COOKIE_READS_LABEL) };
+	for (int i = 0; i < frames && read_caller(python, &callers); i++)
+		;
+	record->site = callers.site;
+	record->subject = callers.subject;
+	record->header.flags = callers.flags;
+}

@@ -1,0 +1,30 @@
+//! Hardware watchpoints that report the calls of a Python function.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use aya::programs::ProgramFd;
+
+use crate::perf;
+
+/// Closing it takes the watchpoint from its thread, and from all that have inherited it.
+pub struct Watchpoint {
+    _event: OwnedFd,
+}
+
+/// Opening and closing can be slow, so this handle can go to another thread.
+#[derive(Clone)]
+pub struct Watchpoints(pub(crate) Arc<ProgramFd>);
+
+impl Watchpoints {
+    /// How many a thread can have. It is the number of debug registers on x86-64.
+    pub const PER_THREAD: usize = 4;
+
+    /// Watches the byte that `Layout::read_by_each_call` names, in a thread and in the threads and
+    /// processes that it starts from now on, until they exec.
+    pub fn open(&self, tid: u32, address: u64) -> io::Result<Watchpoint> {
+        let event = perf::open_watchpoint(tid, address, self.0.as_fd())?;
+        Ok(Watchpoint { _event: event })
+    }
+}
