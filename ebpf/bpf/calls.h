@@ -43,8 +43,11 @@ GLOBAL int send_torch_tensor(struct place *place, u64 handle)
 	struct tensor_record *tensor = place ? begin_tensor(place) : 0;
 	if (!tensor)
 		return 0;
-	tensor->tag = (u8)user_int(handle + 8);
-	tensor->address = user_word(handle);
+	u64 optional[2] = {};
+	if (read_user(optional, sizeof(u64) + 1, handle))
+		optional[0] = user_word(handle);
+	tensor->address = optional[0];
+	tensor->tag = (u8)optional[1];
 	if (read_user(tensor->words, sizeof tensor->words, tensor->address + TENSOR_WINDOW))
 		tensor->address = 0;
 	// More sizes than fit in the object are behind a pointer. The words before are all pointers.

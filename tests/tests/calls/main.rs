@@ -2,6 +2,7 @@
 
 mod counters;
 mod functions;
+mod gpu;
 mod pytorch;
 mod tvm;
 

@@ -30,8 +30,8 @@ fn cell(value: &Value) -> String {
 
 fn amount(value: &Value) -> Option<f64> {
     match *value {
-        Value::Null | Value::Text(_) | Value::Flag(_) => None,
         Value::Change(ns) => Some(ns as f64),
+        Value::Null | Value::Text(_) | Value::Shapes(_) | Value::Flag(_) => None,
         Value::Percent(percent) => Some(percent),
         Value::Id(number)
         | Value::Count(number)

@@ -140,6 +140,6 @@ pub fn table(scope: Scope<'_>) -> Result<Table, Error> {
 fn shapes(shapes: &str) -> Value {
     match shapes {
         "" => Value::Null,
-        _ => Value::Text(shapes.replace(", ", ",").replace(',', ", ")),
+        _ => Value::Shapes(shapes.replace(", ", ",").replace(',', ", ")),
     }
 }

@@ -39,7 +39,7 @@ impl Table {
 fn json(value: &Value) -> Json {
     match *value {
         Value::Null => Json::Null,
-        Value::Text(ref text) => text.as_str().into(),
+        Value::Text(ref text) | Value::Shapes(ref text) => text.as_str().into(),
         Value::Flag(flag) => flag.into(),
         Value::Change(ns) => ns.into(),
         Value::Percent(percent) => percent.into(),
@@ -55,10 +55,12 @@ fn csv_field(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         // A spreadsheet would run it as a formula.
-        Value::Text(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => {
+        Value::Text(text) | Value::Shapes(text)
+            if text.trim_start().starts_with(['=', '+', '-', '@']) =>
+        {
             format!("'{}", names::printable(text))
         }
-        Value::Text(text) => names::printable(text),
+        Value::Text(text) | Value::Shapes(text) => names::printable(text),
         _ => json(value).to_string(),
     }
 }

@@ -50,6 +50,8 @@ pub(super) const fn data_only(name: &'static str) -> Column {
 pub(super) enum Value {
     Null,
     Text(String),
+    /// Text, of which a terminal shows a shorter form.
+    Shapes(String),
     Flag(bool),
     /// Names something, so it sorts upwards like text.
     Id(u64),
@@ -83,7 +85,9 @@ impl Value {
     fn order(&self, other: &Self) -> Ordering {
         let upwards = self.partial_cmp(other).unwrap_or(Ordering::Equal);
         match (self, other) {
-            (Self::Text(_), Self::Text(_)) | (Self::Id(_), Self::Id(_)) => upwards,
+            (Self::Text(_), Self::Text(_))
+            | (Self::Shapes(_), Self::Shapes(_))
+            | (Self::Id(_), Self::Id(_)) => upwards,
             _ => upwards.reverse(),
         }
     }

@@ -81,7 +81,8 @@ impl Table {
         Some(TextColumn {
             width: cells.iter().map(|cell| display_width(cell)).max()?,
             cells,
-            is_text: values().all(|value| matches!(value, Value::Text(_) | Value::Null)),
+            is_text: values()
+                .all(|value| matches!(value, Value::Text(_) | Value::Shapes(_) | Value::Null)),
         })
     }
 }
@@ -127,6 +128,7 @@ pub fn cell(value: &Value) -> String {
     match *value {
         Value::Null => String::new(),
         Value::Text(ref text) => names::printable(text),
+        Value::Shapes(ref shapes) => names::printable(&without_padding(shapes)),
         Value::Flag(flag) => if flag { "yes" } else { "" }.to_owned(),
         Value::Id(number) | Value::Count(number) => number.to_string(),
         Value::Nanos(ns) => units::duration(ns),
@@ -139,6 +141,15 @@ pub fn cell(value: &Value) -> String {
         Value::BytesPerSecond(rate) => units::bytes(rate) + "/s",
         Value::Percent(percent) => format!("{percent:.1}%"),
     }
+}
+
+/// `[[8, 3], [3], [], []]` becomes `[8,3] [3]`.
+fn without_padding(shapes: &str) -> String {
+    let list = shapes
+        .strip_prefix('[')
+        .and_then(|list| list.strip_suffix(']'));
+    let arguments = list.unwrap_or(shapes).trim_end_matches(", []");
+    arguments.replace("], ", "] ").replace(", ", ",")
 }
 
 /// Cuts out the middle, since templates differ at their end as often as at their start.

@@ -8,7 +8,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use iced_x86::{ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use iced_x86::{
+    ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register,
+};
 
 use crate::Memory;
 
@@ -18,6 +20,8 @@ const LONGEST_TAIL: usize = 24;
 const MOST_BRANCHES: usize = 4;
 const LONGEST_SEARCH: usize = 4000;
 const LONGEST_INSTRUCTION: usize = 15;
+/// Where glibc and musl keep the stack protector's word, from the thread pointer.
+const STACK_GUARD: u64 = 0x28;
 
 /// An instruction after which the function returns, if the flags say so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -232,11 +236,23 @@ impl Body {
         None
     }
 
+    /// The stack protector's branch. It can seem to loop, as its other way is a call that never
+    /// returns, followed by unrelated code.
+    fn checks_the_stack(&self, jump: &Instruction) -> bool {
+        let before = self.instructions.range(..jump.ip()).next_back();
+        before.is_some_and(|(_, test)| {
+            test.segment_prefix() == Register::FS && test.memory_displacement64() == STACK_GUARD
+        })
+    }
+
     fn exit_at(&self, jump: &Instruction, is_taken: bool) -> Option<Exit> {
         let is_plain = jump.is_jcc_short_or_near() || jump.is_jmp_short_or_near();
         // A probe in a loop would fire on every round.
-        let loops = leads_back(jump.ip(), |at| self.instructions.get(&at).copied());
-        (is_plain && loops == Some(false) && self.reached.contains(&jump.ip())).then(|| Exit {
+        let runs_once = || {
+            self.checks_the_stack(jump)
+                || leads_back(jump.ip(), |at| self.instructions.get(&at).copied()) == Some(false)
+        };
+        (is_plain && self.reached.contains(&jump.ip()) && runs_once()).then(|| Exit {
             address: jump.ip(),
             condition: Some((jump.condition_code(), is_taken)),
         })
@@ -273,6 +289,9 @@ mod tests {
         // endbr64; push rbx; call rax; jne +2; pop rbx; ret; ud2
         let guarded = ends("f3 0f 1e fa 53 ff d0 75 02 5b c3 0f 0b");
         assert_eq!(guarded, (4, vec![(7, false, true)], false));
+        // sub rax, fs:[0x28]; jne +1; ret; call rax; jmp to the start
+        let protected = ends("64 48 2b 04 25 28 00 00 00 75 01 c3 ff d0 eb f0");
+        assert_eq!(protected.1, [(9, false, true)]);
         // push rbx; je +4; call rax; jmp +0; pop rbx; ret
         let joined = ends("53 74 04 ff d0 eb 00 5b c3");
         assert_eq!(joined.1, [(1, false, true), (5, true, true)]);
