@@ -14,10 +14,20 @@ fn operators_and_functions_have_the_gpu_time_that_they_launched() {
         Job::run(command.envs(standin.variables())).succeeded();
 
         let rows = scratch.results().rows("ops");
-        for (name, expected) in [("aten::mm", [100_000, 100_000]), ("aten::linear", [3000, 53_000])] {
+        for (name, expected) in [
+            ("aten::mm", [100_000, 100_000]),
+            ("aten::linear", [3000, 53_000]),
+        ] {
             let row = row(&rows, name);
-            assert_eq!([number(row, "self_gpu_ns"), number(row, "gpu_ns")], expected, "{row}");
-            assert_eq!((&row["device"], &row["source"]), (&"cuda".into(), &source.into()));
+            assert_eq!(
+                [number(row, "self_gpu_ns"), number(row, "gpu_ns")],
+                expected,
+                "{row}"
+            );
+            assert_eq!(
+                (&row["device"], &row["source"]),
+                (&"cuda".into(), &source.into())
+            );
         }
         let calls = scratch.results().rows("calls");
         assert_eq!(row(&calls, "at::_ops::linear::call")["gpu_ns"], 53_000);

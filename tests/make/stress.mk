@@ -1,0 +1,11 @@
+.PHONY: test-kills test-soak
+
+STRESS := cargo test --release --locked -p profd-tests --test stress -- --nocapture
+
+# KILLS=N and SEED=N change the rounds.
+test-kills: setup build
+	$(STRESS) kills
+
+# MINUTES=N changes its length.
+test-soak: setup build
+	$(STRESS) soak
