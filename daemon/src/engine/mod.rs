@@ -6,6 +6,7 @@ mod admission;
 mod collectors;
 mod control;
 mod dispatch;
+mod governor;
 mod inbox;
 mod links;
 mod polled;

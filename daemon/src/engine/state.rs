@@ -5,6 +5,7 @@ use profd_ebpf::Losses;
 use rustc_hash::FxHashMap;
 use tonic::Status;
 
+use super::governor::Governor;
 use super::inbox::{Inbox, Mailbox, Message, Reply, Start};
 use super::links::Links;
 use super::source::Source;
@@ -56,6 +57,7 @@ pub(super) struct State {
     pub mailbox: Mailbox,
     /// Mappings were missed, so /proc must be read again.
     pub maps_are_stale: bool,
+pub governor: Governor,
     losses: Losses,
     is_shutting_down: bool,
     often: Every,
@@ -118,6 +120,7 @@ impl State {
             collector,
             mailbox: inbox.mailbox(),
             maps_are_stale: false,
+governor: Governor::default(),
             losses: Losses::default(),
             is_shutting_down: false,
             often: Every::default(),
@@ -256,7 +259,10 @@ impl State {
         self.sessions
             .iter_mut()
             .for_each(|session| session.lost_in_kernel(new));
-        if new.events > 0 {
+        if self.governor.observe(now_ns, new.samples > 0) {
+self.sync_all(now_ns);
+}
+if new.events > 0 {
             let pids = self.processes.keys().copied();
             let exited: Vec<u32> = pids
                 .filter(|&pid| !self.collector.is_watched(pid))

@@ -69,6 +69,14 @@ impl Session {
                 Some(_) => self.doubts.samples.push((place, stack.cause)),
                 None => self.count_sample(stack.cause),
             }
+            if periods > 1 {
+                self.count("samples_thinned", periods - 1);
+                self.note("rate_lowered", || {
+                    "the engine could not keep up, so it sampled less often for a while. Those \
+                     samples weigh more, so times stay right but are less precise"
+                        .into()
+                });
+            }
         } else {
             self.count("samples_lost", 1);
             self.lost_to_backlog("samples_lost_to_backlog", 1);

@@ -111,3 +111,30 @@ fn a_low_locked_memory_limit_gives_smaller_buffers() {
         _ => finished.exited(3).said("the target slept"),
     };
 }
+
+#[test]
+fn an_engine_that_falls_behind_samples_less_often_and_keeps_the_weights() {
+    let scratch = Scratch::default();
+    let chains = scratch.compile("chains.c", "");
+    let script = "echo ready; read _; while [ ! -e calm ]; do $0 deep; done </dev/null; $0 inner </dev/null";
+    let mut shell = std::process::Command::new("sh");
+    let mut job = Job::start(shell.args(["-c", script]).arg(chains).current_dir(scratch.path("")));
+    job.expect("ready");
+    let recorder = scratch.start_recording(&job, "--frequency 2000");
+    job.go();
+    // Each of these stacks is over 100 kB, so the ring fills while the engine is stopped.
+    for _ in 0..8 {
+        recorder.signal(nix::sys::signal::SIGSTOP);
+        std::thread::sleep(std::time::Duration::from_millis(600));
+        recorder.signal(nix::sys::signal::SIGCONT);
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    scratch.shell("touch calm");
+    job.finish().succeeded();
+    recorder.finish().succeeded().said("sampled less often");
+    let results = scratch.results();
+    assert!(results.count("samples_lost") > 0 && results.count("samples_thinned") > 0);
+    // The last program ran for 400 ms, at the lowered rate.
+    let calm = results.folded("cpu").of("middle;inner");
+    assert!((680..920).contains(&calm), "{calm}");
+}

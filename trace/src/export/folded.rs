@@ -68,7 +68,7 @@ pub fn totals(
         let sum = sums
             .entry((weighed.capture, weighed.process, middle, weighed.work))
             .or_default();
-        *sum = sum.saturating_add(metric.value(1, weighed.ns));
+        *sum = sum.saturating_add(metric.value(weighed.count, weighed.ns));
         Ok(())
     })?;
     let middles = middles.into_list();
