@@ -46,6 +46,12 @@ def generate(number):
     scope.pop("generated")()
 
 
+def run_modules(number):
+    """These differ only in the middle of their file's name, or in their line."""
+    exec(compile("launch()", f"some_{number % 10}_benchmark.py", "exec"))
+    exec("\n" * (number % 7) + "launch()")
+
+
 def main():
     forward()
     thread = threading.Thread(target=worker)
@@ -56,6 +62,7 @@ def main():
         next(loader)
         list(map(through_c, [0]))
         generate(number)
+        run_modules(number)
     thread.join()
     cuda.standin_synchronize()
 

@@ -1,6 +1,7 @@
 //! The calling thread's Python frames. They cannot change under it, with or without the GIL.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::ops::Range;
 
 use profd_inject_abi::PythonFrame;
 use profd_unwind::Memory;
@@ -15,6 +16,8 @@ use crate::outlet::Outlet;
 
 /// From 3.12 to 3.15, `co_version` is this far behind `co_firstlineno`.
 const FIRST_LINE_TO_VERSION: u32 = 24;
+/// Of a line table. The main module is under every launch, and its table can be long.
+const MOST_DIGESTED_BYTES: u64 = 128;
 
 pub struct Python {
     layout: Layout,
@@ -141,10 +144,40 @@ impl Python {
             let end = file + if is_compact { file_length } else { 0 };
             let file_end: u64 = field(end, layout.string_ascii_data - 8);
             let first_line: u32 = field(code, layout.code_first_line);
+            let contents = match first_line {
+                1 => self.digest_contents(
+                    code,
+                    file + u64::from(layout.string_ascii_data)
+                        ..end + u64::from(layout.string_ascii_data),
+                ),
+                _ => 0,
+            };
             mix(
-                code ^ name,
+                code ^ name ^ contents,
                 file_end.rotate_left(7) ^ file_length << 32 ^ u64::from(first_line),
             )
+        }
+    }
+
+    /// For code that starts its source. Every module and `exec` has the same name and first line,
+    /// and is freed when it has run.
+    ///
+    /// # Safety
+    /// `code` is a live code object, and `file` lies in the string of its file's name.
+    #[inline(never)]
+    unsafe fn digest_contents(&self, code: u64, file: Range<u64>) -> u64 {
+        let layout = &self.layout;
+        // SAFETY: a code object keeps its line table alive. Each word ends inside its object's
+        // data, and one that starts before that starts in the object's header.
+        unsafe {
+            let table: u64 = field(code, layout.code_lines);
+            let start = table + u64::from(layout.bytes_data);
+            let length: u64 = field(table, layout.bytes_length);
+            let parts = [file, start..start + length.min(MOST_DIGESTED_BYTES)];
+            parts.into_iter().fold(length, |digest, part| {
+                let ends = (part.start + 1..part.end + 1).rev().step_by(8);
+                ends.fold(digest, |digest, end| mix(digest, field(end - 8, 0)))
+            })
         }
     }
 
