@@ -47,9 +47,10 @@ int autostart(u64 *ctx)
 		at = search_further(at, end);
 	if (at >= end)
 		return 0;
-	u32 pid = pid_of(task);
+	// A moment later, a setuid program may have changed its real ids too.
+	u32 record[] = { pid_of(task), task->cred->uid.val, task->cred->gid.val };
 	u64 *count = scratch(&missed);
-	if (pid && ring_output(&execs, &pid, sizeof pid, RING_FORCE_WAKEUP) && count)
+	if (record[0] && ring_output(&execs, record, sizeof record, RING_FORCE_WAKEUP) && count)
 		__sync_fetch_and_add(count, 1);
 	return 0;
 }

@@ -43,8 +43,8 @@ impl Execs {
         })
     }
 
-    /// The pid of the next process that may have the variable.
-    pub fn wait(&mut self) -> u32 {
+    /// The next process that may have the variable: its pid, and the real user and group that ran it.
+    pub fn wait(&mut self) -> [u32; 3] {
         loop {
             if let Some(record) = self.ring.next() {
                 return bytemuck::pod_read_unaligned(&record);

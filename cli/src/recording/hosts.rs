@@ -36,7 +36,7 @@ pub async fn record(
     let work = async {
         let ready = prepare(choice, &request).await;
         match &directory {
-            Some(directory) => attached(ready, hosts.len(), directory, options).await,
+            Some(directory) => attached(ready, hosts, directory, options).await,
             None => detached(ready, hosts.len()).await,
         }
     };
@@ -116,18 +116,27 @@ async fn detached(ready: Vec<Ready>, count: usize) -> anyhow::Result<Verdict> {
 
 async fn attached(
     ready: Vec<Ready>,
-    count: usize,
+    hosts: &[Host],
     top: &Directory,
     options: &Options,
 ) -> anyhow::Result<Verdict> {
-    // All are checked before any begins.
-    let folders = ready.iter().map(|(host, ..)| match count {
+    let count = hosts.len();
+    let folder = |host: &Host| match count {
         1 => Directory::at(top.path.clone(), options.force),
         _ => Directory::at(
             top.path.join(host.to_string().replace(':', "_")),
             options.force,
         ),
-    });
+    };
+    // All are checked before any begins. An old capture of a host that fails would pass for new.
+    let all: Vec<_> = hosts.iter().map(folder).collect::<Result<_, _>>()?;
+    let replaces = count > 1 && all.iter().any(|folder| folder.capture().exists());
+    if replaces && !ready.is_empty() {
+        all.iter().try_for_each(|folder| folder.clear(true))?;
+        top.remove_results()?;
+    }
+    drop(all);
+    let folders = ready.iter().map(|(host, ..)| folder(host));
     let folders: Vec<_> = folders.collect::<Result<_, _>>()?;
     let tasks = ready
         .into_iter()

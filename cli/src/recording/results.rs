@@ -59,8 +59,14 @@ impl Directory {
 
     pub fn clear(&self, replace: bool) -> io::Result<()> {
         // Exports of the old capture would pass for the new one's.
-        let replaces = replace && self.capture().exists();
-        for entry in fs::read_dir(&self.path)?.filter(|_| replaces) {
+        match replace && self.capture().exists() {
+            true => self.remove_results(),
+            false => Ok(()),
+        }
+    }
+
+    pub fn remove_results(&self) -> io::Result<()> {
+        for entry in fs::read_dir(&self.path)? {
             let entry = entry?;
             if entry.file_name().to_str().is_some_and(is_result_file) {
                 match entry.file_type()?.is_dir() {

@@ -51,10 +51,10 @@ pub(crate) fn watch(service: &Arc<Service>, socket: &Path) -> anyhow::Result<()>
         set_policy(libc::SCHED_FIFO, 1);
         let mut missed = 0;
         loop {
-            let (pid, own) = (execs.wait(), Arc::clone(&starter));
+            let (exec, own) = (execs.wait(), Arc::clone(&starter));
             let has_room = Arc::strong_count(&starter) <= MOST_THREADS;
             let thread = std::thread::Builder::new();
-            let is_handled = has_room && thread.spawn(move || own.consider(pid)).is_ok();
+            let is_handled = has_room && thread.spawn(move || own.consider(exec)).is_ok();
             let before = std::mem::replace(&mut missed, execs.missed());
             let lost = missed - before + u64::from(!is_handled);
             if lost > 0 {
@@ -90,7 +90,7 @@ fn hold(pid: u32) -> nix::Result<()> {
 }
 
 impl Starter {
-    fn consider(&self, pid: u32) -> Option<()> {
+    fn consider(&self, [pid, uid, gid]: [u32; 3]) -> Option<()> {
         let environment = procfs::Environment::of(pid);
         let value = environment.get(AUTOSTART_VARIABLE);
         let value = value.filter(|value| is_on(value))?;
@@ -98,11 +98,13 @@ impl Starter {
         let is_new = !OWN_PROGRAMS.contains(&name.as_str())
             && (environment.get("PROFD_SOCKET")).is_none_or(|named| self.is_meant(pid, named))
             && !jobs::parent_has(status.parent, value);
-        is_new.then_some(())?;
+        // What root ran may since have become a user's, with that user's options.
+        let is_still_roots = uid != 0 || status.credentials.uids[0] == 0;
+        (is_new && is_still_roots).then_some(())?;
         let lineage: Vec<_> = procfs::lineage(pid).collect();
         lineage.first()?;
         lock(&self.jobs).begin(&lineage, value).then_some(())?;
-        let (uid, gid) = (status.credentials.uids[0], status.credentials.gids[0]);
+
         self.service.throttle(uid).ok()?;
         let held = hold(pid);
         set_policy(libc::SCHED_OTHER, 0);

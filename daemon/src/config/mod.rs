@@ -21,12 +21,15 @@ const WEEK: Time = Time(Duration::from_secs(7 * 24 * 60 * 60));
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Config {
+    #[serde(deserialize_with = "values::path")]
     pub socket: Option<PathBuf>,
+    #[serde(deserialize_with = "values::path")]
     pub state_dir: Option<PathBuf>,
     pub listen: Option<Address>,
     /// For health checks and metrics.
     pub http: Option<Address>,
     /// Its members may record any process.
+    #[serde(deserialize_with = "values::group")]
     pub group: String,
     pub autostart: bool,
     pub kubelet_logs: PathBuf,
@@ -42,7 +45,7 @@ impl Default for Config {
             state_dir: None,
             listen: None,
             http: None,
-            group: "profd".into(),
+            group: values::DEFAULT_GROUP.into(),
             autostart: true,
             kubelet_logs: crate::process::pods::DEFAULT_LOGS.into(),
             limits: Limits::default(),
@@ -89,6 +92,7 @@ pub(crate) struct AlwaysOn {
     pub frequency: Frequency,
     pub buffer: Size,
     /// The buffer is dropped, and pushed, in pieces of this length.
+    #[serde(deserialize_with = "values::interval")]
     pub interval: Time,
     pub otlp: Option<Otlp>,
 }
@@ -142,15 +146,21 @@ pub(crate) struct Tls {
 
 impl Config {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let (mut text, name) = (String::new(), path.display());
+        let (mut bytes, name) = (Vec::new(), path.display());
         std::fs::File::open(path)
-            .and_then(|file| file.take(LARGEST_FILE + 1).read_to_string(&mut text))
+            .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read the config {name}"))?;
         ensure!(
-            text.len() as u64 <= LARGEST_FILE,
+            bytes.len() as u64 <= LARGEST_FILE,
             "{name} is over 1 MiB, and so is not a config"
         );
-        Self::parse(&text).map_err(|problem| anyhow!("{name}, {problem}"))
+        let text = str::from_utf8(&bytes).map_err(|error| {
+            let line = bytes[..error.valid_up_to()]
+                .split(|&byte| byte == b'\n')
+                .count();
+            anyhow!("{name}, line {line}: this is not UTF-8; save the file as UTF-8")
+        })?;
+        Self::parse(text).map_err(|problem| anyhow!("{name}, {problem}"))
     }
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -203,6 +213,12 @@ mod tests {
             (
                 "\n[tls]\ncert = 'a'",
                 "line 2, `[tls]`: missing field `key`",
+            ),
+            ("state_dir = ''", "line 1, `state_dir`: give a path"),
+            ("group = 'no such'", "line 1, `group`: there is no group"),
+            (
+                "[always_on]\ninterval = '1h'",
+                "line 2, `interval`: give a time from",
             ),
             ("autostart = yes", "line 1, `autostart`: "),
         ] {

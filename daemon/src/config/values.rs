@@ -1,11 +1,13 @@
 //! The kinds of value in the config file.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use nix::unistd::{Uid, User};
-use serde::Deserialize;
+use nix::unistd::{Group, Uid, User};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 
 use crate::api::{DEFAULT_PORT, positive_time};
 use crate::session::HIGHEST_HZ;
@@ -67,6 +69,35 @@ impl Time {
 impl std::fmt::Display for Time {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         humantime::format_duration(self.0).fmt(out)
+    }
+}
+
+/// It need not exist.
+pub(super) const DEFAULT_GROUP: &str = "profd";
+
+pub(super) fn group<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    let name = String::deserialize(from)?;
+    match Group::from_name(&name) {
+        Ok(None) if name != DEFAULT_GROUP => {
+            Err(D::Error::custom(format!("there is no group {name}")))
+        }
+        _ => Ok(name),
+    }
+}
+
+pub(super) fn path<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
+    match String::deserialize(from)? {
+        text if text.is_empty() => Err(D::Error::custom("give a path, or leave the key out")),
+        text => Ok(Some(text.into())),
+    }
+}
+
+/// The piece that is being filled is outside the buffer's bound, so it may not be long.
+pub(super) fn interval<'de, D: Deserializer<'de>>(from: D) -> Result<Time, D::Error> {
+    let time = Time::deserialize(from)?;
+    match time.0.as_millis() {
+        100..=300_000 => Ok(time),
+        _ => Err(D::Error::custom("give a time from 100ms to 5m")),
     }
 }
 

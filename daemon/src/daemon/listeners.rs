@@ -91,10 +91,16 @@ pub(super) fn bind(address: SocketAddr) -> anyhow::Result<std::net::TcpListener>
 /// Also returns the lock that keeps a second daemon from taking the socket.
 pub(super) fn listen(socket: &Path) -> anyhow::Result<(UnixListener, File)> {
     if let Some(folder) = socket.parent() {
+        let is_missing = |folder: &&Path| *folder != Path::new("") && !folder.exists();
+        let missing = Vec::from_iter(folder.ancestors().take_while(is_missing));
         fs::DirBuilder::new()
             .recursive(true)
             .mode(0o755)
             .create(folder)?;
+        // Whatever the umask, every user must reach the socket.
+        for made in missing {
+            fs::set_permissions(made, Permissions::from_mode(0o755))?;
+        }
     }
     let lock = (File::options().create(true).append(true).mode(0o600))
         .custom_flags(libc::O_NOFOLLOW)

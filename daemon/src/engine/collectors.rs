@@ -37,7 +37,7 @@ impl State {
     pub fn sync_all(&mut self, now_ns: u64) {
         let sampling = self.sessions.iter().filter(|session| session.needs.stacks);
         let period_ns = sampling.map(|session| session.plan.period_ns()).min();
-let period_ns = period_ns.map(|wanted_ns| self.governor.period_ns(wanted_ns));
+        let period_ns = period_ns.map(|wanted_ns| self.governor.period_ns(wanted_ns));
         let waits = self.sessions.iter().any(|session| session.needs.waits);
         for pid in self.processes.keys().copied().collect::<Vec<_>>() {
             self.sync(pid, now_ns);

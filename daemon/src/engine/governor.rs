@@ -48,7 +48,11 @@ mod tests {
     use super::*;
 
     /// The checks that lose samples, if the engine can take one in `least_period_ns`.
-    fn losses(governor: &mut Governor, seconds: std::ops::Range<u64>, least_period_ns: u64) -> usize {
+    fn losses(
+        governor: &mut Governor,
+        seconds: std::ops::Range<u64>,
+        least_period_ns: u64,
+    ) -> usize {
         let checks = (seconds.start * 20..seconds.end * 20).filter(|check| {
             let is_losing = governor.period_ns(1000) < least_period_ns;
             governor.observe(check * SECOND / 20, is_losing);

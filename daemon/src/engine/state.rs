@@ -57,7 +57,7 @@ pub(super) struct State {
     pub mailbox: Mailbox,
     /// Mappings were missed, so /proc must be read again.
     pub maps_are_stale: bool,
-pub governor: Governor,
+    pub governor: Governor,
     losses: Losses,
     is_shutting_down: bool,
     often: Every,
@@ -120,7 +120,7 @@ impl State {
             collector,
             mailbox: inbox.mailbox(),
             maps_are_stale: false,
-governor: Governor::default(),
+            governor: Governor::default(),
             losses: Losses::default(),
             is_shutting_down: false,
             often: Every::default(),
@@ -260,9 +260,9 @@ governor: Governor::default(),
             .iter_mut()
             .for_each(|session| session.lost_in_kernel(new));
         if self.governor.observe(now_ns, new.samples > 0) {
-self.sync_all(now_ns);
-}
-if new.events > 0 {
+            self.sync_all(now_ns);
+        }
+        if new.events > 0 {
             let pids = self.processes.keys().copied();
             let exited: Vec<u32> = pids
                 .filter(|&pid| !self.collector.is_watched(pid))

@@ -4,6 +4,7 @@
 //! there is room, so that it can be reported on.
 
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use tonic::Status;
 
@@ -16,6 +17,7 @@ use crate::lock;
 use crate::session::{Client, Sink};
 
 const MOST_MESSAGES: usize = 32;
+const BETWEEN_SAVES: Duration = Duration::from_secs(1);
 
 pub(super) struct Ledger {
     pub id: u64,
@@ -29,6 +31,7 @@ pub(super) struct Ledger {
     capture: Mutex<Option<Capture>>,
     is_accepted: OnceLock<()>,
     failure: OnceLock<String>,
+    saved: Mutex<Instant>,
 }
 
 impl Ledger {
@@ -43,6 +46,16 @@ impl Ledger {
         all.check_room(uid)?;
         let info = all.add(info).info.clone();
         let id = info.id;
+        if is_detached {
+            all.expire();
+            if let Some(limit) = all.passed_limit(uid, is_kept) {
+                all.remove(id);
+                return Err(Status::resource_exhausted(format!(
+                    "the kept captures have reached the daemon's limit `{limit}`; fetch some and \
+                     delete them with `profctl remove`, or record without --detach"
+                )));
+            }
+        }
         let capture = match is_detached {
             true => (all.store.save(&info)).and_then(|()| all.store.create_capture(Some(id))),
             false => all.store.create_capture(None),
@@ -68,6 +81,7 @@ impl Ledger {
             capture: Mutex::new(capture),
             is_accepted: OnceLock::new(),
             failure: OnceLock::new(),
+            saved: Mutex::new(Instant::now()),
         })
     }
 
@@ -161,7 +175,15 @@ impl Sink for Ledger {
         match &response {
             Response::Accepted(_) => _ = self.is_accepted.set(()),
             Response::Chunk(chunk) => self.keep(chunk),
-            Response::Progress(now) => self.update(|entry| entry.info.progress = Some(now.clone())),
+            Response::Progress(now) => {
+                self.update(|entry| entry.info.progress = Some(now.clone()));
+                // For the listing after a kill.
+                let mut saved = lock(&self.saved);
+                if saved.elapsed() > BETWEEN_SAVES {
+                    *saved = Instant::now();
+                    lock(&self.registry).save(self.id);
+                }
+            }
             Response::Target(new) => self.update(|Entry { info, .. }| {
                 if info.target.as_ref().is_none_or(|old| old.pid == new.pid) {
                     info.target = Some(new.clone());

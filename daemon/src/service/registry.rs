@@ -8,12 +8,14 @@ use std::sync::Arc;
 use tonic::Status;
 
 use super::store::Store;
-use crate::api::proto::{SessionInfo, session_info::Origin};
+use crate::api::proto::{Finished, SessionInfo, finished::Outcome, session_info::Origin};
 use crate::config::Limits;
 use crate::metrics::{self, Counter};
 
 /// Even an empty one takes memory and inodes.
 const MOST_KEPT_EACH: usize = 1000;
+/// How long a capture that was cut short is safe from the disk limits.
+const GRACE_NS: u64 = 3600 * crate::SECOND;
 
 pub(super) struct Entry {
     pub info: SessionInfo,
@@ -123,7 +125,8 @@ impl Registry {
 
     fn next_to_expire(&self) -> Option<(u64, &'static str)> {
         let ended = || self.infos().filter(|info| info.finished.is_some());
-        let oldest_ns = crate::realtime_ns().saturating_sub(self.limits.keep.ns());
+        let now_ns = crate::realtime_ns();
+        let oldest_ns = now_ns.saturating_sub(self.limits.keep.ns());
         if let Some(info) = ended().find(|info| info.ended_ns < oldest_ns) {
             return Some((info.id, "keep"));
         }
@@ -133,7 +136,12 @@ impl Registry {
         let newest: HashMap<_, _> = (self.infos().filter(|info| is_kept(info)))
             .map(|info| (info.uid, info.id))
             .collect();
-        let spare = || ended().filter(|info| newest.get(&info.uid) != Some(&info.id));
+        let is_owed = |info: &SessionInfo| {
+            let has_failed = info.finished.as_ref().map(Finished::outcome) == Some(Outcome::Failed);
+            newest.get(&info.uid) == Some(&info.id)
+                || has_failed && info.bytes > 0 && info.ended_ns + GRACE_NS > now_ns
+        };
+        let spare = || ended().filter(|info| !is_owed(info));
         let is_over = |info: &&SessionInfo| {
             of(info).0 > self.limits.disk_per_user.0 || of(info).1 > MOST_KEPT_EACH
         };

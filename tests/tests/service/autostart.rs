@@ -102,6 +102,24 @@ fn a_setuid_program_is_not_recorded_for_its_user() {
 }
 
 #[test]
+fn a_setuid_program_that_becomes_root_starts_no_session_of_roots() {
+    let rig = Rig::new("");
+
+    // With the daemon stopped, the program is wholly root's by the time that it is looked at.
+    rig.daemon.job.signal(nix::sys::signal::SIGSTOP);
+    let source = "int main() { setresuid(0, 0, 0); write(1, \"ready\\n\", 6); pause(); }";
+    std::fs::write(rig.scratch.path("become.c"), source).unwrap();
+    rig.scratch
+        .shell("cc -D_GNU_SOURCE -include unistd.h -o become become.c && chmod u+s become");
+    let mut job = Job::start(&mut rig.command(ALICE, "PROFD_AUTOSTART=1 ./become"));
+    job.expect("ready");
+    rig.daemon.job.signal(nix::sys::signal::SIGCONT);
+    eventually(|| !rig.sessions(ROOT).is_empty());
+    assert_eq!(rig.wait_for_end(1)["state"], "failed");
+    assert_eq!(rig.sessions(ALICE).len(), 1);
+}
+
+#[test]
 fn a_job_is_left_alone_if_it_names_another_daemon_or_this_one_declines() {
     let (rig, other) = (Rig::new(""), Rig::new("autostart = false"));
     run(&other, ALICE, "1", "exec ./steps 2 50").succeeded();

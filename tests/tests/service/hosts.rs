@@ -205,6 +205,14 @@ fn a_host_that_fails_is_named_and_the_others_are_kept() {
         .folded("cpu")
         .assert_chain("main;train_step");
     assert!(cluster.scratch.path("out/trace.pftrace").exists());
+
+    let again =
+        "record --host 10.0.1.2,10.0.2.2 --job 7 --delay 0.1 -d 0.2 -o out --force --format folded";
+    cluster.profctl("alice", again).exited(1);
+    assert!(cluster.scratch.path("out/stacks.folded").exists());
+    for stale in ["out/10.0.2.2/capture.profd", "out/trace.pftrace"] {
+        assert!(!cluster.scratch.path(stale).exists(), "{stale}");
+    }
 }
 
 #[test]

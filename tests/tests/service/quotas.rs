@@ -75,6 +75,27 @@ fn a_users_disk_quota_expires_their_old_sessions_and_then_ends_the_new_one() {
 }
 
 #[test]
+fn each_session_that_a_disk_quota_ends_can_be_fetched() {
+    let rig = Rig::new("[limits]\ndisk_per_user = '30kB'");
+    let mut job = rig.job(ALICE, "100000 20");
+    let sessions = [(); 2].map(|()| rig.detach(ALICE, &job, "-F 5000"));
+
+    job.go();
+    for id in sessions {
+        assert_eq!(rig.wait_for_end(id)["state"], "failed");
+    }
+    let record = format!("record --pid {} --detach -d 0.1", job.pid());
+    rig.profctl(ALICE, &record).exited(1).said("profctl remove");
+    for id in sessions {
+        rig.profctl(ALICE, &format!("fetch {id} -o out --force"))
+            .exited(1);
+        assert!(rig.results("out").count("samples") > 0);
+        rig.profctl(ALICE, &format!("remove {id}")).succeeded();
+    }
+    rig.profctl(ALICE, &record).succeeded();
+}
+
+#[test]
 fn ended_sessions_expire_by_size_and_by_age() {
     let mut rig = Rig::new("");
     let (job, bobs) = (rig.busy_job(ALICE), rig.job(BOB, "1 1"));

@@ -116,9 +116,15 @@ fn a_low_locked_memory_limit_gives_smaller_buffers() {
 fn an_engine_that_falls_behind_samples_less_often_and_keeps_the_weights() {
     let scratch = Scratch::default();
     let chains = scratch.compile("chains.c", "");
-    let script = "echo ready; read _; while [ ! -e calm ]; do $0 deep; done </dev/null; $0 inner </dev/null";
+    let script =
+        "echo ready; read _; while [ ! -e calm ]; do $0 deep; done </dev/null; $0 inner </dev/null";
     let mut shell = std::process::Command::new("sh");
-    let mut job = Job::start(shell.args(["-c", script]).arg(chains).current_dir(scratch.path("")));
+    let mut job = Job::start(
+        shell
+            .args(["-c", script])
+            .arg(chains)
+            .current_dir(scratch.path("")),
+    );
     job.expect("ready");
     let recorder = scratch.start_recording(&job, "--frequency 2000");
     job.go();

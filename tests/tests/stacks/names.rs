@@ -90,6 +90,24 @@ fn a_perf_map_names_generated_code() {
 }
 
 #[test]
+fn a_pipe_in_a_files_place_is_never_opened() {
+    let scratch = Scratch::default();
+    scratch.compile("no_unwind_data.c", "");
+    // The writer waits until someone opens the pipe for reading, and then leaves a mark.
+    let script = "map=/tmp/perf-$$.map; mkfifo $map; echo $map
+        timeout 60 sh -c \": >$map; touch opened\" >/dev/null 2>&1 & echo $!
+        exec ./no_unwind_data generated";
+    std::fs::write(scratch.path("job"), script).unwrap();
+    let finished = scratch.run("--no-children", "sh", "job").succeeded();
+    let [map, writer] = Vec::from_iter(finished.stdout.lines())[..] else {
+        panic!("{finished:?}");
+    };
+    assert!(!scratch.path("opened").exists());
+    scratch.shell(&format!("kill {writer}; rm {map}"));
+    assert!(scratch.results().folded("cpu").of("outer;[generated code]") > 0);
+}
+
+#[test]
 fn kernel_frames_follow_the_call_that_entered_the_kernel() {
     let scratch = Scratch::default();
     let stacks = stacks_of(

@@ -25,8 +25,8 @@ pub struct Weighed<'a> {
     /// The kernel or copy, which comes after the stack.
     pub work: Option<Arc<str>>,
     pub ns: u64,
-/// A sample that was taken at a lowered rate stands for several.
-pub count: u64,
+    /// A sample that was taken at a lowered rate stands for several.
+    pub count: u64,
 }
 
 impl Metric {
@@ -58,12 +58,26 @@ pub fn visit(
             match (metric, event) {
                 (Metric::Cpu | Metric::Wall, Event::Sample(sample)) => {
                     let hz = u64::from(capture.header.frequency_hz);
-let periods = sample.weight_ns.saturating_mul(hz).saturating_add(SECOND / 2) / SECOND;
-let count = periods.max(1);
-visitor.thread(sample.thread, place, &sample.stack, (count, sample.weight_ns))?;
+                    let periods = sample
+                        .weight_ns
+                        .saturating_mul(hz)
+                        .saturating_add(SECOND / 2)
+                        / SECOND;
+                    let count = periods.max(1);
+                    visitor.thread(
+                        sample.thread,
+                        place,
+                        &sample.stack,
+                        (count, sample.weight_ns),
+                    )?;
                 }
                 (Metric::Wall, Event::Wait(wait)) => {
-                    visitor.thread(wait.thread, place, &wait.stack, (1, wait.end_ns - wait.start_ns))?;
+                    visitor.thread(
+                        wait.thread,
+                        place,
+                        &wait.stack,
+                        (1, wait.end_ns - wait.start_ns),
+                    )?;
                 }
                 (Metric::Wall, event) if capture.is_imported => {
                     nesting.enter(&event, Some(&mut ended));
@@ -91,20 +105,29 @@ struct Visitor<'a, F> {
 }
 
 impl<F: FnMut(Weighed<'_>) -> io::Result<()>> Visitor<'_, F> {
-    fn thread(&mut self, thread: u32, place: Place, stack: &Stack, (count, ns): (u64, u64)) -> io::Result<()> {
+    fn thread(
+        &mut self,
+        thread: u32,
+        place: Place,
+        stack: &Stack,
+        (count, ns): (u64, u64),
+    ) -> io::Result<()> {
         (self.see)(Weighed {
             capture: self.index,
             process: self.capture.process_of(thread).map(|process| process.id),
             thread: Some(thread),
             step: self.capture.step_at(place).map(|step| step.number),
             stack,
-            work: None, ns, count,
+            work: None,
+            ns,
+            count,
         })
     }
 
     fn calls(&mut self, ended: &mut Vec<Ended>) -> io::Result<()> {
-        (ended.drain(..))
-            .try_for_each(|call| self.thread(call.thread, call.place, &call.stack, (1, call.self_ns)))
+        (ended.drain(..)).try_for_each(|call| {
+            self.thread(call.thread, call.place, &call.stack, (1, call.self_ns))
+        })
     }
 
     fn gpu(&mut self, op: &GpuOp, launches: &Launches) -> io::Result<()> {
@@ -119,7 +142,8 @@ impl<F: FnMut(Weighed<'_>) -> io::Result<()>> Visitor<'_, F> {
                 false => &op.launch_stack,
             },
             work: Some(names::gpu_work(&op.work)),
-            ns: op.end_ns - op.start_ns, count: 1,
+            ns: op.end_ns - op.start_ns,
+            count: 1,
         })
     }
 }

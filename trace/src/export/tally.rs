@@ -88,7 +88,10 @@ pub fn tally(
             frames: frames.clone(),
         };
         let (count, ns) = sums.entry(key).or_default();
-        (*count, *ns) = (count.saturating_add(weighed.count), ns.saturating_add(weighed.ns));
+        (*count, *ns) = (
+            count.saturating_add(weighed.count),
+            ns.saturating_add(weighed.ns),
+        );
         if sums.len() == MAX_SUMS {
             take(&mut tables, resolve(recording, std::mem::take(&mut sums)))?;
         }
