@@ -4,7 +4,7 @@ use std::process::Command;
 
 use profd_tests::{Scratch, cache, python_workload};
 
-use crate::rig::script;
+use crate::rig::{script, tvm_model};
 
 /// Each of `names` must have a sampled row, and one of them the most self time.
 fn assert_operators(mut job: Command, names: &[&str]) {
@@ -49,4 +49,25 @@ fn pytorch_1_8() {
         "loops.py 200 manual",
     );
     assert_operators(job, &["aten::addmm", "aten::mm", "AddmmBackward"]);
+}
+
+#[test]
+fn tvm_has_exact_counts_and_shapes() {
+    let scratch = Scratch::default();
+    let model = tvm_model(&scratch);
+    let mut job = script("tvm", &format!("tvm_loop.py {} 20", model.display()));
+    scratch.record_loop("--record-shapes", &mut job);
+    let rows = scratch.results().rows("ops");
+    let of = |name: &str| {
+        let row = rows.iter().find(|row| row["name"] == name).unwrap();
+        assert_eq!(row["source"], "exact");
+        (
+            row["count"].as_u64().unwrap(),
+            row["shapes"].as_str().unwrap(),
+        )
+    };
+    let first = "float32[100, 768], float32[768, 64], float32[64], float32[100, 64]";
+    assert_eq!(of("fused_matmul_add_relu"), (20, first));
+    assert_eq!(of("fused_matmul1_add_relu").0, 40);
+    assert_eq!(of("softmax"), (20, "float32[100, 64], float32[100, 64]"));
 }
