@@ -80,6 +80,8 @@ spec:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 20
             timeoutSeconds: 10
+            # A restart ends every session, so a node that is only overloaded gets three minutes.
+            failureThreshold: 9
           volumeMounts:
             - {name: config, mountPath: /etc/profd, readOnly: true}
             - {name: state, mountPath: /var/lib/profd}
