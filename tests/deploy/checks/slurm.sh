@@ -36,6 +36,7 @@ TaskProlog=/etc/profd/slurm-task-prolog
 NodeName=guest CPUs=8
 PartitionName=main Nodes=guest Default=YES
 CONFIG
+    echo CgroupMountpoint=/sys/fs/cgroup >/etc/slurm/cgroup.conf
     install -d -o slurm /run/slurm
     systemctl start munge slurmctld slurmd
     eventually node_is_idle
