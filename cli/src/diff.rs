@@ -49,9 +49,15 @@ pub fn run(args: DiffArgs) -> anyhow::Result<()> {
     };
     let Some(slowdown) = diff.slowdown() else {
         bail!(
-            "--fail-above cannot judge with so little evidence; record at least three steps of each run"
+            "--fail-above cannot judge with so little evidence: {}",
+            diff.doubt()
         );
     };
+    if let Some(noise) = diff.blind_below().filter(|&noise| noise > limit) {
+        eprintln!(
+            "profctl: warning: changes under {noise:.1}% cannot be seen in these recordings, and the limit is {limit}%; record more steps, on a quieter machine"
+        );
+    }
     ensure!(
         slowdown <= limit,
         "regression: {slowdown:.1}% slower, which is above {limit}%"

@@ -3,18 +3,22 @@
 //! The steps of each are split into runs, whose means show how much an amount wanders by itself.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use super::budget::Budget;
 use super::cause::Cause;
+use super::evidence::losses;
 use super::study::{OUTSIDE, Pooling, Starved, Study};
 use crate::{Error, Recording};
 
 const BATCHES: usize = 8;
 const MIN_BATCHES: usize = 3;
 /// Two runs of one job differ by more than the steps of one run do. A change is real only if it is
-/// also this share of the amount, on a CPU and on a GPU, and this share of the step.
-const CPU_DRIFT: f64 = 0.25;
-const GPU_DRIFT: f64 = 0.03;
+/// also this share of the amount: on a CPU, and on a GPU or asleep.
+const CPU_DRIFT: RangeInclusive<f64> = 0.1..=0.25;
+const SMALL_DRIFT: f64 = 0.03;
+/// Within that range, a CPU's drift is this many times the spread of the step's batches.
+const DRIFT_PER_SPREAD: f64 = 10.0;
 /// Programs that share the CPUs also share their caches. This much more drift comes with a share of
 /// the time spent waiting for them.
 const BUSY_DRIFT: f64 = 0.5;
@@ -44,14 +48,24 @@ pub struct Change {
     pub after_ns: f64,
     /// The least change that would count.
     pub noise_ns: f64,
+    /// The change, or as much of it as real changes of its parts explain.
+    pub judged_ns: f64,
     pub verdict: Verdict,
     pub is_sampled: bool,
+}
+
+pub struct Comparison {
+    /// The step comes first, then the real changes, largest first, then the rest.
+    pub changes: Vec<Change>,
+    /// Why the step cannot be judged, and what to do.
+    pub doubt: Option<String>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Series {
     ns: [f64; BATCHES],
     samples: u64,
+    slept_ns: f64,
 }
 
 struct Side {
@@ -61,21 +75,24 @@ struct Side {
     has_steps: bool,
     is_gpu_bound: bool,
     busy_share: f64,
+    losses: Vec<String>,
 }
 
 impl Side {
     /// With no steps, a second takes a step's place, or the whole if it is a program's whole run.
     fn of(recording: &Recording, is_whole_run: bool) -> Result<Self, Error> {
         let study = Study::of(recording, Pooling::Batches(BATCHES), &mut |_, _, _| {})?;
+        let budgets = Budget::all(&study);
         let mut side = Self {
             series: BTreeMap::new(),
             steps: [0.0; BATCHES],
             has_steps: study.leads.iter().any(|lead| lead.has_steps),
             is_gpu_bound: true,
             busy_share: 0.0,
+            losses: losses(&budgets),
         };
-        for budget in Budget::all(&study) {
-            side.add_lead(&budget, is_whole_run);
+        for budget in &budgets {
+            side.add_lead(budget, is_whole_run);
         }
         Ok(side)
     }
@@ -152,6 +169,20 @@ impl Side {
                 None => {}
             }
         }
+        let sleeps = (lead.entries.iter())
+            .filter(|one| one.cause == Cause::Sleep && one.samples.is_none())
+            .filter(|one| one.starved.is_none() && one.bucket != OUTSIDE);
+        for entry in sleeps {
+            let kind = match lead.capture.is_imported {
+                true => Kind::Function,
+                false => Kind::Wait,
+            };
+            for (kind, name) in [(Kind::Step, step), (kind, sites[entry.site].function())] {
+                if let Some(series) = self.series.get_mut(&(kind, name.to_owned())) {
+                    series.slept_ns += entry.ns;
+                }
+            }
+        }
         for ((bucket, _, name), work) in &lead.gpu {
             self.add(Kind::Kernel, name, *bucket, work.ns, 0);
         }
@@ -181,10 +212,24 @@ impl Side {
         };
         (mean, variance.max(of_sampling))
     }
+
+    /// The standard deviation of the step's batches, as a share of the step.
+    fn spread(&self) -> f64 {
+        self.series.keys().next().map_or(0.0, |step| {
+            let (mean, variance) = self.estimate(step);
+            (variance * self.batches() as f64).sqrt() / mean.max(1.0)
+        })
+    }
+
+    /// How far the amount may be off in another run. A sleep lasts as long on a slower CPU.
+    fn drift_ns(&self, key: &(Kind, String), drift: f64) -> f64 {
+        let series = self.series.get(key).copied().unwrap_or_default();
+        let slept = (series.slept_ns / series.ns.iter().sum::<f64>().max(1.0)).min(1.0);
+        self.estimate(key).0 * (slept * SMALL_DRIFT + (1.0 - slept) * drift)
+    }
 }
 
-/// The step comes first, then the real changes, largest first, then the rest.
-pub fn compare(before: &Recording, after: &Recording) -> Result<Vec<Change>, Error> {
+pub fn compare(before: &Recording, after: &Recording) -> Result<Comparison, Error> {
     let captures = || before.captures.iter().chain(&after.captures);
     let is_whole_run =
         captures().all(|one| matches!(one.end_reason(), "target_exited" | "imported"));
@@ -198,7 +243,31 @@ pub fn compare(before: &Recording, after: &Recording) -> Result<Vec<Change>, Err
     let batches = sides[0].batches().min(sides[1].batches());
     // About the 99.9th percentile of Student's t, as many rows are tested at once.
     let sigmas = 3.5 + 14.0 / (batches.max(2) as f64 - 1.0).powi(2);
-    let cpu_drift = CPU_DRIFT + BUSY_DRIFT * sides[0].busy_share.max(sides[1].busy_share);
+    let lost = ["first", "second"]
+        .into_iter()
+        .zip(&sides)
+        .find_map(|(which, side)| {
+            let loss = side.losses.first()?;
+            Some(format!("in the {which} recording, {loss}; record it again"))
+        });
+    let is_comparable = batches >= MIN_BATCHES && lost.is_none();
+    let has_length = sides[0].has_steps || is_whole_run;
+    let doubt = match lost {
+        None if !has_length => Some(
+            "with no steps, a recording that was cut off does not show how long the work takes; \
+             mark steps with --step-on, or record whole runs"
+                .into(),
+        ),
+        None if !is_comparable => Some("record at least three steps of each run".into()),
+        lost => lost,
+    };
+    // Only steps show how steady a job is.
+    let spread = match sides[0].has_steps {
+        true => sides[0].spread().max(sides[1].spread()),
+        false => f64::INFINITY,
+    };
+    let cpu_drift = (DRIFT_PER_SPREAD * spread).clamp(*CPU_DRIFT.start(), *CPU_DRIFT.end())
+        + BUSY_DRIFT * sides[0].busy_share.max(sides[1].busy_share);
     let mut keys = Vec::from_iter(sides.iter().flat_map(|side| side.series.keys()));
     keys.sort_unstable();
     keys.dedup();
@@ -210,7 +279,8 @@ pub fn compare(before: &Recording, after: &Recording) -> Result<Vec<Change>, Err
             sides.each_ref().map(|side| side.estimate(key));
         let is_on_gpu = key.0 == Kind::Kernel
             || key.0 == Kind::Step && sides.iter().all(|side| side.is_gpu_bound);
-        let drift_ns = before_ns.min(after_ns) * if is_on_gpu { GPU_DRIFT } else { cpu_drift };
+        let drift = if is_on_gpu { SMALL_DRIFT } else { cpu_drift };
+        let drift_ns = (sides[0].drift_ns(key, drift)).min(sides[1].drift_ns(key, drift));
         let noise_ns = (sigmas * (before + after).sqrt())
             .max(drift_ns)
             .max(MIN_SHARE_OF_STEP * step_ns);
@@ -220,26 +290,25 @@ pub fn compare(before: &Recording, after: &Recording) -> Result<Vec<Change>, Err
             before_ns,
             after_ns,
             noise_ns,
+            judged_ns: after_ns - before_ns,
             verdict: Verdict::TooLittleEvidence,
             is_sampled: sides
                 .iter()
                 .any(|side| side.series.get(key).is_some_and(|one| one.samples > 0)),
         };
-        if batches >= MIN_BATCHES {
+        if is_comparable && (has_length || key.0 != Kind::Step) {
             change.judge();
         }
         change
     }));
-    if batches >= MIN_BATCHES {
-        corroborate(&mut changes);
-    }
+    corroborate(&mut changes);
     changes.sort_by(|a, b| {
         let key = |one: &Change| (one.kind != Kind::Step, one.verdict >= Verdict::Noise);
         key(a)
             .cmp(&key(b))
             .then(b.ns().abs().total_cmp(&a.ns().abs()))
     });
-    Ok(changes)
+    Ok(Comparison { changes, doubt })
 }
 
 impl Change {
@@ -248,7 +317,7 @@ impl Change {
     }
 
     fn judge(&mut self) {
-        self.verdict = match self.ns() {
+        self.verdict = match self.judged_ns {
             ns if ns.abs() <= self.noise_ns => Verdict::Noise,
             ns if ns > 0.0 => Verdict::Slower,
             _ => Verdict::Faster,
@@ -256,7 +325,7 @@ impl Change {
     }
 }
 
-/// A change of the step that is within its noise is still real if real changes make up half of it.
+/// Of a change of the step that is within its noise, as much is real as real changes explain.
 fn corroborate(changes: &mut [Change]) {
     let Some((step, parts)) = changes
         .split_first_mut()
@@ -264,11 +333,11 @@ fn corroborate(changes: &mut [Change]) {
     else {
         return;
     };
-    let explains = |kinds: &[Kind]| {
+    let explained_ns = |kinds: &[Kind]| {
         let real = parts
             .iter()
             .filter(|part| part.verdict < Verdict::Noise && kinds.contains(&part.kind));
-        real.map(Change::ns).sum::<f64>() / step.ns() >= 0.5
+        (real.map(Change::ns).sum::<f64>() * step.ns().signum()).min(step.ns().abs())
     };
     let least_ns = MIN_SHARE_OF_STEP * step.before_ns;
     let views = [
@@ -276,8 +345,10 @@ fn corroborate(changes: &mut [Change]) {
         &[Kind::Operator],
         &[Kind::Kernel],
     ];
-    if step.ns().abs() > least_ns && views.into_iter().any(explains) {
+    let explained_ns = views.into_iter().map(explained_ns).fold(0.0, f64::max);
+    if explained_ns > least_ns {
         step.noise_ns = least_ns;
+        step.judged_ns = explained_ns.copysign(step.ns());
         step.judge();
     }
 }

@@ -47,7 +47,7 @@ fn few_samples(budgets: &[Budget<'_>]) -> Option<String> {
         .then(|| format!("only {samples} fell in the time that needs explaining; {advice}"))
 }
 
-fn losses(budgets: &[Budget<'_>]) -> Vec<String> {
+pub fn losses(budgets: &[Budget<'_>]) -> Vec<String> {
     let mut captures = Vec::from_iter(budgets.iter().map(|budget| budget.lead.capture));
     captures.dedup_by_key(|capture| std::ptr::from_ref(*capture));
     let lost = |names: &[&str]| {

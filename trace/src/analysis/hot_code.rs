@@ -27,7 +27,10 @@ pub fn is_dense(operator: &str) -> bool {
         "*mm", "*mm_", "*mmbackward*", "*matmul*", "*linear*", "*conv*", "*attention*", "*lstm*",
         "*gru*", "*rnn*", "*einsum*", "*transformer*", "*tensordot*",
     ];
-    matches(DENSE, &operator.to_lowercase())
+    // Such as `upsample_bilinear2d`.
+    const LOOKALIKES: &[&str] = &["*upsample*", "*convert*"];
+    let operator = operator.to_lowercase();
+    matches(DENSE, &operator) && !matches(LOOKALIKES, &operator)
 }
 
 pub fn find(budget: &Budget<'_>) -> Vec<Finding> {
@@ -235,9 +238,12 @@ fn optimizer(budget: &Budget<'_>) -> Option<Finding> {
 
 /// Training takes about twice as long backward as forward. Much more forward work has no gradient.
 fn extra_forward(budget: &Budget<'_>) -> Option<Finding> {
-    let is_model = |entry: &Entry, site: &Site| match entry.cause {
-        Cause::Operator => !site.is_direct || site.operators.iter().any(|one| is_dense(one)),
-        cause => cause == Cause::SmallOperators && !site.is_direct,
+    let is_model = |entry: &Entry, site: &Site| {
+        let is_layer = !site.is_direct && site.entry.is_some();
+        match entry.cause {
+            Cause::Operator => is_layer || site.operators.iter().any(|one| is_dense(one)),
+            cause => cause == Cause::SmallOperators && is_layer,
+        }
     };
     let forward = budget.own(|entry, site| {
         matches!(entry.phase, Phase::Forward | Phase::Other) && is_model(entry, site)

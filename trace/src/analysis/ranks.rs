@@ -270,6 +270,16 @@ fn straggler(study: &Study<'_>, budgets: &[Budget<'_>]) -> Option<Finding> {
     })
 }
 
+/// The kernel's name, without its parameters.
+fn costliest_collective<'a>(lead: &'a Lead<'_>) -> Option<&'a str> {
+    let mut sums = BTreeMap::<&str, f64>::new();
+    for ((_, _, name), amount) in lead.gpu.iter().filter(|(key, _)| is_communication(&key.2)) {
+        *sums.entry(name).or_default() += amount.ns;
+    }
+    let (name, _) = sums.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
+    Some(name.rsplit_once('(').map_or(name, |(name, _)| name))
+}
+
 /// Communication that compute does not hide, on the rank that waits least for the others.
 fn exposed(study: &Study<'_>, budgets: &[Budget<'_>]) -> Option<Finding> {
     let exposed_ns = |budget: &Budget<'_>, arrivals: &Arrivals| match budget.device {
@@ -294,15 +304,15 @@ fn exposed(study: &Study<'_>, budgets: &[Budget<'_>]) -> Option<Finding> {
         None => budget.own(|entry, _| entry.phase == Phase::Communication),
     };
     let site = budget.main_site(&group, |entry| entry.site);
-    let headline = format!(
-        "Communication is not hidden by compute, most of all at {}.",
-        site.name()
-    );
+    let kernel = costliest_collective(budget.lead).filter(|_| site.line.is_none());
+    let (place, name) = kernel.map_or(("at", site.name()), |kernel| ("in", kernel));
+    let headline = format!("Communication is not hidden by compute, most of all {place} {name}.");
     let group = Group {
         ns: share * budget.total_ns,
         ..group
     };
     let mut finding = budget.finding(Cause::Communication, &group, site, headline);
+    finding.name = name.to_owned();
     if budgets.len() == 1 {
         finding.evidence.push(
             "It may be waiting for a slower rank, which a report on all ranks would show.".into(),

@@ -2,7 +2,7 @@
 
 use super::table::{Column, Table, Value, data_only, shown};
 use super::units;
-use crate::analysis::diff::{self, Change, Kind, Verdict};
+use crate::analysis::diff::{self, Change, Comparison, Kind, Verdict};
 use crate::{Error, Recording};
 
 const COLUMNS: &[Column] = &[
@@ -19,7 +19,7 @@ const COLUMNS: &[Column] = &[
 ];
 
 /// What changed in a step between two recordings.
-pub struct Diff(Vec<Change>);
+pub struct Diff(Comparison);
 
 impl Diff {
     pub fn new(before: &Recording, after: &Recording) -> Result<Self, Error> {
@@ -27,7 +27,11 @@ impl Diff {
     }
 
     fn step(&self) -> Option<&Change> {
-        let step = self.0.first().filter(|change| change.kind == Kind::Step);
+        let step = self
+            .0
+            .changes
+            .first()
+            .filter(|change| change.kind == Kind::Step);
         step.filter(|step| step.verdict != Verdict::TooLittleEvidence)
     }
 
@@ -35,7 +39,7 @@ impl Diff {
     /// with too little evidence.
     pub fn slowdown(&self) -> Option<f64> {
         let step = self.step()?;
-        let percent = 100.0 * step.ns() / step.before_ns.max(1.0);
+        let percent = 100.0 * step.judged_ns / step.before_ns.max(1.0);
         Some(if step.verdict == Verdict::Slower {
             percent
         } else {
@@ -43,22 +47,35 @@ impl Diff {
         })
     }
 
+    /// The percentage under which a change cannot be seen, if the step's is within it.
+    pub fn blind_below(&self) -> Option<f64> {
+        let step = self.step().filter(|step| step.verdict == Verdict::Noise)?;
+        Some(100.0 * step.noise_ns / step.before_ns.max(1.0))
+    }
+
+    /// Why there is no `slowdown`, and what to do.
+    pub fn doubt(&self) -> &str {
+        (self.0.doubt.as_deref()).unwrap_or("nothing was recorded")
+    }
+
     /// The outcome, in a sentence.
     pub fn verdict(&self) -> String {
         let Some(step) = self.step() else {
-            return "Too little evidence: each recording needs three steps to tell a change from noise.".into();
+            return format!("Too little evidence: {}.", self.doubt());
         };
-        let real = self
-            .0
-            .iter()
-            .skip(1)
-            .filter(|change| change.verdict < Verdict::Noise);
-        let amount = units::percent(step.ns().abs() as u64, step.before_ns as u64);
+        let parts = self.0.changes.iter().skip(1);
+        let real = parts.filter(|change| change.verdict < Verdict::Noise);
+        let [amount, measured] = [step.judged_ns, step.ns()]
+            .map(|ns| units::percent(ns.abs() as u64, step.before_ns as u64));
+        let rest = match amount == measured {
+            true => String::new(),
+            false => format!(" The rest of the measured {measured} is within noise."),
+        };
         let noise = units::percent(step.noise_ns as u64, step.before_ns as u64);
         let name = &step.name;
         match (step.verdict, real.count() as u64) {
-            (Verdict::Slower, _) => format!("The {name} is {amount} slower."),
-            (Verdict::Faster, _) => format!("The {name} is {amount} faster."),
+            (Verdict::Slower, _) => format!("The {name} is {amount} slower.{rest}"),
+            (Verdict::Faster, _) => format!("The {name} is {amount} faster.{rest}"),
             (_, 0) => format!("No change beyond noise, which is {noise} of the {name}."),
             (_, count) => format!(
                 "The {name}'s time is within its noise of {noise}, but {} changed.",
@@ -72,6 +89,7 @@ impl Diff {
         let is_real = |change: &Change| change.verdict < Verdict::Noise;
         let changes = self
             .0
+            .changes
             .iter()
             .filter(|one| noise || one.kind == Kind::Step || is_real(one));
         let rows = changes.map(|change| {

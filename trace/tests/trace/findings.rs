@@ -185,6 +185,156 @@ fn a_diff_tells_a_change_from_noise_and_from_too_few_steps() {
     assert_eq!(slowdown(&[20; 2], &[80; 2]), None);
 }
 
+/// Eight equal steps. Each part is a stack that runs for so many ms, or sleeps if it ends so.
+fn steady_job(parts: &[(&[Frame], u64)]) -> Vec<Event> {
+    let (mut events, mut now_ms) = (opening("node1", 0), 1000);
+    for number in 0..8 {
+        let (start_ms, place) = (now_ms, in_step(number));
+        for &(frames, ms) in parts {
+            if &*frames[frames.len() - 1].function == "clock_nanosleep" {
+                events.push(wait(1, now_ms * MS, (now_ms + ms) * MS, frames, place));
+            } else {
+                let times = (now_ms..now_ms + ms).step_by(2);
+                events.extend(times.map(|ms| Event::Sample(sample(1, ms * MS, frames, place))));
+            }
+            now_ms += ms;
+        }
+        events.push(step(number, 1, start_ms * MS, now_ms * MS));
+    }
+    events.push(Event::Record(Kind::End(proto::End::default())));
+    events
+}
+
+fn work_and_sleep(work_ms: u64, sleep_ms: u64) -> Vec<Event> {
+    let nap = [python("nap", "/job/train.py", 5), native("clock_nanosleep")];
+    let work = [python("work", "/job/train.py", 3)];
+    steady_job(&[(&work, work_ms), (&nap, sleep_ms)])
+}
+
+fn diff(before: Vec<Event>, after: Vec<Event>) -> Diff {
+    let [before, after] = [before, after].map(|events| Results::of(&[events]));
+    Diff::new(&before.open(), &after.open()).unwrap()
+}
+
+#[test]
+fn a_diff_cannot_judge_recordings_with_no_steps_that_were_cut_off() {
+    let stepless = |ms| {
+        let mut events = work_and_sleep(ms, 2);
+        events.retain(|event| !matches!(event, Event::Record(Kind::Step(_))));
+        events
+    };
+    let diff = diff(stepless(20), stepless(200));
+    assert_eq!(diff.slowdown(), None);
+    assert!(diff.verdict().contains("--step-on"), "{}", diff.verdict());
+}
+
+#[test]
+fn a_diff_sees_small_changes_of_sleeps_and_of_steady_work() {
+    let longer_sleep = diff(work_and_sleep(2, 98), work_and_sleep(2, 104));
+    assert_eq!(longer_sleep.slowdown(), Some(6.0));
+    let more_work = diff(work_and_sleep(198, 2), work_and_sleep(228, 2));
+    assert_eq!(more_work.slowdown(), Some(15.0));
+    assert_eq!(more_work.blind_below(), None);
+    let drifted = diff(work_and_sleep(198, 2), work_and_sleep(210, 2));
+    assert_eq!(drifted.slowdown(), Some(0.0));
+    assert_eq!(drifted.blind_below().map(f64::round), Some(10.0));
+}
+
+#[test]
+fn a_diff_counts_only_the_explained_part_of_a_change_within_noise() {
+    let partly = diff(work_and_sleep(198, 2), work_and_sleep(206, 12));
+    assert_eq!(partly.slowdown(), Some(5.0));
+    assert!(partly.verdict().starts_with("The step is 5.0% slower."));
+    let capped = diff(work_and_sleep(198, 2), work_and_sleep(194, 12));
+    assert_eq!(capped.slowdown(), Some(3.0));
+}
+
+#[test]
+fn a_diff_cannot_judge_a_recording_that_lost_much() {
+    let mut lossy = work_and_sleep(50, 2);
+    let lost = Kind::Counter(proto::Counter {
+        name: "samples_lost".into(),
+        increase: 200,
+    });
+    lossy.insert(lossy.len() - 1, Event::Record(lost));
+    let diff = diff(work_and_sleep(20, 2), lossy);
+    assert_eq!(diff.slowdown(), None);
+    assert!(
+        diff.doubt()
+            .contains("second recording, 50.0% of the samples")
+    );
+}
+
+#[test]
+fn interpolation_is_a_stray_operator_and_no_forward_pass() {
+    let preview = [
+        python("preview", "/job/train.py", 8),
+        python(
+            "interpolate",
+            "/env/site-packages/torch/nn/functional.py",
+            9,
+        ),
+        native("at::_ops::upsample_bilinear2d::call"),
+        native("upsample_kernel"),
+    ];
+    let backward = [
+        python("train", "/job/train.py", 7),
+        python("backward", "/env/site-packages/torch/autograd/graph.py", 9),
+        native("sgemm"),
+    ];
+    let results = Results::of(&[steady_job(&[(&preview, 80), (&backward, 10)])]);
+    let lines = |kind| of_kind(&results.open(), kind, &["line"]);
+    assert_eq!(lines("extra_forward"), json!([]));
+    assert_eq!(lines("operator"), json!([[8]]));
+}
+
+#[test]
+fn arithmetic_on_numpys_scalars_is_a_loop_in_python() {
+    for (leaf, kind) in [
+        ("ufunc_generic_fastcall", "python"),
+        ("DOUBLE_divide", "native"),
+    ] {
+        let numpy = |function| Frame {
+            module: "/env/site-packages/numpy/_core/_multiarray_umath.so".into(),
+            ..native(function)
+        };
+        let line = python("normalize", "/job/train.py", 3);
+        let stack = [line, numpy("gentype_true_divide"), numpy(leaf)];
+        let results = Results::of(&[steady_job(&[(&stack, 40)])]);
+        assert_eq!(of_kind(&results.open(), kind, &["line"]), json!([[3]]));
+    }
+}
+
+#[test]
+fn a_label_of_the_loop_does_not_explain_another_threads_gap() {
+    let span = |cat: &str, name: &str, tid: u64, ms: u64, length_ms: u64, id: u64| {
+        json!({"ph": "X", "cat": cat, "name": name, "pid": 9, "tid": tid, "ts": 1000 * ms,
+               "dur": 1000 * length_ms, "args": {"correlation": id}})
+    };
+    let events = [
+        span("user_annotation", "ProfilerStep#1", 9, 100, 100, 0),
+        span("user_annotation", "## backward ##", 9, 101, 98, 0),
+        span("user_annotation", "Optimizer.step#SGD.step", 9, 199, 1, 0),
+        span("cuda_runtime", "cudaLaunchKernel", 10, 102, 1, 1),
+        span("kernel", "gemm", 7, 103, 7, 1),
+        span("cuda_runtime", "cudaLaunchKernel", 10, 190, 1, 2),
+        span("kernel", "gemm", 7, 191, 7, 2),
+    ];
+    let folder = Folder::default();
+    let recording = folder.import(json!({"traceEvents": events}).to_string());
+    let rows = rows(&recording.unwrap(), View::Idle);
+    assert_eq!(rows[0]["cause"], "unknown", "{rows:?}");
+    assert_eq!(rows[0]["total_ns"], 81 * MS);
+}
+
+#[test]
+fn exposed_communication_with_no_line_names_its_kernel() {
+    let folder = Folder::default();
+    let recording = folder.import(rank(0, 40)).unwrap();
+    let names = of_kind(&recording, "communication", &["name"]);
+    assert_eq!(names, json!([["ncclKernel_AllReduce"]]));
+}
+
 #[test]
 fn a_negative_duration_is_counted() {
     let text = kineto::trace(Schema::Today, 0).replace(r#""dur": 30"#, r#""dur": -1"#);

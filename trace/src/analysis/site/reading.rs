@@ -112,6 +112,13 @@ fn running(natives: &Frames<'_>, has_python: bool, in_framework: bool) -> Cause 
         }
     } else if leaf.map_or(has_python, |(frame, _)| frame.module.is_empty()) {
         Cause::Python
+    } else if (code()
+        .map(|(frame, _)| frame)
+        .find(|frame| !is_c_library(frame)))
+    .is_some_and(|frame| is_numpy_scalar(frame))
+        && !leaf.is_some_and(|(frame, _)| is_numpy_loop(frame))
+    {
+        Cause::Python
     } else if code().next().is_none() {
         Cause::Unknown
     } else {
@@ -150,6 +157,9 @@ fn callee(
         _ if has_line => code.next()?,
         _ => code.next_back()?,
     };
+    if cause == Cause::Python && is_numpy_scalar(frame) {
+        return None;
+    }
     Some(match frame.function.is_empty() {
         true => names::base_name(&frame.module).into(),
         false => names::function(frame).into(),
@@ -167,6 +177,23 @@ fn is_c_library(frame: &Frame) -> bool {
         "[vdso]",
     ];
     matches(&system, names::base_name(&frame.module))
+}
+
+/// Arithmetic on one element, which is the body of a loop in Python.
+fn is_numpy_scalar(frame: &Frame) -> bool {
+    #[rustfmt::skip]
+    const TYPES: &[&str] = &[
+        "gentype_*", "byte_*", "ubyte_*", "short_*", "ushort_*", "int_*", "uint_*", "long_*",
+        "ulong_*", "longlong_*", "ulonglong_*", "half_*", "float_*", "double_*", "longdouble_*",
+        "cfloat_*", "cdouble_*", "clongdouble_*",
+    ];
+    frame.module.contains("_multiarray_umath") && matches(TYPES, &frame.function)
+}
+
+/// Such as `DOUBLE_multiply`, in which a scalar times a large array spends its time.
+fn is_numpy_loop(frame: &Frame) -> bool {
+    let parts = frame.function.split_once('_');
+    parts.is_some_and(|(kind, _)| kind.len() > 2 && kind.bytes().all(|c| c.is_ascii_uppercase()))
 }
 
 fn is_torch(frame: &Frame) -> bool {

@@ -163,7 +163,11 @@ impl Moment<'_> {
             self.drivers[lead]
         };
         chain.extend([thread].into_iter().chain(other));
-        let others = other.and_then(site_of);
+        // A bare label of the loop's says nothing of what another thread does between its calls.
+        let others = other.and_then(site_of).filter(|&site| {
+            let site = &self.sites[site];
+            is_driver || site.line.is_some() || site.node.is_some() || !site.operators.is_empty()
+        });
         let site = match own {
             Some(own) if !is_driver || !self.sites[own].operators.is_empty() => own,
             _ => others.or(own).unwrap_or(NOWHERE),
