@@ -34,7 +34,11 @@ unsafe fn command(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<i32
             size_of::<bpf_attr>(),
         )
     };
-    Ok(nix::errno::Errno::result(result)? as i32)
+    // nix has no name for the kernel's own ENOTSUPP, and would call it a success.
+    match result {
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Ok(result as i32),
+    }
 }
 
 /// # Safety

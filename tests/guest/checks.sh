@@ -46,6 +46,25 @@ a_marker_in_a_late_library() {
     mostly 'main;train_step;in_steps_5_to_10' train_step
 }
 
+# A probe on its AVX instruction would change the result on these kernels.
+traced_calls_with_counters() {
+    profctl run --strict -o out -F 99 --trace-fn 'awkward_*' --counters page-faults --profile-memory \
+        -- calls awkward </dev/null >log
+    grep -q 'awkward 10 1023' log
+    profctl report out --view calls --format csv | grep -q '^awkward_avx,10,'
+}
+
+a_python_marker() {
+    python3 -S -c 'import time
+def step(): time.sleep(0.05)
+while True: step()' &
+    job=$!
+    sleep 3
+    profctl record --pid $job -o out -F 99 --step-on py:step --warmup 2 --active 4
+    kill $job
+    [ "$(profctl report out --view steps --format csv | wc -l)" = 5 ]
+}
+
 a_cpu_that_goes_offline_and_returns() {
     profctl record --all -o out -F 99 2>log &
     until_active
@@ -91,7 +110,7 @@ a_stalled_file_system() {
 
 passed=0 failed=0
 for check in native_stacks python_stacks waiting a_marker_in_a_late_library \
-    a_cpu_that_goes_offline_and_returns a_stalled_file_system; do
+    traced_calls_with_counters a_python_marker a_cpu_that_goes_offline_and_returns a_stalled_file_system; do
     rm -rf out log
     (set -e; $check) </dev/null >output 2>&1
     # shellcheck disable=SC2181 # inside `if`, the shell would ignore `set -e`

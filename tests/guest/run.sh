@@ -18,6 +18,7 @@ for source in "$here/stalling_fs.c" "$here"/../workloads/chains.c "$here"/../wor
     cc -O2 -fno-optimize-sibling-calls -pthread -o "$root/bin/$(basename "$source" .c)" "$source"
 done
 cc -O2 -fno-optimize-sibling-calls -shared -fPIC -DLIBRARY -o "$root/libsteps.so" "$here/../workloads/steps.c"
+c++ -O2 -static -pthread -o "$root/bin/calls" "$here/../workloads/calls.cc"
 cc -O2 -DLOADER -o "$root/bin/loader" "$here/../workloads/steps.c" -ldl
 version=$(/usr/bin/python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 cp -L /usr/bin/python3 "$root/bin"

@@ -83,6 +83,16 @@ FRAME long counted_switch(long x)
 	}
 }
 
+// The kernel cannot probe its first instruction.
+FRAME void awkward_locked(long *count) { __sync_fetch_and_add(count, 1); }
+
+// Older kernels would run a probed `vpor` as a jump.
+typedef int lanes __attribute__((vector_size(16)));
+FRAME __attribute__((target("avx"))) lanes awkward_avx(lanes a, lanes b) { return a | b; }
+
+// Its own symbol is that of the code that chooses between the two.
+__attribute__((target_clones("avx2", "default"))) void awkward_chosen(void) { sink = 1; }
+
 FRAME void counted_toucher(long pages)
 {
 	char *memory = (char *)mmap(NULL, pages * 4096, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -154,6 +164,22 @@ static void exceptions(void)
 	printf("escaped %d %d\n", caught, jumped);
 }
 
+static void awkward(void)
+{
+	long count = 0;
+	lanes bits = {};
+	for (int round = 0; round < 10; round++) {
+		awkward_locked(&count);
+		bits = awkward_avx(bits, lanes{ 1 << round });
+		awkward_chosen();
+		// It returns to the head of a loop, where a probe would fire on every round.
+		counted_tail();
+		while (sink > 1)
+			;
+	}
+	printf("awkward %ld %d\n", count, bits[0]);
+}
+
 // Prints how long `work` took by the program's own clock.
 template <typename Work> static void timed(const char *name, Work work)
 {
@@ -190,6 +216,8 @@ int main(int count, char **arguments)
 		processes();
 	if (!strcmp(scene, "exceptions"))
 		exceptions();
+	if (!strcmp(scene, "awkward"))
+		awkward();
 	if (!strcmp(scene, "times"))
 		times();
 	if (!strcmp(scene, "steps"))

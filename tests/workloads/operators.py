@@ -48,5 +48,5 @@ if "--torch-profiler" in sys.argv:
     rows = profiler.key_averages(group_by_input_shape=True)
     print(json.dumps([[row.key, row.input_shapes, row.count] for row in rows]))
 else:
-    for _ in range(4):
+    for _ in range(5):
         iteration()

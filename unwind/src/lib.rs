@@ -9,4 +9,6 @@ pub mod python;
 mod x86_64;
 
 pub use memory::{Memory, StackCopy};
-pub use x86_64::{Ends, Exit, RED_ZONE, Registers, find_ends, interrupted_sp, is_loop_head};
+pub use x86_64::{
+    Ends, Exit, RED_ZONE, Registers, can_probe, find_ends, find_resumption, interrupted_sp,
+};

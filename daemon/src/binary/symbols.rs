@@ -27,6 +27,8 @@ pub(crate) struct Symbol {
     pub address: u64,
     pub size: u64,
     pub is_code: bool,
+    /// An IFUNC: the code there only chooses the function, once.
+    pub is_resolver: bool,
 }
 
 /// Sixteen bytes, as there can be millions.
@@ -104,6 +106,7 @@ impl Elf {
                     address: entry.st_value.get(LE),
                     size: entry.st_size.get(LE),
                     is_code,
+                    is_resolver: entry.st_type() == elf::STT_GNU_IFUNC,
                 };
                 visit(symbol, entry.st_name.get(LE));
             }

@@ -24,7 +24,7 @@ pub(super) fn find(
     let symbols = tables
         .iter()
         .flat_map(|table| module.search(*table, keyword));
-    for (symbol, name) in symbols.filter(|(symbol, _)| symbol.is_code) {
+    for (symbol, name) in symbols.filter(|(symbol, _)| symbol.is_code && !symbol.is_resolver) {
         let code = symbol.address..symbol.address.saturating_add(symbol.size);
         let name = name.split('@').next().unwrap_or_default();
         if let Some((owner, _)) = name.split_once(".cold") {

@@ -15,7 +15,7 @@ pub(crate) use perf_events::parse_perf_event;
 use profd_ebpf::Reads;
 use profd_unwind::Exit;
 pub(crate) use shapes::{TensorLayout, shapes};
-pub(crate) use thread::{Ended, Moment, OpenCalls};
+pub(crate) use thread::{Ended, Moment, OpenCalls, Way};
 pub(crate) use tracer::{Tracer, Wishes};
 
 use self::arguments::Argument;

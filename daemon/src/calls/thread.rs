@@ -28,11 +28,21 @@ struct Open<T> {
     details: T,
 }
 
+/// How a call came to its end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Way {
+    Returned,
+    /// By an exception, a long jump, or the end of the thread or the recording.
+    Left,
+    /// It is over, but no one saw when. Its end is the last moment at which it was known to run.
+    Unseen,
+}
+
 pub(crate) struct Ended<T> {
     pub function: Arc<Function>,
     pub start: Moment,
     pub end: Moment,
-    pub has_returned: bool,
+    pub way: Way,
     pub details: T,
 }
 
@@ -61,7 +71,7 @@ impl<T> OpenCalls<T> {
         details: T,
         ended: &mut Vec<Ended<T>>,
     ) {
-        self.end_under(sp, self.last, false, ended);
+        self.end_under(sp, self.last, Way::Unseen, ended);
         let same_frame = self
             .open
             .last()
@@ -70,7 +80,7 @@ impl<T> OpenCalls<T> {
             Some((true, _)) if function.loops_to_entry => return,
             // A tail call.
             Some((false, caller)) if caller.has_other_exits && self.open.len() < DEEPEST => {}
-            _ => self.end_under(sp.saturating_add(1), self.last, false, ended),
+            _ => self.end_under(sp.saturating_add(1), self.last, Way::Unseen, ended),
         }
         self.last = now;
         self.open.push(Open {
@@ -90,14 +100,14 @@ impl<T> OpenCalls<T> {
         now: Moment,
         ended: &mut Vec<Ended<T>>,
     ) {
-        self.end_under(sp, self.last, false, ended);
+        self.end_under(sp, self.last, Way::Unseen, ended);
         // Otherwise it was entered before the recording.
         if let Some(top) = self
             .open
             .last()
             .filter(|top| Arc::ptr_eq(&top.function, function))
         {
-            self.end_under(top.sp.saturating_add(1), now, true, ended);
+            self.end_under(top.sp.saturating_add(1), now, Way::Returned, ended);
         }
         self.last = now;
     }
@@ -107,26 +117,26 @@ impl<T> OpenCalls<T> {
         self.end_under(
             sp.saturating_sub(RETURN_ADDRESS_BYTES),
             self.last,
-            false,
+            Way::Unseen,
             ended,
         );
-        self.end_under(sp, now, true, ended);
+        self.end_under(sp, now, Way::Returned, ended);
         self.last = now;
     }
 
     /// The thread goes on with this stack pointer, after an exception or a long jump, or ends.
     pub fn unwind(&mut self, sp: u64, now: Moment, ended: &mut Vec<Ended<T>>) {
-        self.end_under(sp, now, false, ended);
+        self.end_under(sp, now, Way::Left, ended);
         self.last = now;
     }
 
-    fn end_under(&mut self, sp: u64, end: Moment, has_returned: bool, ended: &mut Vec<Ended<T>>) {
+    fn end_under(&mut self, sp: u64, end: Moment, way: Way, ended: &mut Vec<Ended<T>>) {
         while let Some(call) = self.open.pop_if(|top| top.sp < sp) {
             ended.push(Ended {
                 function: call.function,
                 start: call.start,
                 end,
-                has_returned,
+                way,
                 details: call.details,
             });
         }
@@ -167,7 +177,7 @@ mod tests {
             }
         }
         let ended = ended.iter().map(|call| {
-            let mark = if call.has_returned { "" } else { "!" };
+            let mark = ["", "!", "?"][call.way as usize];
             format!(
                 "{}{}{}{mark}",
                 call.function.name, call.start.time_ns, call.end.time_ns
@@ -186,7 +196,7 @@ mod tests {
             ("+l96 +l96 -l96", "l02"),
             // An exception that was seen to land, and one that was not.
             ("+a96 +b64 ^_72 -a96", "b12! a03"),
-            ("+a96 +b64 +a96 -a96", "b11! a01! a23"),
+            ("+a96 +b64 +a96 -a96", "b11? a01? a23"),
         ] {
             assert_eq!(calls(script), expected, "{script}");
         }

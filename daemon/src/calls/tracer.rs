@@ -64,6 +64,8 @@ struct Batch {
     sites: BTreeMap<u64, (Reads, Vec<Action>)>,
     /// The entries of functions whose ends must be found at their callers.
     unending: HashSet<u64>,
+    /// The functions whose entries cannot be probed.
+    refused: Vec<Arc<str>>,
 }
 
 impl Batch {
@@ -75,6 +77,9 @@ impl Batch {
     fn add_function(&mut self, module: &Module, found: &Found, function: Function) {
         let needs_result = function.purpose == Purpose::Allocates;
         let ends = profd_unwind::find_ends(module, &found.parts, needs_result);
+        if !profd_unwind::can_probe(module, ends.entry) {
+            return self.refused.push(function.name);
+        }
         let function = Arc::new(Function {
             has_other_exits: ends.has_other_exits,
             loops_to_entry: ends.loops_to_entry,
@@ -180,7 +185,7 @@ impl Tracer {
             let callers = &mut lock(&self.findings).callers;
             callers.len() < MOST_CALLERS && callers.insert((module.id, address))
         };
-        if is_new && !profd_unwind::is_loop_head(&**module, address) {
+        if is_new && let Some(address) = profd_unwind::find_resumption(&**module, address) {
             let mut batch = Batch::default();
             batch.add(address, Reads::Nothing, Action::Resume);
             // Calls that end there unseen are counted as such.
@@ -284,6 +289,13 @@ impl Tracer {
         program: CallProgram,
         placed: &mut Vec<Probe>,
     ) -> Result<(), String> {
+        if !batch.refused.is_empty() {
+            lock(&self.findings).warning.get_or_insert(format!(
+                "these functions begin with an instruction that the kernel cannot probe, so their \
+                 calls are missing; trace their callers instead: {:.500}",
+                batch.refused.join(", ")
+            ));
+        }
         let Some(file) = module.descriptor().filter(|_| !batch.sites.is_empty()) else {
             return Ok(());
         };

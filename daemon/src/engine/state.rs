@@ -185,8 +185,8 @@ impl State {
                         .filter(|session| session.needs.loads && session.minds_late_probes())
                     {
                         session.note("probed_late", || {
-                            "a library took over a second to probe, so if it has the marker, \
-                             its first calls may have been missed"
+                            "placing some probes took over a second, so the first calls of a marker \
+                             or a traced function may have been missed"
                                 .into()
                         });
                     }

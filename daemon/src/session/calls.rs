@@ -11,7 +11,7 @@ use super::memory::Request;
 use super::output::LateText;
 use super::{Reason, member::Member};
 use crate::binary::Module;
-use crate::calls::{self, Action, Ended, Moment, OpenCalls, Purpose, TensorLayout, Tracer};
+use crate::calls::{self, Action, Ended, Moment, OpenCalls, Purpose, TensorLayout, Tracer, Way};
 use crate::process::{LiveMemory, Process, Serial};
 use crate::stack::{Codes, RawStack};
 use crate::{lock, steps};
@@ -131,7 +131,7 @@ impl Session {
             let shapes = match call.details {
                 Details::Shapes(shapes) => shapes,
                 Details::Allocation(request) => {
-                    if call.has_returned {
+                    if call.way == Way::Returned {
                         self.allocated(serial, request, result, call.end.time_ns);
                     }
                     continue;
@@ -156,12 +156,22 @@ impl Session {
                 shapes,
                 sequence: None,
                 callers: Arc::default(),
-                is_cut: !call.has_returned,
+                is_cut: call.way != Way::Returned,
                 counts: counts.collect(),
                 place,
             }));
             self.has_kept_call |= call.function.purpose == Purpose::Traced;
-            self.count("calls_unreturned", u64::from(!call.has_returned));
+            self.count("calls_unreturned", u64::from(call.way != Way::Returned));
+            if call.way == Way::Unseen {
+                self.count("calls_untimed", 1);
+                self.note("calls_untimed", || {
+                    format!(
+                        "some calls, such as one of {}, were not seen to end, as after a tail call or \
+                         in a coroutine. They are counted, but their time is too low; trace their callers",
+                        call.function.name
+                    )
+                });
+            }
         }
         Some(())
     }
@@ -195,7 +205,10 @@ impl Session {
             self.end_calls(serial, None, time_ns);
             self.write_counters(serial);
         }
-        (self.members.values_mut()).for_each(|member| member.counters.interrupt());
+        for member in self.members.values_mut() {
+            member.counters.interrupt();
+            member.live_allocations.clear();
+        }
     }
 
     /// What to probe so that a call from this return address is seen to end.

@@ -287,6 +287,16 @@ impl Placed {
                 module.path
             ));
         }
+        if !addresses
+            .iter()
+            .all(|&address| profd_unwind::can_probe(module, address))
+        {
+            return Err(format!(
+                "symbol:{pattern} matches a function in {} that begins with an instruction that \
+                 the kernel cannot probe; name its caller instead",
+                module.path
+            ));
+        }
         Ok(addresses
             .into_iter()
             .map(|address| (address, Role::Function))

@@ -41,12 +41,24 @@ impl SymbolPattern {
         let symbols = tables
             .iter()
             .flat_map(|table| module.search(*table, &self.keyword));
-        self.among(&symbols.collect::<Vec<_>>())
+        let symbols = Vec::from_iter(symbols);
+        let entry = |address: u64| match profd_unwind::can_probe(module, address) {
+            true => address,
+            false => {
+                let own = symbols
+                    .iter()
+                    .filter(|(symbol, _)| symbol.address == address);
+                let size = own.map(|(symbol, _)| symbol.size).max().unwrap_or(0);
+                let code = address..address.saturating_add(size);
+                profd_unwind::find_ends(module, &[code], true).entry
+            }
+        };
+        self.among(&symbols).into_iter().map(entry).collect()
     }
 
     pub(super) fn among(&self, symbols: &[(Symbol, String)]) -> Vec<u64> {
         let mut addresses: Vec<u64> = (symbols.iter())
-            .filter(|(symbol, name)| symbol.is_code && self.matches(name))
+            .filter(|(symbol, name)| symbol.is_code && !symbol.is_resolver && self.matches(name))
             .map(|(symbol, _)| symbol.address)
             .collect();
         addresses.sort_unstable();
@@ -97,7 +109,9 @@ pub(crate) fn near_matches(pattern: &SymbolPattern, modules: &[Arc<Module>]) -> 
     let tables = modules.iter().flat_map(|module| {
         [Table::Full, Table::Dynamic].map(|table| module.filter(table, has_near_word))
     });
-    let functions = tables.flatten().filter(|(symbol, _)| symbol.is_code);
+    let functions = tables
+        .flatten()
+        .filter(|(symbol, _)| symbol.is_code && !symbol.is_resolver);
     let names = functions.map(|(_, name)| demangle(&name));
     super::most_alike(name, names.filter(|name| name.len() <= LONGEST_SUGGESTION))
 }

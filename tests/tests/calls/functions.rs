@@ -44,6 +44,7 @@ fn times_agree_with_the_jobs_own_clock() {
         assert!(truth.contains(&found), "{name} {column} {found} {truth:?}");
     };
     within("counted_recursive", "total_ns", 20, logged("recursive"));
+    within("counted_recursive", "mean_ns", 20, logged("recursive"));
     within("counted_sleeper", "elapsed_ns", 300, logged("parallel"));
     within("counted_sleeper", "total_ns", 1200, 4 * logged("parallel"));
     within("counted_tail", "total_ns", 30, logged("tail"));
@@ -84,6 +85,40 @@ fn exceptions_and_long_jumps_harm_neither_the_job_nor_the_count() {
             assert!(number(row, "total_ns") < 200 * MILLISECOND, "{row} {flags}");
         }
     }
+}
+
+#[test]
+fn awkward_functions_are_counted_rightly_or_explained() {
+    let scratch = Scratch::default();
+    let program = scratch.compile("calls.cc", "");
+    let options = "--trace-fn awkward_* --trace-fn counted_tail --step-on symbol:awkward_avx";
+    let log = scratch.run(options, program, "awkward").succeeded();
+    assert_eq!(log.logged("awkward"), [[10, 1023]]);
+    log.said("counted_tail, were not seen to end");
+    assert_eq!(scratch.results().step_numbers().len(), 10);
+    let rows = scratch.results().rows("calls");
+    for (name, source) in [
+        ("awkward_locked", "exact"),
+        ("awkward_avx", "exact"),
+        ("counted_tail", "sampled"),
+    ] {
+        let row = row(&rows, name);
+        assert_eq!(
+            (number(row, "count"), &row["source"]),
+            (10, &source.into()),
+            "{name}"
+        );
+    }
+    let is_version = |row: &&Value| {
+        let name = row["name"].as_str().unwrap();
+        name.starts_with("awkward_chosen") && !name.contains("resolver")
+    };
+    let versions = Vec::from_iter(
+        rows.iter()
+            .filter(is_version)
+            .map(|row| number(row, "count")),
+    );
+    assert_eq!(versions, [10]);
 }
 
 #[test]

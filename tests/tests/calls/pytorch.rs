@@ -102,7 +102,11 @@ fn by_default_operators_come_from_the_samples() {
 #[test]
 fn allocations_are_charged_to_the_lines_that_made_them() {
     let scratch = Scratch::default();
-    let rows = record(&scratch, "--profile-memory").rows("memory");
+    // Steps 1 and 2, and 4 and 5. The two tensors that the first cycle hoards may since be gone.
+    let options = "--profile-memory --step-on label:iteration --wait 1 --active 2 --repeat 2";
+    let script = workload("operators.py").display().to_string();
+    scratch.run(options, torch_python(), &script).succeeded();
+    let rows = scratch.results().rows("memory");
     let of = |function: &str| {
         let is_own = |row: &&Value| row["name"].as_str().unwrap().starts_with(function);
         let row = rows
@@ -111,7 +115,7 @@ fn allocations_are_charged_to_the_lines_that_made_them() {
             .unwrap_or_else(|| panic!("{rows:#?}"));
         ["bytes", "peak_bytes", "live_bytes"].map(|column| number(row, column) >> 20)
     };
-    assert_eq!(of("hoard (operators.py:23)"), [12, 12, 12]);
-    assert_eq!(of("churn (operators.py:28)"), [27, 3, 0]);
-    assert_eq!(of("[all CPU tensors]")[1..], [15, 12]);
+    assert_eq!(of("hoard (operators.py:23)"), [16, 8, 8]);
+    assert_eq!(of("churn (operators.py:28)"), [36, 3, 0]);
+    assert_eq!(of("[all CPU tensors]")[1], 11);
 }

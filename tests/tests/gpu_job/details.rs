@@ -12,6 +12,7 @@ fn cells<const N: usize>(rig: &Rig, view: &str, columns: [&str; N]) -> serde_jso
     let rows = rig.scratch.results().rows(view);
     json!(Vec::from_iter(
         rows.iter()
+            .filter(|row| row["memory"] != "resident")
             .map(|row| Vec::from(columns.map(|column| &row[column])))
     ))
 }

@@ -31,6 +31,8 @@ pub struct CallTimes {
     pub self_ns: Saturating<u64>,
     /// The time in which at least one thread was in it.
     pub elapsed_ns: Saturating<u64>,
+    /// Every call's length, whatever it is inside.
+    pub lengths_ns: Saturating<u64>,
     pub min_ns: u64,
     pub max_ns: u64,
     pub gpu_ns: Saturating<u64>,
@@ -288,6 +290,7 @@ impl Nest<'_> {
         let row = &mut self.rows[node.span.row as usize];
         let length_ns = node.span.end_ns - node.span.start_ns;
         row.count += 1;
+        row.lengths_ns += length_ns;
         row.cut += node.span.is_cut;
         row.self_ns += node.self_ns;
         row.self_gpu_ns += node.self_gpu_ns;
@@ -305,9 +308,12 @@ impl Nest<'_> {
     }
 }
 
-/// What to call rows of measured calls. With some lost, they are no longer exact.
-pub fn source(scope: Scope<'_>) -> &'static str {
-    let is_whole = |capture: &Capture| !capture.counters.contains_key("calls_lost");
+/// What to call a row of measured calls. With some lost or untimed, it is no longer exact.
+pub fn source(scope: Scope<'_>, row: &CallTimes) -> &'static str {
+    let is_whole = |capture: &Capture| {
+        let has = |name| capture.counters.contains_key(name);
+        !has("calls_lost") && (row.cut == 0 || !has("calls_untimed"))
+    };
     if scope.captures().all(is_whole) {
         "exact"
     } else {

@@ -39,12 +39,12 @@ pub fn table(scope: Scope<'_>) -> Result<Table, Error> {
             Value::Nanos(function.self_ns.0),
             Value::percent(total_ns, all_ns),
             Value::Nanos(function.elapsed_ns.0),
-            Value::Nanos(total_ns / function.count),
+            Value::Nanos(function.lengths_ns.0 / function.count),
             Value::Nanos(function.min_ns),
             Value::Nanos(function.max_ns),
             Value::Nanos(function.gpu_ns.0),
             Value::Count(function.cut),
-            Value::text(call_times::source(scope)),
+            Value::text(call_times::source(scope, function)),
         ];
         row.extend(counters.iter().map(|name| {
             let count = function.counts.get(name);

@@ -50,8 +50,8 @@ struct Totals {
 
 #[derive(Default)]
 pub struct Memory {
-    /// By capture and process. They come in any order.
-    changes: BTreeMap<(PathBuf, u32), Vec<Change>>,
+    /// By capture, process and cycle, as no release is seen between cycles. They come in any order.
+    changes: BTreeMap<((PathBuf, u32), u32), Vec<Change>>,
     callers: StackCache<Arc<str>>,
     /// By step, capture and pid.
     resident: BTreeMap<(Option<u64>, PathBuf, u32), Resident>,
@@ -62,6 +62,7 @@ struct Resident {
     /// The time and the bytes of the latest reading.
     last: (u64, u64),
     peak: u64,
+    readings: u64,
 }
 
 impl Memory {
@@ -77,6 +78,7 @@ impl Memory {
             .or_default();
         resident.last = resident.last.max((reading.time_ns, reading.value));
         resident.peak = resident.peak.max(reading.value);
+        resident.readings += 1;
     }
 }
 
@@ -88,11 +90,11 @@ impl Totals {
         self.peak = self.peak.max(self.live);
     }
 
-    /// Processes have their own peaks, at their own times.
-    fn join(&mut self, other: &Self) {
+    /// Processes and cycles have their own peaks, at their own times.
+    fn join(&mut self, other: &Self, is_last_cycle: bool) {
         self.count += other.count;
         self.bytes += other.bytes;
-        self.live += other.live;
+        self.live += if is_last_cycle { other.live.0 } else { 0 };
         self.peak = self.peak.max(other.peak);
     }
 }
@@ -127,7 +129,7 @@ impl Analysis for Memory {
         };
         let name = self.callers.get(&change.stack, || caller(&change.stack));
         self.changes
-            .entry((capture.path.clone(), change.process))
+            .entry(((capture.path.clone(), change.process), change.place.cycle))
             .or_default()
             .push(Change {
                 time_ns: change.time_ns,
@@ -137,10 +139,22 @@ impl Analysis for Memory {
             });
     }
 
-    fn finish(self, _: Scope<'_>) -> Table {
+    fn finish(self, scope: Scope<'_>) -> Table {
+        let has_lost = |capture: &Capture| {
+            ["allocations_lost", "calls_lost"]
+                .iter()
+                .any(|name| capture.counters.contains_key(*name))
+        };
+        let source = if scope.captures().any(has_lost) {
+            "sampled"
+        } else {
+            "exact"
+        };
         let mut sites = BTreeMap::<Site, Totals>::new();
         let mut all_cpu = Totals::default();
-        for mut changes in self.changes.into_values() {
+        let mut cycles = self.changes.into_iter().peekable();
+        while let Some(((process, _), mut changes)) = cycles.next() {
+            let is_last = cycles.peek().is_none_or(|((next, _), _)| *next != process);
             let mut own_cpu = Totals::default();
             changes.sort_by_key(|change| change.time_ns);
             let (mut own, mut live) = (
@@ -170,9 +184,9 @@ impl Analysis for Memory {
                 }
             }
             for (site, own) in own {
-                sites.entry(site).or_default().join(&own);
+                sites.entry(site).or_default().join(&own, is_last);
             }
-            all_cpu.join(&own_cpu);
+            all_cpu.join(&own_cpu, is_last);
         }
         let mut sites = Vec::from_iter(sites);
         sites.sort_by_key(|(_, totals)| Reverse(totals.peak));
@@ -190,7 +204,7 @@ impl Analysis for Memory {
                 Value::Bytes(totals.bytes.0),
                 Value::Bytes(totals.peak.0),
                 Value::Bytes(totals.live.0),
-                Value::text("exact"),
+                Value::text(source),
             ]
         });
         let has_steps = self.resident.keys().any(|(step, ..)| step.is_some());
@@ -202,13 +216,13 @@ impl Analysis for Memory {
             vec![
                 Value::text("[resident]"),
                 Value::text("resident"),
-                Value::Null,
+                Value::Id(0),
                 step.map_or(Value::Null, Value::Id),
                 Value::Id(pid.into()),
-                Value::Null,
+                Value::Count(resident.readings),
                 Value::Bytes(resident.last.1),
                 Value::Bytes(resident.peak),
-                Value::Null,
+                Value::Bytes(resident.last.1),
                 Value::text("sampled"),
             ]
         });

@@ -111,13 +111,13 @@ pub fn table(scope: Scope<'_>) -> Result<Table, Error> {
             Value::percent(row.self_ns.0, all_ns.0),
             Value::Nanos(row.total_ns.0),
             Value::percent(row.total_ns.0, all_ns.0),
-            mean(row.total_ns),
+            mean(row.lengths_ns),
             Value::Nanos(row.self_gpu_ns.0),
             Value::Nanos(row.gpu_ns.0),
             mean(row.gpu_ns),
             Value::Count(row.count),
             Value::text(if *is_measured {
-                call_times::source(scope)
+                call_times::source(scope, row)
             } else {
                 "sampled"
             }),

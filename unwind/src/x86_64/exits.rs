@@ -9,7 +9,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use iced_x86::{
-    ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register,
+    ConditionCode, Decoder, DecoderOptions, EncodingKind, FlowControl, Instruction, Mnemonic,
+    Register,
 };
 
 use crate::Memory;
@@ -82,11 +83,12 @@ pub fn find_ends(code: &impl Memory, parts: &[Range<u64>], needs_result: bool) -
             loops_to_entry: false,
         };
     };
-    let first = &body.instructions[&start];
-    let entry = match first.mnemonic() {
-        Mnemonic::Endbr64 if !body.jumps_to.contains_key(&first.next_ip()) => first.next_ip(),
-        _ => start,
-    };
+    let mut entry = start;
+    while let Some(next) = body.instructions.get(&entry).and_then(better_place)
+        && !body.jumps_to.contains_key(&next)
+    {
+        entry = next;
+    }
     let mut ends = Ends {
         entry,
         exits: Vec::new(),
@@ -99,7 +101,7 @@ pub fn find_ends(code: &impl Memory, parts: &[Range<u64>], needs_result: bool) -
     let leaves = (body.jumps_to.keys()).any(|to| !body.instructions.contains_key(to));
     ends.has_other_exits = has_table || leaves;
     for (ret, _) in flows().filter(|(_, flow)| *flow == FlowControl::Return) {
-        if !body.reached.contains(&ret.ip()) {
+        if !body.reached.contains(&ret.ip()) || !is_safe_to_probe(ret) {
             ends.has_other_exits = true;
             continue;
         }
@@ -114,12 +116,53 @@ pub fn find_ends(code: &impl Memory, parts: &[Range<u64>], needs_result: bool) -
     ends
 }
 
+fn instruction_at(code: &impl Memory, address: u64) -> Instruction {
+    let mut bytes = [0; LONGEST_INSTRUCTION];
+    let length = code.read(address, &mut bytes);
+    Decoder::with_ip(64, &bytes[..length], address, DecoderOptions::NONE).decode()
+}
+
+/// The kernel refuses some prefixes. Worse, older ones take some AVX instructions for the jump or
+/// `nop` that has the same opcode byte, and run that in their place.
+fn is_safe_to_probe(instruction: &Instruction) -> bool {
+    instruction.encoding() == EncodingKind::Legacy
+        && !instruction.has_lock_prefix()
+        && matches!(
+            instruction.segment_prefix(),
+            Register::None | Register::FS | Register::GS
+        )
+        && !matches!(
+            instruction.flow_control(),
+            FlowControl::Exception | FlowControl::Interrupt
+        )
+}
+
+pub fn can_probe(code: &impl Memory, address: u64) -> bool {
+    is_safe_to_probe(&instruction_at(code, address))
+}
+
+/// The next instruction, if this one is unsafe or slow to probe, and leaves the stack as it is.
+fn better_place(instruction: &Instruction) -> Option<u64> {
+    let is_bad = instruction.mnemonic() == Mnemonic::Endbr64 || !is_safe_to_probe(instruction);
+    let is_neutral = instruction.flow_control() == FlowControl::Next
+        && !instruction.is_stack_instruction()
+        && instruction.op0_register() != Register::RSP;
+    (is_bad && is_neutral).then(|| instruction.next_ip())
+}
+
+/// Where to probe to see a call come back to this address.
+pub fn find_resumption(code: &impl Memory, return_address: u64) -> Option<u64> {
+    let next = |&address: &u64| better_place(&instruction_at(code, address));
+    let address = std::iter::successors(Some(return_address), next)
+        .take(LONGEST_SEARCH)
+        .last()?;
+    (can_probe(code, address) && !is_loop_head(code, address)).then_some(address)
+}
+
 /// Whether the instruction at a return address can run again without another such call.
-pub fn is_loop_head(code: &impl Memory, return_address: u64) -> bool {
+fn is_loop_head(code: &impl Memory, return_address: u64) -> bool {
     let decode = |address: u64| {
-        let mut bytes = [0; LONGEST_INSTRUCTION];
-        let length = code.read(address, &mut bytes);
-        let next = Decoder::with_ip(64, &bytes[..length], address, DecoderOptions::NONE).decode();
+        let next = instruction_at(code, address);
         // Going on past a call could lead into another function, if that call never returns.
         let is_call = matches!(
             next.flow_control(),
@@ -246,7 +289,8 @@ impl Body {
     }
 
     fn exit_at(&self, jump: &Instruction, is_taken: bool) -> Option<Exit> {
-        let is_plain = jump.is_jcc_short_or_near() || jump.is_jmp_short_or_near();
+        let is_plain =
+            (jump.is_jcc_short_or_near() || jump.is_jmp_short_or_near()) && is_safe_to_probe(jump);
         // A probe in a loop would fire on every round.
         let runs_once = || {
             self.checks_the_stack(jump)
@@ -304,6 +348,20 @@ mod tests {
         // nop; dec edi; jne -4; ret
         assert_eq!(ends("90 ff cf 75 fc c3").1, [(5, true, true)]);
         assert_eq!(ends("c3"), (0, vec![(0, true, true)], false));
+    }
+
+    #[test]
+    fn avx_and_locked_instructions_are_passed_over() {
+        // vpor ymm0, ymm0, ymm1, whose opcode is that of a jump; lock inc [rdi]; ret
+        let hex = "c5 fd eb c1 f0 ff 07 c3";
+        assert_eq!(ends(hex), (7, vec![(7, true, true)], false));
+        assert_eq!(find_resumption(&code(hex), 0), Some(7));
+        assert_eq!(
+            [0, 4, 7].map(|at| can_probe(&code(hex), at)),
+            [false, false, true]
+        );
+        // notrack jmp rax
+        assert_eq!(find_resumption(&code("3e ff e0"), 0), None);
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::ops::Range;
 use crate::Memory;
 pub(crate) use calls::{Call, call_before, leaves_by_jump, locals_before, through_stub};
 pub(crate) use epilogue::trace_epilogue;
-pub use exits::{Ends, Exit, find_ends, is_loop_head};
+pub use exits::{Ends, Exit, can_probe, find_ends, find_resumption};
 
 /// Leaf functions may use this many bytes under the stack pointer.
 pub const RED_ZONE: u64 = 128;

@@ -298,7 +298,8 @@ impl Shared {
         let mut found = pattern.select(&all);
         if found.len() > Watchpoints::PER_THREAD {
             found.sort_by_key(|function| (!function.is_own(), &function.name));
-            let mut some: Vec<_> = found.iter().take(8).map(|one| one.pattern(&all)).collect();
+            let named = found.iter().filter(|one| !one.name.ends_with('>'));
+            let mut some: Vec<_> = named.take(8).map(|one| one.pattern(&all)).collect();
             some.dedup();
             return self.fail(format!(
                 "py:{pattern} matches {} functions, and the processor can watch at most {}; \
