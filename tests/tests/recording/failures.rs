@@ -98,7 +98,7 @@ fn a_marker_that_matches_nothing() {
     scratch
         .record(&job, "--active 2 --step-timeout 1s")
         .exited(3)
-        .said("--step-on symbol:NAME");
+        .said("--step-on py:NAME or symbol:NAME");
 }
 
 #[test]

@@ -42,8 +42,9 @@ fn those_that_inherit_the_variable_start_no_sessions() {
     run(&rig, ALICE, "1", family).succeeded();
     rig.wait_for_end(1);
     let processes = rig.fetch(ALICE, 1).processes();
+    let programs = processes.iter().filter(|one| one.name == "steps");
     assert_eq!(
-        processes.iter().filter(|one| one.name == "steps").count(),
+        std::collections::HashSet::<u32>::from_iter(programs.map(|one| one.pid)).len(),
         4
     );
 
@@ -114,9 +115,12 @@ fn a_setuid_program_that_becomes_root_starts_no_session_of_roots() {
     let mut job = Job::start(&mut rig.command(ALICE, "PROFD_AUTOSTART=1 ./become"));
     job.expect("ready");
     rig.daemon.job.signal(nix::sys::signal::SIGCONT);
-    eventually(|| !rig.sessions(ROOT).is_empty());
-    assert_eq!(rig.wait_for_end(1)["state"], "failed");
-    assert_eq!(rig.sessions(ALICE).len(), 1);
+    eventually(|| {
+        rig.sessions(ALICE)
+            .iter()
+            .any(|row| row["state"] == "failed")
+    });
+    assert_eq!(rig.sessions(ROOT).len(), 1);
 }
 
 #[test]

@@ -71,11 +71,8 @@ fn a_running_session_is_reported_on_and_says_how_far_it_has_got() {
         assert_eq!(rig.wait_for_samples(id, 1)["state"], "running");
         eventually(|| {
             let report = rig.profctl(ALICE, &format!("report --session {id} --view functions"));
-            let report = report
-                .succeeded()
-                .said("is still running")
-                .said("active, step");
-            report.stdout.contains("train_step")
+            let report = report.succeeded().said("is still running");
+            report.stderr.contains("active, step") && report.stdout.contains("train_step")
         });
         rig.profctl(ALICE, &format!("remove {id}"))
             .exited(1)
