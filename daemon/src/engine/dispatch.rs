@@ -45,7 +45,15 @@ impl State {
                 self.maps_are_stale = true;
                 return None;
             }
+            What::Tick { .. } if self.holds.has(tid, time_ns) => {
+                let serial = self.processes.get(&pid)?.serial;
+                for session in self.sessions.iter_mut().filter(|one| one.records(serial)) {
+                    session.count("samples_in_probe_holds", 1);
+                }
+                return None;
+            }
             What::Hold => {
+                self.holds.begin(tid, time_ns);
                 let mailbox = self.mailbox.clone();
                 self.prober
                     .when_idle(move || mailbox.send(Message::Searched(time_ns)));

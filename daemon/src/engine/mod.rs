@@ -7,6 +7,7 @@ mod collectors;
 mod control;
 mod dispatch;
 mod governor;
+mod holds;
 mod inbox;
 mod links;
 mod polled;

@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 use tonic::Status;
 
 use super::governor::Governor;
+use super::holds::Holds;
 use super::inbox::{Inbox, Mailbox, Message, Reply, Start};
 use super::links::Links;
 use super::source::Source;
@@ -58,6 +59,7 @@ pub(super) struct State {
     /// Mappings were missed, so /proc must be read again.
     pub maps_are_stale: bool,
     pub governor: Governor,
+    pub holds: Holds,
     losses: Losses,
     is_shutting_down: bool,
     often: Every,
@@ -121,6 +123,7 @@ impl State {
             mailbox: inbox.mailbox(),
             maps_are_stale: false,
             governor: Governor::default(),
+            holds: Holds::default(),
             losses: Losses::default(),
             is_shutting_down: false,
             often: Every::default(),
@@ -178,6 +181,7 @@ impl State {
             Message::Ready(id) => self.session(id).into_iter().for_each(Session::ready),
             Message::Searched(held_ns) => {
                 self.collector.release_holds(held_ns);
+                self.holds.release(held_ns, profd_ebpf::monotonic_ns());
                 if now_ns > held_ns + profd_ebpf::LONGEST_HOLD_NS {
                     for session in self
                         .sessions

@@ -142,5 +142,12 @@ fn an_engine_that_falls_behind_samples_less_often_and_keeps_the_weights() {
     assert!(results.count("samples_lost") > 0 && results.count("samples_thinned") > 0);
     // The last program ran for 400 ms, at the lowered rate.
     let calm = results.folded("cpu").of("middle;inner");
-    assert!((680..920).contains(&calm), "{calm}");
+    let weights = results.events().filter_map(|event| match event {
+        profd_trace::model::Event::Sample(sample) => Some(sample.weight_ns / 500_000),
+        _ => None,
+    });
+    assert!(
+        calm.abs_diff(800) <= 100 + 2 * weights.max().unwrap(),
+        "{calm}"
+    );
 }

@@ -110,13 +110,12 @@ fn running(natives: &Frames<'_>, has_python: bool, in_framework: bool) -> Cause 
             true => Cause::Operator,
             false => Cause::SmallOperators,
         }
-    } else if leaf.map_or(has_python, |(frame, _)| frame.module.is_empty()) {
-        Cause::Python
-    } else if (code()
-        .map(|(frame, _)| frame)
-        .find(|frame| !is_c_library(frame)))
-    .is_some_and(|frame| is_numpy_scalar(frame))
-        && !leaf.is_some_and(|(frame, _)| is_numpy_loop(frame))
+    } else if leaf.map_or(has_python, |(frame, _)| frame.module.is_empty())
+        || (code()
+            .map(|(frame, _)| frame)
+            .find(|frame| !is_c_library(frame)))
+        .is_some_and(|frame| is_numpy_scalar(frame))
+            && !leaf.is_some_and(|(frame, _)| is_numpy_loop(frame))
     {
         Cause::Python
     } else if code().next().is_none() {
