@@ -18,8 +18,8 @@ from os import getpid
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-ROUNDS = 7
-STEPS = 40
+ROUNDS = 5
+STEPS = 20
 profctl, script = sys.argv[1:]
 step_seconds = defaultdict(list)
 table_seconds = defaultdict(list)
