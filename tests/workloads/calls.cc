@@ -164,6 +164,13 @@ static void exceptions(void)
 	printf("escaped %d %d\n", caught, jumped);
 }
 
+// The call returns to the head of a loop, where a probe would fire on every round.
+extern "C" void call_tail_before_a_loop(void);
+__asm__(".pushsection .text\n"
+	"call_tail_before_a_loop: push %rax; call counted_tail\n"
+	"1: xor %eax, %eax; jnz 1b; pop %rax; ret\n"
+	".popsection");
+
 static void awkward(void)
 {
 	long count = 0;
@@ -172,10 +179,7 @@ static void awkward(void)
 		awkward_locked(&count);
 		bits = awkward_avx(bits, lanes{ 1 << round });
 		awkward_chosen();
-		// It returns to the head of a loop, where a probe would fire on every round.
-		counted_tail();
-		while (sink > 1)
-			;
+		call_tail_before_a_loop();
 	}
 	printf("awkward %ld %d\n", count, bits[0]);
 }

@@ -140,14 +140,18 @@ fn an_engine_that_falls_behind_samples_less_often_and_keeps_the_weights() {
     recorder.finish().succeeded().said("sampled less often");
     let results = scratch.results();
     assert!(results.count("samples_lost") > 0 && results.count("samples_thinned") > 0);
+    let stacks = results.folded("cpu");
+    assert_eq!(
+        stacks.total(),
+        results.count("samples") + results.count("samples_thinned")
+    );
     // The last program ran for 400 ms, at the lowered rate.
-    let calm = results.folded("cpu").of("middle;inner");
+    let calm = stacks.of("middle;inner");
     let weights = results.events().filter_map(|event| match event {
         profd_trace::model::Event::Sample(sample) => Some(sample.weight_ns / 500_000),
         _ => None,
     });
-    assert!(
-        calm.abs_diff(800) <= 100 + 2 * weights.max().unwrap(),
-        "{calm}"
-    );
+    // On a shared CPU, each tick finds it running only by chance.
+    let deviation = (800 * weights.max().unwrap()).isqrt();
+    assert!(calm.abs_diff(800) <= 5 * deviation, "{calm}");
 }
