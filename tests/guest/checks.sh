@@ -55,8 +55,8 @@ traced_calls_with_counters() {
 }
 
 a_python_marker() {
-    python3 -S -c 'import time
-def step(): time.sleep(0.05)
+    python3 -S -c '
+def step(): sum(range(300_000))
 while True: step()' &
     job=$!
     sleep 3
