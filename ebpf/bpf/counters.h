@@ -19,10 +19,13 @@ INLINE void send_counters_as(struct header *header, u32 flags)
 	struct counters_record record = { *header, current_cpu() };
 	record.header.kind = KIND_COUNTERS;
 	record.header.flags = flags;
-	u64 reading[3];
-#define READ_COUNTER(slot)                                              \
-	read_counter(&counter##slot, THIS_CPU, reading, sizeof reading); \
-	record.values[slot] = reading[0];
+	s64 reading, sign;
+// An error is negative. A mask spares the verifier a branch for each slot.
+#define READ_COUNTER(slot)                                \
+	reading = read_counter(&counter##slot, THIS_CPU); \
+	sign = reading >> 63;                             \
+	OPAQUE(sign);                                     \
+	record.values[slot] = reading & ~sign;
 	EACH_COUNTER(READ_COUNTER)
 	if (send_to_stacks(&record, sizeof record))
 		count_loss(LOST_COUNTERS);

@@ -41,7 +41,8 @@ static long (*map_update)(void *map, const void *key, const void *value, u64 fla
 static long (*map_delete)(void *map, const void *key) = (void *)3;
 static u64 (*monotonic_ns)(void) = (void *)5;
 static u32 (*current_cpu)(void) = (void *)8;
-static long (*read_counter)(void *map, u64 index, void *to, u32 size) = (void *)55;
+// Debian's 6.12 refuses the newer bpf_perf_event_read_value to some of these programs.
+static s64 (*read_counter)(void *map, u64 index) = (void *)22;
 static long (*get_stack)(void *ctx, void *to, u32 size, u64 flags) = (void *)67;
 static long (*read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*read_kernel)(void *to, u32 size, const void *from) = (void *)113;
