@@ -79,7 +79,7 @@ a_cpu_that_goes_offline_and_returns() {
 
 # One target's program is on a file system that then stops answering. Another's is not.
 a_stalled_file_system() {
-    insmod /fuse.ko
+    grep -q fuse /proc/filesystems || insmod /fuse.ko
     mkdir /mnt
     stalling_fs /bin/steps /mnt &
     server=$!
