@@ -84,14 +84,18 @@ INLINE u64 code_of(struct python_layout *layout, u64 frame)
 	return role >= FIRST_ENTRY_OWNER ? 0 : user_word(frame + layout->frame_code) & ~POINTER_TAGS;
 }
 
-INLINE s64 bytecode_offset(struct python_layout *layout, u64 frame, u64 code)
+// `instruction` and `copy_index` are those fields of a frame.
+INLINE s64 offset_at(struct python_layout *layout, u64 code, u64 instruction, u32 copy_index)
 {
 	if (layout->minor <= 10)
-		return (s64)user_int(frame + layout->frame_instruction) * (layout->minor == 10 ? 2 : 1);
-	u64 bytecode = code + layout->code_bytecode;
-	if (layout->frame_copy_index) {
-		u64 copies = user_word(code + layout->code_copies);
-		bytecode = user_word(copies + 8 + 8ULL * user_int(frame + layout->frame_copy_index));
-	}
-	return user_word(frame + layout->frame_instruction) - bytecode;
+		return (s64)(s32)instruction * (layout->minor == 10 ? 2 : 1);
+	if (layout->frame_copy_index)
+		return instruction - user_word(user_word(code + layout->code_copies) + 8 + 8ULL * copy_index);
+	return instruction - (code + layout->code_bytecode);
+}
+
+INLINE s64 bytecode_offset(struct python_layout *layout, u64 frame, u64 code)
+{
+	u32 copy_index = layout->frame_copy_index ? user_int(frame + layout->frame_copy_index) : 0;
+	return offset_at(layout, code, user_word(frame + layout->frame_instruction), copy_index);
 }

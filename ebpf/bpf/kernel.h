@@ -55,6 +55,7 @@ static void (*ring_discard)(void *data, u64 flags) = (void *)133;
 static u64 (*ring_query)(void *ring, u64 what) = (void *)134;
 static long (*get_task_stack)(void *task, void *to, u32 size, u64 flags) = (void *)141;
 static struct task_struct *(*current_task)(void) = (void *)158;
+static long (*format)(char *to, u32 size, const char *pattern, u64 *values, u32 bytes) = (void *)165;
 static u64 (*attach_cookie)(void *ctx) = (void *)174;
 static void *(*task_registers)(struct task_struct *task) = (void *)175;
 static long (*repeat)(u32 times, void *callback, void *context, u64 flags) = (void *)181;

@@ -157,6 +157,26 @@ int list_sleepers(struct bpf_iter__task *ctx)
 	return 0;
 }
 
+// Kernel functions.
+
+struct kernel_name {
+	char text[KERNEL_NAME_BYTES];
+};
+
+MAP(kernel_name, ARRAY, u32, struct kernel_name, 1);
+
+// The loader runs this itself, with an address.
+SEC("raw_tp/none")
+int name_kernel_address(u64 *ctx)
+{
+	static const char symbol[] = "%ps";
+	struct kernel_name *name = scratch(&kernel_name);
+	u64 address = ctx[0];
+	if (name && format(name->text, sizeof name->text, symbol, &address, sizeof address) < 0)
+		name->text[0] = 0;
+	return 0;
+}
+
 // The lives of processes.
 
 SEC("tp_btf/sched_process_fork")

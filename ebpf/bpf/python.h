@@ -6,6 +6,7 @@
 
 #define SITE_FRAMES 12
 #define DIGEST_WORDS 32
+#define FRAME_BYTES 128
 #define STRING_HASH_AFTER_LENGTH 8
 
 struct sample {
@@ -18,6 +19,7 @@ struct walk {
 	u64 frame, cframe;
 	u32 has_code;
 	u64 words[DIGEST_WORDS];
+	u8 fields[FRAME_BYTES + sizeof(u64)];
 	struct code_record code;
 	u8 line_table[LINE_TABLE_BYTES];
 };
@@ -105,8 +107,8 @@ GLOBAL u64 digest(u64 address, u64 size)
 }
 
 // A new code object often gets a dead one's address, and its strings the dead strings' too.
-// So the id also digests what they hold.
-GLOBAL u64 code_id(u64 code)
+// So without a version, it is known by what they hold.
+GLOBAL u64 code_digest(u64 code)
 {
 	struct walk *walk = scratch(&walks);
 	if (!walk)
@@ -118,16 +120,31 @@ GLOBAL u64 code_id(u64 code)
 	u32 width;
 	u64 size, path = string_data(layout, file, &width, &size);
 
-	u64 id = mix(walk->python.generation, code);
-	id = mix(id, user_word(name + layout->string_length + STRING_HASH_AFTER_LENGTH));
+	u64 id = user_word(name + layout->string_length + STRING_HASH_AFTER_LENGTH);
 	id = mix(id, user_word(code + layout->code_qualified_name));
 	id = mix(id, digest(path, size));
 	id = mix(id, digest(table + layout->bytes_data, user_word(table + layout->bytes_length)));
-	id = mix(id, user_int(code + layout->code_first_line)) | 1;
+	return mix(id, user_int(code + layout->code_first_line));
+}
+
+INLINE u64 code_id(struct python *python, u64 code)
+{
+	u32 version = python->layout.code_version ? user_int(code + python->layout.code_version) : 0;
+	u64 id = mix(mix(python->generation, code), version ?: code_digest(code)) | 1;
 	if (!map_lookup(&codes_sent, &id))
 		send_code(id, code);
 	return id;
 }
+
+// Each read of the target costs a helper call, so a frame is read whole.
+INLINE int read_frame(struct walk *walk, u64 frame)
+{
+	u64 size = walk->python.layout.frame_bytes;
+	OPAQUE(size);
+	return size <= FRAME_BYTES && !read_user(walk->fields, size, frame);
+}
+
+#define FRAME_FIELD(walk, type, name) (*(type *)&walk->fields[walk->python.layout.name % FRAME_BYTES])
 
 // Adds the frame at which the walk stands, and returns whether there is another.
 GLOBAL int add_frame(void)
@@ -138,22 +155,23 @@ GLOBAL int add_frame(void)
 		return 0;
 	struct python_layout *layout = &walk->python.layout;
 	u64 frame = walk->frame, index = sample->record.python_frames;
-	u8 role;
-	if (read_user(&role, sizeof role, frame + layout->frame_role))
+	if (!read_frame(walk, frame))
 		return 0;
 	OPAQUE(index);
 	if (index >= PYTHON_FRAMES)
 		return 0;
 	struct python_frame *to = &sample->python[index];
 	*to = (struct python_frame){};
+	u8 role = FRAME_FIELD(walk, u8, frame_role);
 	if (layout->minor >= 12 && role >= FIRST_ENTRY_OWNER) {
 		to->anchor = frame;
 	} else {
-		u64 code = user_word(frame + layout->frame_code) & ~POINTER_TAGS;
+		u64 code = FRAME_FIELD(walk, u64, frame_code) & ~POINTER_TAGS;
 		if (!code)
 			return 0;
-		to->code = code_id(code);
-		to->offset = bytecode_offset(layout, frame, code);
+		to->offset = offset_at(layout, code, FRAME_FIELD(walk, u64, frame_instruction),
+				       FRAME_FIELD(walk, u32, frame_copy_index));
+		to->code = code_id(&walk->python, code);
 		walk->has_code = 1;
 	}
 	if (layout->minor == 11 && role) {
@@ -161,7 +179,7 @@ GLOBAL int add_frame(void)
 		walk->cframe = user_word(walk->cframe + layout->cframe_previous);
 	}
 	sample->record.python_frames = index + 1;
-	walk->frame = user_word(frame + layout->frame_previous);
+	walk->frame = FRAME_FIELD(walk, u64, frame_previous);
 	return walk->frame != 0;
 }
 
@@ -187,12 +205,11 @@ GLOBAL u64 python_site(void)
 	struct walk *walk = scratch(&walks);
 	if (!sample || !walk || !begin_walk(walk, &sample->record))
 		return 0;
-	struct python_layout *layout = &walk->python.layout;
 	u64 site = 0, frame = walk->frame;
-	for (int i = 0; i < SITE_FRAMES && frame; i++) {
-		site = mix(site, user_word(frame + layout->frame_code));
-		site = mix(site, user_int(frame + layout->frame_instruction));
-		frame = user_word(frame + layout->frame_previous);
+	for (int i = 0; i < SITE_FRAMES && frame && read_frame(walk, frame); i++) {
+		site = mix(site, FRAME_FIELD(walk, u64, frame_code));
+		site = mix(site, FRAME_FIELD(walk, u32, frame_instruction));
+		frame = FRAME_FIELD(walk, u64, frame_previous);
 	}
 	return site;
 }

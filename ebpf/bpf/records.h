@@ -5,6 +5,7 @@
 #include "x86_64.h"
 
 #define KERNEL_FRAMES 96
+#define KERNEL_NAME_BYTES 256
 #define PYTHON_FRAMES 1280
 #define LABEL_BYTES 240
 #define STRING_BYTES 512
@@ -167,9 +168,9 @@ struct python_layout {
 	u32 minor, runtime_interpreters, interpreter_next, interpreter_threads;
 	u32 thread_next, thread_id, thread_frame, cframe_frame, cframe_previous;
 	u32 frame_previous, frame_code, frame_instruction, frame_role, frame_copy_index;
-	u32 code_copies, code_name, code_qualified_name, code_file, code_first_line, code_lines;
+	u32 code_copies, code_name, code_qualified_name, code_file, code_first_line, code_lines, code_version;
 	u32 code_bytecode, string_length, string_state, string_kind_bit, string_ascii_data;
-	u32 string_compact_data, bytes_length, bytes_data, frame_locals, tuple_items;
+	u32 string_compact_data, bytes_length, bytes_data, frame_locals, tuple_items, frame_bytes;
 };
 
 struct python {

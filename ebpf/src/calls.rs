@@ -7,9 +7,10 @@ use std::sync::{Arc, OnceLock};
 use profd_unwind::python::Chain;
 
 use crate::error::during;
+use crate::links::UprobeProgram;
+use crate::object::Object;
 use crate::probes::Toll;
 use crate::records::{self, ARGUMENT_SLOTS, COOKIE_READS_SHIFT, COOKIE_SLOTS_SHIFT};
-use crate::uprobe::{Object, Program};
 use crate::{Error, Identity, Probe};
 
 /// How many integer arguments, or elements of a list, are read.
@@ -105,7 +106,7 @@ impl Tensor {
 #[derive(Clone)]
 pub struct CallProbes {
     object: Arc<Object>,
-    programs: Arc<[OnceLock<Result<Program, String>>; 3]>,
+    programs: Arc<[OnceLock<Result<UprobeProgram, String>>; 3]>,
     is_multi: bool,
     can_hold: bool,
     pub(crate) toll: Toll,
@@ -143,7 +144,10 @@ impl CallProbes {
         if sites.is_empty() {
             return Ok(Vec::new());
         }
-        let load = || (self.object.load(name, self.is_multi)).map_err(|error| error.to_string());
+        let load = || {
+            UprobeProgram::load(&self.object, name, self.is_multi)
+                .map_err(|error| error.to_string())
+        };
         let program = self.programs[program as usize].get_or_init(load).as_ref();
         let program = program.map_err(|error| io::Error::other(error.clone()));
         let program = program.map_err(during("load the uprobe programs"))?;

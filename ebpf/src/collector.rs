@@ -1,29 +1,29 @@
 //! Loads the programs, tells them what to watch, and merges what they report.
 
 use std::io::Read;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use aya::maps::{Array, HashMap, Map, MapData, RingBuf};
-use aya::programs::tp_btf::BtfTracePointLink;
-use aya::programs::{BtfTracePoint, Iter, PerfEvent, Program};
-use aya::{Btf, Ebpf, EbpfLoader};
+use aya::maps::{Array, HashMap, MapData, RingBuf};
 use profd_unwind::python::Layout;
 
 use crate::counters::{self, Counter, Counters};
 use crate::cpus::Cpus;
 use crate::error::during;
+use crate::kernel_names::KernelNames;
+use crate::kernel_types::KernelTypes;
+use crate::object::{Hook, Maps, Object};
 use crate::rings::Decoder;
-use crate::{Error, Event, Probes, Watchpoints, What, monotonic_ns, records, support};
+use crate::{Error, Event, Probes, Watchpoints, What, links, monotonic_ns, records, support};
 
-const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/profd.o"));
+pub(crate) const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/profd.o"));
 const LIFECYCLE: [(&str, &str); 3] = [
     ("thread_exit", "sched_process_exit"),
     ("process_exec", "sched_process_exec"),
     ("process_fork", "sched_process_fork"),
 ];
 const WAITING: [(&str, &str); 2] = [("context_switch", "sched_switch"), ("wake", "sched_waking")];
-const COUNTING: (&str, &str) = ("count_at_switch", "sched_switch");
+const COUNTING: [(&str, &str); 1] = [("count_at_switch", "sched_switch")];
 const EVENT_RING_BYTES: u32 = 2 << 20;
 
 /// What to report of a process, beyond its markers, mappings, execs and exits.
@@ -64,12 +64,15 @@ pub struct Losses {
 /// Dropping it unloads everything.
 pub struct Collector {
     cpus: Cpus,
-    programs: Ebpf,
+    /// Programs that are loaded on first use need all of them.
+    _maps: Maps,
+    _lifecycle_links: Vec<OwnedFd>,
+    sleepers: OwnedFd,
     probes: Probes,
     watchpoints: Watchpoints,
-    waiting_links: Vec<BtfTracePointLink>,
+    waiting: Detachable,
     counters: Counters,
-    counting_link: Option<BtfTracePointLink>,
+    counting: Detachable,
     rings: [RingBuf<MapData>; 2],
     stack_ring_bytes: usize,
     targets: HashMap<MapData, u32, u32>,
@@ -81,94 +84,83 @@ pub struct Collector {
     pending: Vec<Event>,
 }
 
-pub(crate) fn program<'a, P>(programs: &'a mut Ebpf, name: &str) -> &'a mut P
-where
-    &'a mut P: TryFrom<&'a mut Program>,
-{
-    let found = programs.program_mut(name).and_then(|p| p.try_into().ok());
-    found.expect("profd.c defines this program")
+/// Programs on the scheduler's tracepoints, which cost the whole machine while they are attached.
+struct Detachable {
+    programs: Vec<OwnedFd>,
+    links: Vec<OwnedFd>,
 }
 
-pub(crate) fn take_map<M: TryFrom<Map, Error = aya::maps::MapError>>(
-    programs: &mut Ebpf,
-    name: &str,
-) -> Result<M, Error> {
-    let map = programs.take_map(name).expect("profd.c defines this map");
-    map.try_into().map_err(during("open an eBPF map"))
+impl Detachable {
+    fn new(programs: Vec<OwnedFd>) -> Self {
+        let links = Vec::new();
+        Self { programs, links }
+    }
+
+    fn set_attached(&mut self, is_wanted: bool) -> Result<(), Error> {
+        if !is_wanted {
+            self.links.clear();
+        } else if self.links.is_empty() {
+            self.links = attach_all(&self.programs)?;
+        }
+        Ok(())
+    }
 }
 
-pub(crate) fn loader_and_types<'a>() -> Result<(EbpfLoader<'a>, Btf), Error> {
-    // A new loader parses the kernel's types for itself. Drop those before parsing them again.
-    let mut loader = EbpfLoader::new();
-    loader.btf(None);
-    let btf = Btf::from_sys_fs().map_err(|error| Error::NoBtf {
-        reason: std::error::Error::source(&error)
-            .unwrap_or(&error)
-            .to_string(),
-    })?;
-    Ok((loader, btf))
+fn attach_all(programs: &[OwnedFd]) -> Result<Vec<OwnedFd>, Error> {
+    let links: std::io::Result<_> = programs.iter().map(links::attach_to_tracepoint).collect();
+    links.map_err(during("attach to the scheduler"))
 }
 
 impl Collector {
     pub fn load() -> Result<Self, Error> {
         let version = support::check()?;
-        let (mut loader, btf) = loader_and_types()?;
+        let types = KernelTypes::read()?;
         let cpu_count = std::thread::available_parallelism().map_or(1, usize::from);
         // A PyTorch job sends about 12 MB a second from each busy CPU.
         let stack_ring_bytes = (cpu_count << 21)
             .next_power_of_two()
             .clamp(8 << 20, 64 << 20);
-        let pid_namespace = support::pid_namespace()?;
-        let mut programs = loader
-            .btf(Some(&btf))
-            .override_global("pid_namespace", &pid_namespace, true)
-            .map_max_entries("stacks", stack_ring_bytes as u32)
-            .map_max_entries("events", EVENT_RING_BYTES)
-            .load(OBJECT)
-            .map_err(during("create the eBPF maps"))?;
+        let rings = [
+            ("stacks", stack_ring_bytes as u32),
+            ("events", EVENT_RING_BYTES),
+        ];
+        let mut maps = Maps::default();
+        let object = Object::link(OBJECT, &types, &mut maps, &rings);
+        let object = object.map_err(during("create the eBPF maps"))?;
 
         let failed = during("load the eBPF programs");
-        for (name, tracepoint) in LIFECYCLE.into_iter().chain(WAITING).chain([COUNTING]) {
-            let program: &mut BtfTracePoint = program(&mut programs, name);
-            program.load(tracepoint, &btf).map_err(&failed)?;
-        }
-        for (name, _) in LIFECYCLE {
-            let program: &mut BtfTracePoint = program(&mut programs, name);
-            program.attach().map_err(&failed)?;
-        }
-        let sleepers: &mut Iter = program(&mut programs, "list_sleepers");
-        sleepers.load("task", &btf).map_err(&failed)?;
-        let tick: &mut PerfEvent = program(&mut programs, "tick");
-        tick.load().map_err(&failed)?;
-        let tick = tick.fd().map_err(&failed)?.try_clone();
-
-        let watchpoint: &mut PerfEvent = program(&mut programs, "watchpoint");
-        watchpoint.load().map_err(&failed)?;
-        let watchpoint = watchpoint.fd().map_err(&failed)?.try_clone();
-        let watchpoint = watchpoint.map_err(during("keep a program's descriptor"))?;
-
-        let probes = Probes::load(&programs, &btf, version)?;
-
+        let load = |name, hook| object.load(name, hook).map_err(&failed);
+        let for_tracepoints = |programs: &[(&str, &str)]| -> Result<Vec<_>, Error> {
+            let load = |&(name, tracepoint)| {
+                object.load(name, Hook::Tracepoint(types.tracepoint(tracepoint)?))
+            };
+            programs
+                .iter()
+                .map(load)
+                .collect::<Result<_, _>>()
+                .map_err(&failed)
+        };
+        let tasks = types.iterator("task").map_err(&failed)?;
+        let namer = load("name_kernel_address", Hook::Nothing)?;
         Ok(Self {
-            cpus: Cpus::open(tick.map_err(during("keep a program's descriptor"))?)?,
-            waiting_links: Vec::new(),
-            counters: Counters::new(&programs)?,
-            counting_link: None,
-            rings: [
-                take_map(&mut programs, "stacks")?,
-                take_map(&mut programs, "events")?,
-            ],
+            _lifecycle_links: attach_all(&for_tracepoints(&LIFECYCLE)?)?,
+            waiting: Detachable::new(for_tracepoints(&WAITING)?),
+            counting: Detachable::new(for_tracepoints(&COUNTING)?),
+            sleepers: load("list_sleepers", Hook::Iterator(tasks))?,
+            watchpoints: Watchpoints(Arc::new(load("watchpoint", Hook::PerfEvent)?)),
+            probes: Probes::load(&mut maps, &types, version)?,
+            cpus: Cpus::open(load("tick", Hook::PerfEvent)?)?,
+            counters: Counters::new(&maps)?,
+            rings: [maps.take("stacks")?, maps.take("events")?],
             stack_ring_bytes,
-            targets: take_map(&mut programs, "targets")?,
-            pythons: take_map(&mut programs, "pythons")?,
-            losses: take_map(&mut programs, "losses")?,
-            released: take_map(&mut programs, "released")?,
-            tolls: take_map(&mut programs, "tolls")?,
-            probes,
-            watchpoints: Watchpoints(Arc::new(watchpoint)),
-            programs,
-            decoder: Decoder::default(),
+            targets: maps.take("targets")?,
+            pythons: maps.take("pythons")?,
+            losses: maps.take("losses")?,
+            released: maps.take("released")?,
+            tolls: maps.take("tolls")?,
+            decoder: Decoder::new(KernelNames::new(namer, maps.take("kernel_name")?)),
             pending: Vec::new(),
+            _maps: maps,
         })
     }
 
@@ -228,31 +220,12 @@ impl Collector {
 
     /// Attaches to the scheduler, or lets go of it.
     pub fn follow_waits(&mut self, follow: bool) -> Result<(), Error> {
-        if !follow {
-            self.waiting_links.clear();
-        } else if self.waiting_links.is_empty() {
-            let links = WAITING
-                .into_iter()
-                .map(|(name, _)| self.attach_to_scheduler(name));
-            self.waiting_links = links.collect::<Result<_, _>>()?;
-        }
-        Ok(())
+        self.waiting.set_attached(follow)
     }
 
     /// The same, to read the counters at each context switch.
     pub fn follow_counters(&mut self, follow: bool) -> Result<(), Error> {
-        if !follow {
-            self.counting_link = None;
-        } else if self.counting_link.is_none() {
-            self.counting_link = Some(self.attach_to_scheduler(COUNTING.0)?);
-        }
-        Ok(())
-    }
-
-    fn attach_to_scheduler(&mut self, name: &str) -> Result<BtfTracePointLink, Error> {
-        let program: &mut BtfTracePoint = program(&mut self.programs, name);
-        let link = program.attach().and_then(|link| program.take_link(link));
-        link.map_err(during("attach to the scheduler"))
+        self.counting.set_attached(follow)
     }
 
     /// `ResourceBusy` if no slot, or none of the processor's counters, is free.
@@ -264,10 +237,7 @@ impl Collector {
     /// accepts it. Its stack has only registers, so `complete` should read the rest at once.
     pub fn list_sleepers(&mut self, complete: impl FnMut(&mut Event) -> bool) -> Result<(), Error> {
         const ACTION: &str = "list sleeping threads";
-        let program: &mut Iter = program(&mut self.programs, "list_sleepers");
-        let link = program.attach().map_err(during(ACTION))?;
-        let link = program.take_link(link).map_err(during(ACTION))?;
-        let mut file = link.into_file().map_err(during(ACTION))?;
+        let mut file = links::open_iterator(&self.sleepers).map_err(during(ACTION))?;
         let mut bytes = Vec::new();
         // The iterator pauses with EAGAIN after a million tasks that gave no output.
         while let Err(error) = file.read_to_end(&mut bytes) {
@@ -276,9 +246,7 @@ impl Collector {
             }
         }
         let records = bytes.chunks_exact(size_of::<records::Stack>());
-        let mut events: Vec<_> = records
-            .filter_map(|r| Decoder::default().decode(r))
-            .collect();
+        let mut events: Vec<_> = records.filter_map(|r| self.decoder.decode(r)).collect();
         events.retain_mut(complete);
         self.pending.append(&mut events);
         Ok(())

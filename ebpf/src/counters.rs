@@ -4,12 +4,10 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
-use aya::Ebpf;
-use aya::maps::Map;
-
 use crate::error::during;
+use crate::object::Maps;
 use crate::records::COUNTERS;
-use crate::{Error, perf, uprobe};
+use crate::{Error, perf, syscall};
 
 /// What `perf_event_open` is asked to count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +30,8 @@ pub struct Counter {
 impl Drop for Counter {
     fn drop(&mut self) {
         for &cpu in &self.cpus {
-            let _ = uprobe::set_entry(self.map.as_fd(), cpu, None);
+            // SAFETY: there is no value.
+            let _ = unsafe { syscall::set_entry(self.map.as_fd(), cpu, None) };
         }
     }
 }
@@ -43,15 +42,10 @@ pub(crate) struct Counters {
 }
 
 impl Counters {
-    pub(crate) fn new(programs: &Ebpf) -> Result<Self, Error> {
+    pub(crate) fn new(maps: &Maps) -> Result<Self, Error> {
         let slots = (0..COUNTERS).map(|slot| {
-            let Some(Map::PerfEventArray(map)) = programs.map(&format!("counter{slot}")) else {
-                unreachable!("counters.h defines this map");
-            };
-            Ok((
-                Arc::new(map.fd().as_fd().try_clone_to_owned()?),
-                Weak::new(),
-            ))
+            let map = maps.descriptor(&format!("counter{slot}"));
+            Ok((Arc::new(map.try_clone_to_owned()?), Weak::new()))
         });
         let slots: io::Result<_> = slots.collect();
         Ok(Self {
@@ -78,7 +72,9 @@ impl Counters {
         for &cpu in &counter.cpus {
             // The map keeps the event open.
             let opened = perf::open_counter(event, cpu)?;
-            uprobe::set_entry(counter.map.as_fd(), cpu, Some(opened.as_raw_fd() as u32))?;
+            let value = opened.as_raw_fd().to_ne_bytes();
+            // SAFETY: the values of this array are descriptors.
+            unsafe { syscall::set_entry(counter.map.as_fd(), cpu, Some(&value)) }?;
         }
         self.slots[slot].1 = Arc::downgrade(&counter);
         Ok(counter)

@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use aya::programs::ProgramFd;
-
 use crate::error::during;
 use crate::perf::{self, Log};
 use crate::{Error, Event, What};
@@ -16,12 +14,12 @@ struct Cpu {
 
 pub(crate) struct Cpus {
     cpus: BTreeMap<u32, Cpu>,
-    tick: ProgramFd,
+    tick: OwnedFd,
     period_ns: Option<u64>,
 }
 
 impl Cpus {
-    pub(crate) fn open(tick: ProgramFd) -> Result<Self, Error> {
+    pub(crate) fn open(tick: OwnedFd) -> Result<Self, Error> {
         let mut cpus = Self {
             cpus: BTreeMap::new(),
             tick,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use profd_unwind::python::{Chain, Code};
 use profd_unwind::{RED_ZONE, Registers, StackCopy};
@@ -148,8 +149,8 @@ pub struct Mapping {
 
 #[derive(Debug)]
 pub struct Stack {
-    /// From the leaf towards the root.
-    pub kernel: Vec<u64>,
+    /// The functions, from the leaf towards the root.
+    pub kernel: Vec<Arc<str>>,
     /// None for a kernel thread, or one that has given up its memory.
     pub registers: Option<Registers>,
     /// The stack pointer with which the process started.

@@ -1,22 +1,21 @@
 //! Notices programs that start with `PROFD_AUTOSTART`, at the cost of one tracepoint.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
-use aya::Ebpf;
 use aya::maps::{Array, MapData, RingBuf};
-use aya::programs::BtfTracePoint;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::collector::{loader_and_types, program, take_map};
 use crate::error::during;
-use crate::{Error, support};
+use crate::kernel_types::KernelTypes;
+use crate::object::{Hook, Maps, Object};
+use crate::{Error, links, support};
 
 const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/execs.o"));
 const RING_BYTES: u32 = 64 << 10;
 
 /// Dropping it unloads everything.
 pub struct Execs {
-    _programs: Ebpf,
+    _link: OwnedFd,
     ring: RingBuf<MapData>,
     missed: Array<MapData, u64>,
 }
@@ -24,22 +23,16 @@ pub struct Execs {
 impl Execs {
     pub fn load() -> Result<Self, Error> {
         support::check()?;
-        let (mut loader, btf) = loader_and_types()?;
-        let pid_namespace = support::pid_namespace()?;
-        let mut programs = loader
-            .btf(Some(&btf))
-            .override_global("pid_namespace", &pid_namespace, true)
-            .map_max_entries("execs", RING_BYTES)
-            .load(OBJECT)
-            .map_err(during("create the eBPF maps"))?;
-        let failed = during("watch for PROFD_AUTOSTART");
-        let watcher: &mut BtfTracePoint = program(&mut programs, "autostart");
-        watcher.load("sched_process_exec", &btf).map_err(&failed)?;
-        watcher.attach().map_err(&failed)?;
+        let (types, mut maps) = (KernelTypes::read()?, Maps::default());
+        let object = Object::link(OBJECT, &types, &mut maps, &[("execs", RING_BYTES)]);
+        let object = object.map_err(during("create the eBPF maps"))?;
+        let link = (types.tracepoint("sched_process_exec"))
+            .and_then(|id| object.load("autostart", Hook::Tracepoint(id)))
+            .and_then(|program| links::attach_to_tracepoint(&program));
         Ok(Self {
-            ring: take_map(&mut programs, "execs")?,
-            missed: take_map(&mut programs, "missed")?,
-            _programs: programs,
+            _link: link.map_err(during("watch for PROFD_AUTOSTART"))?,
+            ring: maps.take("execs")?,
+            missed: maps.take("missed")?,
         })
     }
 

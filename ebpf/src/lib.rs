@@ -7,12 +7,16 @@ mod cpus;
 mod error;
 mod event;
 mod execs;
+mod kernel_names;
+mod kernel_types;
+mod links;
+mod object;
 mod perf;
 mod probes;
 mod records;
 mod rings;
 pub mod support;
-mod uprobe;
+mod syscall;
 mod watchpoint;
 
 pub use calls::{

@@ -3,15 +3,15 @@
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use aya::{Btf, Ebpf};
-
 use crate::error::during;
+use crate::kernel_types::KernelTypes;
+use crate::links::UprobeProgram;
+use crate::object::{Maps, Object};
 use crate::records::{COOKIE_READS_CALLERS, COOKIE_READS_LABEL, COOKIE_READS_RAISED};
 use crate::support::Version;
-use crate::uprobe::{Object, Program};
 use crate::{CallProbes, Error};
 
-const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
+pub(crate) const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ProbeKind {
@@ -36,14 +36,14 @@ pub struct Probe {
 /// Counts the hits that one user's probes get in other users' processes.
 #[derive(Clone)]
 pub(crate) struct Toll {
-    program: Arc<Program>,
+    program: Arc<UprobeProgram>,
     payer: Option<u32>,
 }
 
 impl Toll {
     pub(crate) fn attach(
         &self,
-        program: &Program,
+        program: &UprobeProgram,
         file: BorrowedFd,
         offsets: &[u64],
         cookies: &[u64],
@@ -62,16 +62,20 @@ impl Toll {
 #[derive(Clone)]
 pub struct Probes {
     pub calls: CallProbes,
-    probe: Arc<Program>,
-    hold: Option<Arc<Program>>,
+    probe: Arc<UprobeProgram>,
+    hold: Option<Arc<UprobeProgram>>,
 }
 
 impl Probes {
-    pub(crate) fn load(maps: &Ebpf, btf: &Btf, version: Version) -> Result<Self, Error> {
+    pub(crate) fn load(
+        maps: &mut Maps,
+        types: &KernelTypes,
+        version: Version,
+    ) -> Result<Self, Error> {
         let failed = during("load the uprobe programs");
-        let object = Arc::new(Object::link(OBJECT, maps, btf).map_err(&failed)?);
+        let object = Arc::new(Object::link(OBJECT, types, maps, &[]).map_err(&failed)?);
         let is_multi = version >= (6, 6, 0);
-        let load = |name| object.load(name, is_multi).map(Arc::new);
+        let load = |name| UprobeProgram::load(&object, name, is_multi).map(Arc::new);
         let can_hold = version >= (6, 1, 0);
         let toll = Toll {
             program: load("toll").map_err(&failed)?,

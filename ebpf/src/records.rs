@@ -41,6 +41,7 @@ macro_rules! layout_claims {
 }
 
 shared! {
+    const KERNEL_NAME_BYTES: usize = 256;
     const KIND_PAGE: u32 = 1;
     const KIND_CODE: u32 = 2;
     const KIND_TICK: u32 = 3;
@@ -183,8 +184,9 @@ mod tests {
             minor runtime_interpreters interpreter_next interpreter_threads thread_next thread_id
             thread_frame cframe_frame cframe_previous frame_previous frame_code frame_instruction
             frame_role frame_copy_index code_copies code_name code_qualified_name code_file
-            code_first_line code_lines code_bytecode string_length string_state string_kind_bit
+            code_first_line code_lines code_version code_bytecode string_length string_state string_kind_bit
             string_ascii_data string_compact_data bytes_length bytes_data frame_locals tuple_items
+            frame_bytes
         ));
 
         let mut clang = Command::new(env!("CLANG"))

@@ -8,10 +8,11 @@ use profd_unwind::{Registers, StackCopy};
 
 use crate::calls::{Call, SITE_ID_BITS, Tensor};
 use crate::event::{Callers, Counts, Credentials, Event, Identity, Stack, SwitchOut, Waker, What};
+use crate::kernel_names::KernelNames;
 use crate::records::{self, Header};
 
-#[derive(Default)]
 pub(crate) struct Decoder {
+    kernel_names: KernelNames,
     /// By thread: the time of a stack whose pages are arriving, and those pages.
     copies: HashMap<u32, (u64, StackCopy)>,
     /// The same for a call, with what was read at it.
@@ -41,6 +42,14 @@ fn identity(record: &records::Identity) -> Identity {
 }
 
 impl Decoder {
+    pub(crate) fn new(kernel_names: KernelNames) -> Self {
+        Self {
+            kernel_names,
+            copies: HashMap::new(),
+            calls: HashMap::new(),
+        }
+    }
+
     /// None for a record that is only part of an event.
     pub(crate) fn decode(&mut self, bytes: &[u8]) -> Option<Event> {
         let (header, _) = split::<Header>(bytes)?;
@@ -212,9 +221,9 @@ impl Decoder {
         let header = &record.base.header;
         let copy = self.copies.remove(&header.tid);
         let copy = copy.filter(|(time_ns, _)| *time_ns == header.time_ns);
-        let kernel = record.kernel.iter().take(record.kernel_frames as usize);
+        let kernel = record.kernel.get(..record.kernel_frames as usize);
         Box::new(Stack {
-            kernel: kernel.copied().collect(),
+            kernel: self.kernel_names.of(kernel.unwrap_or_default()),
             registers: (header.flags & records::FLAG_NO_USER_STACK == 0)
                 .then(|| Registers::from_pt_regs(&record.registers)),
             initial_sp: record.initial_sp,

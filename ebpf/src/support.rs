@@ -84,9 +84,9 @@ fn can_freeze(version: Version) -> bool {
 }
 
 /// The inode of this process's PID namespace, or 0 for the initial one.
-pub(crate) fn pid_namespace() -> Result<u32, Error> {
+pub(crate) fn pid_namespace() -> std::io::Result<u32> {
     const INITIAL: u64 = 0xEFFF_FFFC;
-    let namespace = fs::metadata("/proc/self/ns/pid").map_err(during("read /proc"))?;
+    let namespace = fs::metadata("/proc/self/ns/pid")?;
     Ok(if namespace.ino() == INITIAL {
         0
     } else {

@@ -4,8 +4,6 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use aya::programs::ProgramFd;
-
 use crate::perf;
 
 /// Closing it takes the watchpoint from its thread, and from all that have inherited it.
@@ -15,7 +13,7 @@ pub struct Watchpoint {
 
 /// Opening and closing can be slow, so this handle can go to another thread.
 #[derive(Clone)]
-pub struct Watchpoints(pub(crate) Arc<ProgramFd>);
+pub struct Watchpoints(pub(crate) Arc<OwnedFd>);
 
 impl Watchpoints {
     /// How many a thread can have. It is the number of debug registers on x86-64.

@@ -70,6 +70,7 @@ int main(void)
 	FIELD(frame_role, _PyInterpreterFrame, is_entry);
 #elif PY_MINOR_VERSION >= 12
 	FIELD(frame_role, _PyInterpreterFrame, owner);
+	FIELD(code_version, PyCodeObject, co_version);
 #endif
 #if PY_MINOR_VERSION >= 14 && defined(Py_GIL_DISABLED)
 	FIELD(frame_copy_index, _PyInterpreterFrame, tlbc_index);

@@ -16,13 +16,19 @@ ALWAYS_INLINE long long clock_ns(clockid_t clock)
 	return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-// Uses CPU time rather than wall time, so that a busy machine gives as many samples.
+// Uses CPU time rather than wall time, so that a busy machine gives as many samples. A virtual
+// machine that stalls takes no ticks but may be charged for the time, so a leap counts for little.
 ALWAYS_INLINE void burn_ms(double ms)
 {
-	long long end = clock_ns(CLOCK_THREAD_CPUTIME_ID) + (long long)(ms * 1e6);
-	while (clock_ns(CLOCK_THREAD_CPUTIME_ID) < end)
+	const long long leap = 2000000;
+	long long left = ms * 1e6, before = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+	while (left > 0) {
 		for (int i = 0; i < 100000; i++)
 			__asm__ volatile("");
+		long long now = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+		left -= now - before < leap ? now - before : leap;
+		before = now;
+	}
 }
 
 // Goes straight on if standard input is closed.

@@ -41,7 +41,10 @@ pub struct StackCopy {
 
 impl StackCopy {
     pub fn add(&mut self, address: u64, bytes: &[u8]) {
+        // Most stacks fit, and so are copied only once.
+        const USUAL_BYTES: usize = 32 << 10;
         let start = self.bytes.len();
+        self.bytes.reserve(USUAL_BYTES.saturating_sub(start));
         self.bytes.extend_from_slice(bytes);
         match self.pieces.last_mut() {
             Some((base, range)) if base.wrapping_add(range.len() as u64) == address => {

@@ -113,6 +113,7 @@ impl Elf {
         segments
             .find(|segment| segment.p_type.get(LE) == elf::PT_GNU_EH_FRAME)
             .and_then(|header| UnwindTable::from_header(self, header.p_vaddr.get(LE)))
+            .map(UnwindTable::remembering)
             .or_else(|| {
                 let section = self.section(".eh_frame")?;
                 let bytes = self.contents(section, LARGEST_UNINDEXED_EH_FRAME)?;

@@ -11,7 +11,9 @@ use super::{Module, debug_file, demangle};
 
 pub(super) struct Names {
     /// From a separate debug file or MiniDebugInfo, with the file that holds its names.
-    separate: Option<(Elf, Functions)>,
+    separate: Option<(Elf, Option<Functions>)>,
+    /// `separate` is a debug file, and so has the DWARF.
+    has_debug_file: bool,
     own: Option<Functions>,
     /// Every function has a symbol, so one without a size ends where the next begins.
     is_complete: bool,
@@ -27,10 +29,15 @@ impl Names {
         // Lines inside CPython tell its users nothing, and would cost tens of megabytes.
         let dwarf = (wants_lines && module.python.is_none())
             .then(|| Dwarf::load(debug_file.as_ref().unwrap_or(elf)));
-        let is_complete = full.is_some() || debug_file.is_some();
+        let has_debug_file = debug_file.is_some();
+        let is_complete = full.is_some() || has_debug_file;
         let separate = debug_file.or_else(|| debug_file::embedded(elf));
         Self {
-            separate: separate.and_then(|elf| elf.functions(Table::Full).map(|table| (elf, table))),
+            separate: separate.map(|elf| {
+                let table = elf.functions(Table::Full);
+                (elf, table)
+            }),
+            has_debug_file,
             own: full.or_else(|| elf.functions(Table::Dynamic)),
             is_complete,
             dwarf: dwarf.flatten(),
@@ -55,7 +62,12 @@ impl Names {
             inlined: false,
         };
         let name = self.symbol(module, address, function_start);
-        let scopes = self.dwarf.iter().flat_map(|dwarf| dwarf.scopes(address));
+        let debug_file = self.separate.as_ref().filter(|_| self.has_debug_file);
+        let elf = debug_file.map_or(&module.elf, |(elf, _)| elf);
+        let scopes = self
+            .dwarf
+            .iter()
+            .flat_map(|dwarf| dwarf.scopes(elf, address));
         let mut frames: Vec<Frame> = (0..)
             .zip(scopes)
             .map(|(depth, scope)| Frame {
@@ -93,7 +105,10 @@ impl Names {
             return Some(name);
         }
         let reaches = |start| function_start.map_or(self.is_complete, |known| known == start);
-        let separate = self.separate.iter().map(|(elf, table)| (elf, table));
+        let separate = self
+            .separate
+            .iter()
+            .filter_map(|(elf, table)| Some((elf, table.as_ref()?)));
         let own = self.own.iter().map(|table| (&module.elf, table));
         let mut tables = separate.chain(own);
         let symbol = tables.find_map(|(elf, table)| table.name(elf, address, reaches))?;

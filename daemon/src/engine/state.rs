@@ -18,6 +18,8 @@ use crate::steps::{Prober, Registers};
 use crate::{MILLISECOND, SECOND};
 
 /// Stacks do not wake the engine, so this is how often it collects them.
+const SAMPLING_POLL_MS: u16 = 40;
+/// For a session that must start its collectors in time.
 const POLL_MS: u16 = 10;
 /// The always-on session is in no hurry. For it, only a ring of stacks that is filling up wakes
 /// the engine, and not each fork and mapping on the machine.
@@ -147,8 +149,12 @@ impl State {
             let mut descriptors: Vec<_> = descriptors
                 .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
                 .collect();
+            let usual_ms = match self.sessions.iter().all(|session| session.needs.stacks) {
+                true => SAMPLING_POLL_MS,
+                false => POLL_MS,
+            };
             // An interrupted wait is as good as a finished one.
-            let _ = poll(&mut descriptors, self.pace(POLL_MS, BACKGROUND_POLL_MS));
+            let _ = poll(&mut descriptors, self.pace(usual_ms, BACKGROUND_POLL_MS));
         }
     }
 

@@ -21,6 +21,8 @@ use crate::stack::RawStack;
 const BETWEEN_CHUNKS: Duration = Duration::from_millis(200);
 /// The always-on buffer is flushed when it is read, and larger chunks cost it less.
 const BETWEEN_BACKGROUND_CHUNKS: Duration = Duration::from_secs(10);
+/// Stacks come in batches. Sleeping through one spares the engine a wake-up for each stack.
+const REST_OF_A_BATCH: Duration = Duration::from_millis(2);
 const LARGEST_BACKLOG_BYTES: usize = 128 << 20;
 const STACK_BYTES: usize = 4096;
 
@@ -215,7 +217,14 @@ impl Writer {
     fn run(mut self, queue: &mpsc::Receiver<(Item, usize)>, between_chunks: Duration) {
         let mut next_chunk = Instant::now();
         loop {
-            match queue.recv_timeout(next_chunk.saturating_duration_since(Instant::now())) {
+            let next = queue.try_recv().or_else(|_| {
+                let next = queue.recv_timeout(next_chunk.saturating_duration_since(Instant::now()));
+                if matches!(next, Ok((Item::Sample(..) | Item::Wait(..), _))) {
+                    std::thread::sleep(REST_OF_A_BATCH);
+                }
+                next
+            });
+            match next {
                 Ok((item, bytes)) => {
                     self.handle(item);
                     self.backlog_bytes.fetch_sub(bytes, Ordering::Relaxed);

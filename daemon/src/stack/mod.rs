@@ -4,7 +4,6 @@
 //! large symbol table, so it waits for the session's own thread, and only kept stacks pay for it.
 
 mod codes;
-mod kernel;
 mod launch;
 mod perf_map;
 mod unwind;
@@ -32,7 +31,7 @@ pub(crate) struct RawStack {
     /// From the root to the leaf.
     user: Vec<RawFrame>,
     /// From the leaf to the root, as the kernel gives them.
-    kernel: Vec<u64>,
+    kernel: Vec<Arc<str>>,
     pub outcome: Outcome,
     /// For a truncated stack, the row of `quality` that counts its cause.
     pub cause: Option<&'static str>,
@@ -71,7 +70,7 @@ impl RawStack {
         Arc::clone(&STACK)
     }
 
-    fn new(user: Vec<RawFrame>, kernel: Vec<u64>) -> Self {
+    fn new(user: Vec<RawFrame>, kernel: Vec<Arc<str>>) -> Self {
         Self {
             user,
             kernel,
@@ -124,13 +123,10 @@ impl RawStack {
                 RawFrame::Remark(text) => frames.push(remark(text)),
             }
         }
-        for (depth, &address) in self.kernel.iter().enumerate().rev() {
-            // All but the leaf are return addresses, which can lie just past their function.
-            let name = kernel::name(address.wrapping_sub(u64::from(depth > 0)));
-            let is_scheduler = is_wait && &*name == "__schedule";
-            frames.push(plain_frame(FrameKind::Kernel, name));
+        for name in self.kernel.iter().rev() {
+            frames.push(plain_frame(FrameKind::Kernel, Arc::clone(name)));
             // What follows is profd's own program, taking the stack.
-            if is_scheduler {
+            if is_wait && &**name == "__schedule" {
                 break;
             }
         }

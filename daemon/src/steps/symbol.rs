@@ -17,6 +17,8 @@ pub(crate) struct SymbolPattern {
     glob: WildMatch,
     /// A word that every matching symbol holds as it is, so only those need demangling.
     keyword: String,
+    /// More such words.
+    scopes: Vec<String>,
 }
 
 fn words(text: &str) -> impl DoubleEndedIterator<Item = &str> {
@@ -27,11 +29,23 @@ fn words(text: &str) -> impl DoubleEndedIterator<Item = &str> {
 impl SymbolPattern {
     pub fn new(glob: &str) -> Self {
         let is_spelt_out = |word: &&str| !ABBREVIATED.split(' ').any(|short| short.contains(word));
-        let keyword = words(glob)
-            .filter(is_spelt_out)
-            .max_by_key(|word| word.len());
+        // Of the words that are long enough to be rare, the last is the least often a namespace.
+        const LONG_ENOUGH: usize = 7;
+        let name = glob.split('(').next().unwrap_or_default();
+        let rarest = |text| {
+            words(text)
+                .filter(is_spelt_out)
+                .max_by_key(|word| word.len().min(LONG_ENOUGH))
+        };
+        let keyword = rarest(name).or_else(|| rarest(glob));
+        // Template arguments, and the like, are spelt in many ways.
+        let is_plain = glob
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "_:".contains(c));
+        let scopes = words(glob).filter(|word| is_plain && is_spelt_out(word));
         Self {
             glob: WildMatch::new(glob),
+            scopes: scopes.map(str::to_owned).collect(),
             keyword: keyword.unwrap_or_default().to_owned(),
         }
     }
@@ -75,6 +89,7 @@ impl SymbolPattern {
         let is_fragment = symbol.contains(".cold") || symbol.contains(".part.");
         let symbol = symbol.split('@').next().unwrap_or(symbol);
         !is_fragment
+            && self.scopes.iter().all(|word| symbol.contains(word))
             && (self.glob.matches(symbol)
                 || self.glob.matches(&demangle(symbol))
                 || demangle_with_arguments(symbol).is_some_and(|name| self.glob.matches(&name)))

@@ -14,8 +14,6 @@ use crate::discovery::{function, loaded_with};
 use crate::hash::{SPREAD, mix};
 use crate::outlet::Outlet;
 
-/// From 3.12 to 3.15, `co_version` is this far behind `co_firstlineno`.
-const FIRST_LINE_TO_VERSION: u32 = 24;
 /// Of a line table. The main module is under every launch, and its table can be long.
 const MOST_DIGESTED_BYTES: u64 = 128;
 
@@ -64,17 +62,15 @@ impl Python {
     /// An id for the calling thread's frames. Every launch pays for this, so it decodes nothing.
     #[inline(never)]
     pub fn identify(&self) -> u64 {
-        let version = self.layout.code_first_line + FIRST_LINE_TO_VERSION;
-        // SAFETY: the code is that of a live frame, and has this field in these releases.
+        // SAFETY: the code is that of a live frame, and has the field that the layout gives.
         unsafe {
-            match self.layout.minor {
-                // Each new code object gets the next version, until those run out. The frame's
-                // instruction pointer tells those of different interpreters apart.
-                12..=15 => self.hash_frames(|code| match field::<u32>(code, version) {
+            match self.layout.code_version {
+                0 => self.hash_frames(|code| self.fingerprint(code)),
+                // The frame's instruction pointer tells the versions of different interpreters apart.
+                version => self.hash_frames(|code| match field::<u32>(code, version) {
                     0 => self.fingerprint_out_of_line(code),
                     version => u64::from(version).wrapping_mul(SPREAD),
                 }),
-                _ => self.hash_frames(|code| self.fingerprint(code)),
             }
         }
     }

@@ -140,7 +140,6 @@ does_not_start() {
 each_capability_is_needed() {
     does_not_start 'perf_event_paranoid' CapabilityBoundingSet=~CAP_SYS_ADMIN 'CapabilityBoundingSet=CAP_BPF CAP_PERFMON'
     does_not_start 'capabilities CAP_SYS_PTRACE' CapabilityBoundingSet=~CAP_SYS_PTRACE
-    without CAP_SYSLOG kernel_frames_have_names 'read;\[unknown\]_\[k\]'
     without CAP_SETUID it_records_a_rootless_container 'obeys only root'
     THREE_STEPS=(-F 99 --duration 5)
     without CAP_DAC_READ_SEARCH a_user_records_a_job_in_a_private_home 'job could not be read'

@@ -31,14 +31,15 @@ fn exactly_the_active_steps_are_kept_with_or_without_warmup() {
         "--wait 5 --warmup 0 --active 6",
         "--skip-first 5 --active 6",
     ] {
-        let scratch = run(schedule, "14 50");
+        // On a shared CPU it is chance whom a tick finds, so the count needs many ticks.
+        let scratch = run(&format!("{schedule} --frequency 2999"), "14 50");
         let results = scratch.results();
         assert_eq!(results.step_numbers(), KEPT);
         assert_eq!(results.quality("end_reason"), "schedule_done");
         let stacks = results.folded("cpu");
         assert_eq!(stacks.of("in_other_steps"), 0);
         stacks.assert_chain("main;train_step;in_steps_5_to_10");
-        // 50 ms of CPU time is 25 samples, in the first step as in the rest.
+        // The first step is sampled as wholly as the rest.
         for row in results.rows("steps") {
             assert!(
                 row["sampled_cpu_ns"].as_u64().unwrap() >= 30_000_000,

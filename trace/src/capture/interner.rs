@@ -9,18 +9,24 @@ use super::dictionary::{MAX_DEPTH, MAX_ENTRIES, MAX_TEXT_BYTES, remark};
 use super::table::Cell::{Delta, Plain};
 use super::table::TableWriter;
 use super::wire;
-use crate::model::{Frame, Stack};
+use crate::model::{Frame, FrameKind, Stack};
 use crate::stack_cache::StackCache;
 
 const MAX_STRING_BYTES: usize = 128 << 10;
 /// The most that a frame and its node take in a chunk.
 const ENTRY_BYTES: usize = 48;
+const MAX_RECENT_FRAMES: usize = 14_000;
+
+type FrameAddresses = ([usize; 3], u64, u32, FrameKind, bool);
 
 #[derive(Default)]
 pub struct Interner {
     strings: FxHashMap<Arc<str>, u32>,
     text_bytes: usize,
     frames: FxHashMap<Frame, u32>,
+    /// The same by where their names are, which spares hashing them. Holding a frame keeps those
+    /// addresses from being reused.
+    recent_frames: FxHashMap<FrameAddresses, (Frame, u32)>,
     /// From (parent stack, frame) to a stack. Stack 0 is empty, and stack n ends in node n - 1.
     nodes: FxHashMap<(u32, u32), u32>,
     stacks: StackCache<u32>,
@@ -92,6 +98,20 @@ impl Interner {
     }
 
     fn frame(&mut self, frame: &Frame) -> u32 {
+        let names = [&frame.function, &frame.file, &frame.module].map(|name| name.as_ptr().addr());
+        let key = (names, frame.offset, frame.line, frame.kind, frame.inlined);
+        if let Some(&(_, index)) = self.recent_frames.get(&key) {
+            return index;
+        }
+        if self.recent_frames.len() == MAX_RECENT_FRAMES {
+            self.recent_frames.clear();
+        }
+        let index = self.frame_by_names(frame);
+        self.recent_frames.insert(key, (frame.clone(), index));
+        index
+    }
+
+    fn frame_by_names(&mut self, frame: &Frame) -> u32 {
         if let Some(&index) = self.frames.get(frame) {
             return index;
         }

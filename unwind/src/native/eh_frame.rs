@@ -2,6 +2,8 @@
 //!
 //! libtorch has millions of rows, of which a profile needs a few thousand.
 
+use std::sync::OnceLock;
+
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameOffset, LittleEndian, RegisterRule,
     UnwindContext, UnwindExpression, UnwindSection,
@@ -15,12 +17,24 @@ const LARGEST_ENTRY: u32 = 1 << 20;
 /// Version 1, with a table of 32-bit offsets from the header. Every linker writes this.
 const USUAL_HEADER: [u8; 4] = [1, 0x1b, 0x03, 0x3b];
 const HEADER_SIZE: u64 = 12;
+/// A read costs far more than its bytes, so the table is searched a block of rows at a time.
+const BLOCK_ROWS: u32 = 64;
+/// libtorch has under a twentieth of this.
+const MOST_ROWS: u32 = 1 << 23;
+
+/// A function's start and its entry's address, from the header.
+type Row = [i32; 2];
 
 /// Maps code addresses to their entries in `.eh_frame`.
 #[derive(Debug)]
 pub enum UnwindTable {
     /// The linker's sorted table, searched in place.
-    Header { address: u64, entries: u32 },
+    Header {
+        address: u64,
+        entries: u32,
+        /// The first start in each block, once it has been read. Empty unless it is `remembering`.
+        firsts: Box<[OnceLock<i32>]>,
+    },
     /// Each function's start and its entry's address, sorted.
     Index(Vec<(u64, u64)>),
 }
@@ -29,7 +43,22 @@ impl UnwindTable {
     /// From the `.eh_frame_hdr` at `address`.
     pub fn from_header(image: &impl Memory, address: u64) -> Option<Self> {
         let [format, _, entries]: [u32; 3] = image.value(address)?;
-        (format.to_le_bytes() == USUAL_HEADER).then_some(Self::Header { address, entries })
+        (format.to_le_bytes() == USUAL_HEADER && entries <= MOST_ROWS).then(|| Self::Header {
+            address,
+            entries,
+            firsts: Box::default(),
+        })
+    }
+
+    /// For an image that is slow to read, and a table that is searched many times.
+    pub fn remembering(mut self) -> Self {
+        if let Self::Header {
+            entries, firsts, ..
+        } = &mut self
+        {
+            *firsts = vec![OnceLock::new(); entries.div_ceil(BLOCK_ROWS) as usize].into();
+        }
+        self
     }
 
     /// From the whole of an `.eh_frame` that has no header, as in some static programs.
@@ -80,20 +109,37 @@ impl UnwindTable {
                 let after = index.partition_point(|&(start, _)| start <= wanted);
                 Some(index[after.checked_sub(1)?])
             }
-            Self::Header { address, entries } => {
-                let (mut low, mut high, mut found) = (0, u64::from(entries), None);
+            Self::Header {
+                address,
+                entries,
+                ref firsts,
+            } => {
+                let absolute = |at: i32| address.wrapping_add_signed(at.into());
+                let block_at = |block: usize| {
+                    address.wrapping_add(
+                        HEADER_SIZE + (block * size_of::<[Row; BLOCK_ROWS as usize]>()) as u64,
+                    )
+                };
+                let (mut low, mut high) = (0, entries.div_ceil(BLOCK_ROWS) as usize);
                 while low < high {
                     let middle = low.midpoint(high);
-                    let row: [i32; 2] =
-                        image.value(address.wrapping_add(HEADER_SIZE + 8 * middle))?;
-                    let [start, entry] = row.map(|at| address.wrapping_add_signed(at.into()));
-                    if start <= wanted {
-                        (low, found) = (middle + 1, Some((start, entry)));
-                    } else {
-                        high = middle;
+                    let slot = firsts.get(middle);
+                    let known = slot.and_then(OnceLock::get).copied();
+                    let first = known.or_else(|| image.value(block_at(middle)))?;
+                    slot.map(|slot| slot.set(first));
+                    match absolute(first) <= wanted {
+                        true => low = middle + 1,
+                        false => high = middle,
                     }
                 }
-                found
+                let block = low.checked_sub(1)?;
+                let mut rows = [Row::default(); BLOCK_ROWS as usize];
+                let rows =
+                    &mut rows[..BLOCK_ROWS.min(entries - block as u32 * BLOCK_ROWS) as usize];
+                (image.read(block_at(block), bytemuck::cast_slice_mut(rows)) == size_of_val(rows))
+                    .then_some(())?;
+                let after = rows.partition_point(|&[start, _]| absolute(start) <= wanted);
+                Some(rows[after.checked_sub(1)?].map(absolute).into())
             }
         }
     }

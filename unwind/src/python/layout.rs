@@ -32,6 +32,8 @@ pub struct Layout {
     pub code_file: u32,
     pub code_first_line: u32,
     pub code_lines: u32,
+    /// From 3.12, each new code object gets the next number here, or 0 once those run out.
+    pub code_version: u32,
     pub code_bytecode: u32,
     pub string_length: u32,
     pub string_state: u32,
@@ -43,6 +45,8 @@ pub struct Layout {
     pub bytes_data: u32,
     pub frame_locals: u32,
     pub tuple_items: u32,
+    /// How much of a frame holds the fields above, its locals apart.
+    pub frame_bytes: u32,
 }
 
 const V3_8: Layout = Layout {
@@ -66,6 +70,7 @@ const V3_8: Layout = Layout {
     code_file: 104,
     code_first_line: 40,
     code_lines: 120,
+    code_version: 0,
     code_bytecode: 0,
     string_length: 16,
     string_state: 32,
@@ -76,6 +81,7 @@ const V3_8: Layout = Layout {
     bytes_data: 32,
     frame_locals: 360,
     tuple_items: 24,
+    frame_bytes: 112,
 };
 const V3_9: Layout = Layout { minor: 9, ..V3_8 };
 const V3_10: Layout = Layout {
@@ -96,6 +102,7 @@ const V3_11: Layout = Layout {
     frame_instruction: 56,
     frame_role: 68,
     frame_locals: 72,
+    frame_bytes: 72,
     code_name: 120,
     code_qualified_name: 128,
     code_file: 112,
@@ -114,6 +121,7 @@ const V3_12: Layout = Layout {
     frame_code: 0,
     frame_role: 70,
     code_first_line: 68,
+    code_version: 92,
     code_bytecode: 192,
     string_ascii_data: 40,
     string_compact_data: 56,
@@ -182,6 +190,9 @@ impl Layout {
             code_qualified_name: word(at.code + 3),
             code_lines: word(at.code + 4),
             code_first_line: word(at.code + 5),
+            // It is not among the debug offsets, but has kept its distance from this field.
+            code_version: word(at.code + 5)
+                .saturating_add(V3_12.code_version - V3_12.code_first_line),
             code_bytecode: word(at.code + 9),
             string_state: word(string + 1),
             string_length: word(string + 2),
@@ -192,6 +203,7 @@ impl Layout {
             bytes_length: word(at.bytes + 1),
             bytes_data: word(at.bytes + 2),
             frame_locals: word(at.frame + 4),
+            frame_bytes: word(at.frame + 4),
             // From 3.14, a tuple keeps its hash before them.
             tuple_items: word(at.bytes + 1).saturating_add(if minor >= 14 { 16 } else { 8 }),
         };

@@ -1,0 +1,83 @@
+//! Attaches loaded programs. Closing a link detaches its program.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use aya_obj::generated::{bpf_attach_type, bpf_cmd};
+
+use crate::object::{Hook, Object};
+use crate::perf;
+use crate::syscall::{empty_attributes, make};
+
+/// To the tracepoint for which it was loaded.
+pub(crate) fn attach_to_tracepoint(program: &OwnedFd) -> io::Result<OwnedFd> {
+    let mut attributes = empty_attributes();
+    attributes.raw_tracepoint.prog_fd = program.as_raw_fd() as u32;
+    // SAFETY: the attributes hold no address.
+    unsafe { make(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
+}
+
+/// Reading the file runs the program, and gives what it writes.
+pub(crate) fn open_iterator(program: &OwnedFd) -> io::Result<File> {
+    let mut attributes = empty_attributes();
+    attributes.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+    attributes.link_create.attach_type = bpf_attach_type::BPF_TRACE_ITER as u32;
+    // SAFETY: the attributes hold no address.
+    let link = unsafe { make(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }?;
+    let mut attributes = empty_attributes();
+    attributes.iter_create.link_fd = link.as_raw_fd() as u32;
+    // SAFETY: nor do these.
+    unsafe { make(bpf_cmd::BPF_ITER_CREATE, &mut attributes) }.map(File::from)
+}
+
+/// A uprobe made as a perf event waits for a lock that any other tracer holds while it removes
+/// one of its own, and that removal waits for a held thread. `uprobe_multi` takes no such lock.
+pub(crate) struct UprobeProgram {
+    fd: OwnedFd,
+    is_multi: bool,
+}
+
+impl UprobeProgram {
+    pub(crate) fn load(object: &Object, name: &str, is_multi: bool) -> io::Result<Self> {
+        let hook = if is_multi {
+            Hook::UprobeMulti
+        } else {
+            Hook::Uprobe
+        };
+        let fd = object.load(name, hook)?;
+        Ok(Self { fd, is_multi })
+    }
+
+    /// Returns the link. It can have several probes only if the program is for `uprobe_multi`.
+    pub(crate) fn attach(
+        &self,
+        file: BorrowedFd,
+        offsets: &[u64],
+        cookies: &[u64],
+    ) -> io::Result<OwnedFd> {
+        assert!(offsets.len() == cookies.len() && (self.is_multi || offsets.len() == 1));
+        let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        let event = (!self.is_multi)
+            .then(|| perf::open_uprobe(&path, offsets[0]))
+            .transpose()?;
+        let mut attributes = empty_attributes();
+        // SAFETY: every variant of the union is plain integers.
+        let fields = unsafe { &mut attributes.link_create };
+        fields.__bindgen_anon_1.prog_fd = self.fd.as_raw_fd() as u32;
+        if let Some(event) = &event {
+            fields.attach_type = bpf_attach_type::BPF_PERF_EVENT as u32;
+            fields.__bindgen_anon_2.target_fd = event.as_raw_fd() as u32;
+            fields.__bindgen_anon_3.perf_event.bpf_cookie = cookies[0];
+        } else {
+            fields.attach_type = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
+            fields.__bindgen_anon_3.uprobe_multi.path = path.as_ptr() as u64;
+            fields.__bindgen_anon_3.uprobe_multi.offsets = offsets.as_ptr() as u64;
+            fields.__bindgen_anon_3.uprobe_multi.cookies = cookies.as_ptr() as u64;
+            fields.__bindgen_anon_3.uprobe_multi.cnt = offsets.len() as u32;
+        }
+        // SAFETY: the path, the offsets and the cookies outlive the call.
+        unsafe { make(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }
+    }
+}

@@ -1,0 +1,182 @@
+//! Makes an object file's maps, and loads its programs.
+//!
+//! aya parses and relocates them. Its own loader would parse all of the kernel's types first, and
+//! cannot load a program for `uprobe_multi`.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::{CStr, c_char};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use aya::maps::{Map, MapData, MapError};
+use aya_obj::generated::{BPF_F_SLEEPABLE, bpf_attach_type, bpf_cmd, bpf_prog_type};
+use aya_obj::{EbpfSectionKind, ProgramSection};
+
+use crate::error::during;
+use crate::kernel_types::KernelTypes;
+use crate::syscall::{self, empty_attributes, make};
+use crate::{Error, support};
+
+const VERIFIER_LOG_BYTES: usize = 1 << 20;
+
+/// By name. Objects that declare the same map share it.
+#[derive(Default)]
+pub(crate) struct Maps(HashMap<String, MapData>);
+
+impl Maps {
+    pub(crate) fn descriptor(&self, name: &str) -> BorrowedFd<'_> {
+        self.0[name].fd().as_fd()
+    }
+
+    pub(crate) fn take<M: TryFrom<Map, Error = MapError>>(
+        &mut self,
+        name: &str,
+    ) -> Result<M, Error> {
+        let data = self.0.remove(name).expect("the programs define this map");
+        let map = Map::from_map_data(data).and_then(M::try_from);
+        map.map_err(during("open an eBPF map"))
+    }
+}
+
+/// What a program is loaded for.
+#[derive(Clone, Copy)]
+pub(crate) enum Hook {
+    PerfEvent,
+    /// With its id among the kernel's types.
+    Tracepoint(u32),
+    Iterator(u32),
+    /// It is run on request.
+    Nothing,
+    Uprobe,
+    UprobeMulti,
+}
+
+/// An object file, relocated for this kernel and its maps.
+pub(crate) struct Object {
+    object: aya_obj::Object,
+    types: OwnedFd,
+    _constants: Vec<MapData>,
+}
+
+impl Object {
+    /// Adds the maps that `maps` lacks. `rings` gives the bytes of each ring among those.
+    pub(crate) fn link(
+        bytes: &[u8],
+        kernel: &KernelTypes,
+        maps: &mut Maps,
+        rings: &[(&str, u32)],
+    ) -> io::Result<Self> {
+        let mut object = aya_obj::Object::parse(bytes).map_err(io::Error::other)?;
+        let namespace = support::pid_namespace()?.to_ne_bytes();
+        let globals = HashMap::from([("pid_namespace", (&namespace[..], true))]);
+        object.patch_map_data(globals).map_err(io::Error::other)?;
+
+        // aya finds no support for BTF if it may not make the call.
+        let features = aya::features().btf();
+        let features = features.ok_or_else(|| io::Error::from_raw_os_error(libc::EPERM))?;
+        let own = (object.fixup_and_sanitize_btf(features)).map_err(io::Error::other)?;
+        let own = own.ok_or(io::ErrorKind::InvalidData)?;
+        let (types, kernel) = (load_types(&own.to_bytes())?, kernel.like(own)?);
+        object.relocate_btf(&kernel).map_err(io::Error::other)?;
+
+        let mut definitions = std::mem::take(&mut object.maps);
+        let mut constants = Maps::default();
+        for (name, definition) in &mut definitions {
+            if let Some(&(_, bytes)) = rings.iter().find(|(ring, _)| ring == name) {
+                definition.set_max_entries(bytes);
+            }
+            let is_constant = definition.section_kind() == EbpfSectionKind::Rodata;
+            let owner = if is_constant {
+                &mut constants
+            } else {
+                &mut *maps
+            };
+            if !owner.0.contains_key(name) {
+                let map = MapData::create(definition.clone(), name, Some(types.as_fd()));
+                owner.0.insert(name.clone(), map.map_err(io::Error::other)?);
+            }
+            if is_constant {
+                // SAFETY: such a map is an array of one value, which is its section.
+                unsafe { syscall::set_entry(owner.descriptor(name), 0, Some(definition.data())) }?;
+                syscall::freeze(owner.descriptor(name))?;
+            }
+        }
+        let code = HashSet::from_iter(object.functions.keys().map(|(section, _)| *section));
+        let linked = definitions.iter().map(|(name, definition)| {
+            let map = constants.0.get(name).unwrap_or_else(|| &maps.0[name]);
+            (name.as_str(), map.fd().as_fd().as_raw_fd(), definition)
+        });
+        object
+            .relocate_maps(linked, &code)
+            .map_err(io::Error::other)?;
+        object.relocate_calls(&code).map_err(io::Error::other)?;
+        Ok(Self {
+            object,
+            types,
+            _constants: constants.0.into_values().collect(),
+        })
+    }
+
+    pub(crate) fn load(&self, name: &str, hook: Hook) -> io::Result<OwnedFd> {
+        use bpf_attach_type::{BPF_TRACE_ITER, BPF_TRACE_RAW_TP, BPF_TRACE_UPROBE_MULTI};
+        use bpf_prog_type::*;
+        let program = &self.object.programs[name];
+        let function = &self.object.functions[&program.function_key()];
+        let functions = function.func_info.func_info_bytes();
+        let mut attributes = empty_attributes();
+        // SAFETY: every variant of the union is plain integers.
+        let fields = unsafe { &mut attributes.__bindgen_anon_3 };
+        let (kind, attachment, target) = match hook {
+            Hook::PerfEvent => (BPF_PROG_TYPE_PERF_EVENT, 0, 0),
+            Hook::Tracepoint(id) => (BPF_PROG_TYPE_TRACING, BPF_TRACE_RAW_TP as u32, id),
+            Hook::Iterator(id) => (BPF_PROG_TYPE_TRACING, BPF_TRACE_ITER as u32, id),
+            Hook::Nothing => (BPF_PROG_TYPE_RAW_TRACEPOINT, 0, 0),
+            Hook::Uprobe => (BPF_PROG_TYPE_KPROBE, 0, 0),
+            Hook::UprobeMulti => (BPF_PROG_TYPE_KPROBE, BPF_TRACE_UPROBE_MULTI as u32, 0),
+        };
+        (fields.prog_type, fields.expected_attach_type) = (kind as u32, attachment);
+        fields.attach_btf_id = target;
+        if matches!(program.section, ProgramSection::UProbe { sleepable: true }) {
+            fields.prog_flags = BPF_F_SLEEPABLE;
+        }
+        if let [letters @ .., _nul] = &mut fields.prog_name[..] {
+            (letters.iter_mut().zip(name.bytes())).for_each(|(to, byte)| *to = byte as c_char);
+        }
+        fields.insns = function.instructions.as_ptr() as u64;
+        fields.insn_cnt = function.instructions.len() as u32;
+        fields.license = program.license.as_ptr() as u64;
+        fields.prog_btf_fd = self.types.as_raw_fd() as u32;
+        fields.func_info = functions.as_ptr() as u64;
+        // In a program that calls no function, `num_info` counts those of its whole section.
+        fields.func_info_cnt = function.func_info.func_info.len() as u32;
+        fields.func_info_rec_size = function.func_info_rec_size as u32;
+        loop {
+            // SAFETY: all the buffers outlive the call, and have the sizes given.
+            match unsafe { make(bpf_cmd::BPF_PROG_LOAD, &mut attributes) } {
+                Ok(program) => return Ok(program),
+                // A signal has interrupted the verifier.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => {
+                    // The log slows the verifier, so it is asked for only now.
+                    let mut log = vec![0_u8; VERIFIER_LOG_BYTES];
+                    attributes.__bindgen_anon_3.log_level = 1;
+                    attributes.__bindgen_anon_3.log_buf = log.as_mut_ptr() as u64;
+                    attributes.__bindgen_anon_3.log_size = log.len() as u32;
+                    // SAFETY: as above.
+                    let _ = unsafe { make(bpf_cmd::BPF_PROG_LOAD, &mut attributes) };
+                    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default();
+                    let text = format!("{name}: {error}: {}", log.to_string_lossy());
+                    return Err(io::Error::new(error.kind(), text));
+                }
+            }
+        }
+    }
+}
+
+fn load_types(types: &[u8]) -> io::Result<OwnedFd> {
+    let mut attributes = empty_attributes();
+    attributes.__bindgen_anon_7.btf = types.as_ptr() as u64;
+    attributes.__bindgen_anon_7.btf_size = types.len() as u32;
+    // SAFETY: `types` outlives the call.
+    unsafe { make(bpf_cmd::BPF_BTF_LOAD, &mut attributes) }
+}
