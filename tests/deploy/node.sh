@@ -90,6 +90,7 @@ a_labelled_pod_gives_stacks_kernels_and_its_names() {
     kubectl profd team/train-0 out "${THREE_STEPS[@]}"
     whole_steps out 3
     ls out/trace.pftrace
+    profctl report out | has '^Target +job '
     profctl export out --format pprof -o profile.gz
     zcat profile.gz | tr -c '[:graph:]' '\n' >words
     for name in team train-0 trainer guest; do has "^$name" <words; done

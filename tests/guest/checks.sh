@@ -108,14 +108,26 @@ a_stalled_file_system() {
     profctl report out --view quality | grep -E 'samples_lost +0'
 }
 
+# A check that hangs ends the run, with where each thread is.
+give_up() {
+    echo "FAILED $check: it hangs"
+    tail -n 30 output log stalled.log
+    dmesg -n 8
+    echo t >/proc/sysrq-trigger
+    reboot -f
+}
+
 passed=0 failed=0
-for check in native_stacks python_stacks waiting a_marker_in_a_late_library \
-    traced_calls_with_counters a_python_marker a_cpu_that_goes_offline_and_returns a_stalled_file_system; do
+for check in ${CHECKS:-native_stacks python_stacks waiting a_marker_in_a_late_library \
+    traced_calls_with_counters a_python_marker a_cpu_that_goes_offline_and_returns a_stalled_file_system}; do
     rm -rf out log
+    (sleep "${PATIENCE:-120}"; give_up) &
+    watchdog=$! start=$(date +%s)
     (set -e; $check) </dev/null >output 2>&1
-    # shellcheck disable=SC2181 # inside `if`, the shell would ignore `set -e`
-    if [ $? = 0 ]; then
-        echo "ok $check"
+    status=$?
+    kill $watchdog
+    if [ $status = 0 ]; then
+        echo "ok $check ($(($(date +%s) - start)) s)"
         passed=$((passed + 1))
     else
         echo "FAILED $check"

@@ -1,11 +1,13 @@
 #!/bin/sh
 # run.sh PROFCTL PROFD KERNEL: runs checks.sh in an emulated machine with Debian's 6.1 or 6.12 and no network.
+# CHECKS="NAME..." chooses checks, and PATIENCE=SECONDS is how long each may take.
 set -eu
 
 here=$(cd "$(dirname "$0")" && pwd)
 home=$("$here/setup.sh")
 root=$(mktemp -d)
 trap 'rm -rf "$root" "$root.cpio" "$root.log"' EXIT
+trap 'exit 1' INT TERM
 
 chmod 755 "$root"
 mkdir "$root/bin" "$root/proc" "$root/sys" "$root/dev" "$root/tmp"
@@ -28,6 +30,10 @@ for library in $(ldd "$1" "$2" /usr/bin/python3 | grep -o '/[^ ]*\.so[^ ]*' | so
 done
 (cd "$root" && find . | "$busybox" cpio -o -H newc 2>/dev/null) >"$root.cpio"
 
-timeout 1800 "$here/qemu.sh" "$3" '' -cpu max -smp 2 -m 1536 -nic none -serial stdio -initrd "$root.cpio" </dev/null |
-    tee "$root.log"
+# The guest's clock counts its instructions. On the host's clock, a guest that is short of CPU spends
+# all that it gets on timer interrupts, and seems to hang.
+# In the foreground, so that Ctrl-C or a caller's own timeout reaches QEMU too.
+timeout --foreground --kill-after 5 1800 "$here/qemu.sh" "$3" "mitigations=off CHECKS=\"${CHECKS:-}\" PATIENCE=${PATIENCE:-}" \
+    -icount shift=1,sleep=off -cpu max -smp 2 -m 1536 -nic none -initrd "$root.cpio" \
+    -chardev "stdio,id=console,logfile=$root.log" -serial chardev:console </dev/null
 grep -q '^[1-9][0-9]* passed, 0 failed' "$root.log"

@@ -92,6 +92,10 @@ impl Caller {
         self.is_privileged
     }
 
+    pub(crate) fn is_process(&self, pid: u32) -> bool {
+        self.pid == pid
+    }
+
     /// Whether the caller could trace the process of which `tid` is a thread.
     pub(crate) fn may_record(&self, tid: u32, credentials: Credentials) -> bool {
         let own = Credentials {

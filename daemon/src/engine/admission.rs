@@ -157,7 +157,9 @@ impl State {
         }
         let (session, process) = (&mut self.sessions[index], &self.processes[&pid]);
         let serial = process.serial;
-        let is_allowed = session.caller.may_record_now(pid);
+        // Started by `srun`, the client is itself part of the job.
+        let is_client = session.finder.is_some() && session.caller.is_process(pid);
+        let is_allowed = !is_client && session.caller.may_record_now(pid);
         if is_allowed && !session.has(serial) {
             session.join(process, parent, is_root, now_ns);
             self.search_modules(pid);
@@ -224,7 +226,8 @@ impl State {
         let Some(finder) = &mut session.finder else {
             return Ok(());
         };
-        let mut heads = finder.heads(|pid| session.caller.may_record_now(pid));
+        let mut heads = finder
+            .heads(|pid| !session.caller.is_process(pid) && session.caller.may_record_now(pid));
         let members: HashSet<u32> = session.pids().collect();
         heads.retain(|pid| !members.contains(pid));
         for &pid in &heads {

@@ -89,7 +89,9 @@ pub(super) fn targets(scope: &Scope, caller: &Caller) -> Result<Vec<Target>, Sta
 
 fn check_group(group: &Group, caller: &Caller) -> Result<(), Status> {
     let finder = Finder::new(group).map_err(Status::not_found)?;
-    let mut members = procfs::pids().filter(|&pid| finder.has(pid)).peekable();
+    let mut members = procfs::pids()
+        .filter(|&pid| !caller.is_process(pid) && finder.has(pid))
+        .peekable();
     if members.peek().is_none() {
         return Err(Status::not_found(format!(
             "{group} has no process on this host; record it on a node where it is running"

@@ -77,7 +77,13 @@ impl Finder {
             procfs::parent_and_birth(*pid).is_some_and(|(parent, _)| !found.contains(&parent))
         };
         let mut heads: Vec<u32> = found.iter().copied().filter(is_head).collect();
-        heads.sort_unstable();
+        // The summary names the first, which should not be a pod's idle sandbox.
+        heads.sort_by_cached_key(|&pid| (!is_in_named_container(pid), pid));
         heads
     }
+}
+
+fn is_in_named_container(pid: u32) -> bool {
+    (procfs::cgroups(pid).iter())
+        .any(|path| pods::container_name(&procfs::container(path)).is_some())
 }

@@ -86,6 +86,7 @@ the_owner_records_a_job_through_srun() {
     id=$(submit alice $JOB "${LOOP[@]}")
     as alice srun --jobid "$id" --overlap --ntasks-per-node 1 --ntasks 1 profctl record --job "$id" -o 'out/%h' "${THREE_STEPS[@]}"
     whole_steps out/guest 6
+    equal "$(stacks out/guest cpu | sed -n '/^profctl/p')" ''
 }
 
 a_job_is_found_without_cgroups() {

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Makes the guest's disk in the test cache, and prints its folder: Debian 12 with systemd and sshd,
-# and with Slurm and containerd installed but off. It needs root.
+# with the compilers that the end-to-end tests call, and with Slurm and containerd installed but off. It needs root.
 set -eu
 
 here=$(cd "$(dirname "$0")" && pwd)
@@ -14,6 +14,7 @@ make_disk() {
     grep -v backports "$qemu/sources.list" | mmdebstrap --quiet --mode=root --variant=apt \
         --include=systemd-sysv,dbus,libpam-systemd,openssh-server,adduser,kmod,iproute2,procps,curl,jq \
         --include=man-db,openssl,bash-completion,containerd,containernetworking-plugins,munge,slurmctld,slurmd,slurm-client \
+        --include=g++,make,python3,xz-utils \
         bookworm "$root" -
     for kernel in "$qemu"/linux-*; do
         cp -a "$kernel/lib/modules" "$root/usr/lib"

@@ -175,9 +175,12 @@ fn a_slurm_job_is_recorded_by_its_owner_alone() {
     rig.profctl(ALICE, "record --job 12_3")
         .exited(2)
         .said("squeue");
-    let mut recorder = rig.start(
-        ALICE,
-        &format!("record --job {id} {ON_TRAIN_STEP} --wait 2 --active 2 -o out"),
+    // As under `srun`, where the client is part of the job.
+    let record =
+        format!("exec ./profctl record --job {id} {ON_TRAIN_STEP} --wait 2 --active 2 -o out");
+    let mut recorder = Job::start(
+        rig.command(ALICE, &record)
+            .env("SLURM_JOB_ID", id.to_string()),
     );
     recorder.expect_message("boundary");
     tasks.iter_mut().chain([&mut bare]).for_each(Job::go);

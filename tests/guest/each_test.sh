@@ -1,0 +1,19 @@
+#!/bin/bash
+# In the guest: runs each test that standard input names as `BINARY NAME`.
+export PROFD_TEST_CACHE=/opt/cache
+echo "Linux $(uname -r)"
+passed=0 failed=0
+while read -r binary name; do
+    SECONDS=0
+    # A name that no test has would succeed too.
+    if output=$("/opt/programs/deps/$binary" --exact "$name" 2>&1 </dev/null) && grep -q 'ok\. 1 passed' <<<"$output"; then
+        echo "ok $binary $name ($SECONDS s)"
+        passed=$((passed + 1))
+    else
+        echo "FAILED $binary $name ($SECONDS s)"
+        tail -n 40 <<<"$output" | cut -c 1-400
+        failed=$((failed + 1))
+    fi
+done
+echo "$passed passed, $failed failed"
+[ $passed != 0 ] && [ $failed = 0 ]
