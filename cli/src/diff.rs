@@ -7,6 +7,7 @@ use clap::Args;
 use profd_trace::report::Diff;
 
 use crate::report::{self, DEFAULT_ROWS, Format};
+use crate::say;
 
 #[derive(Args, Debug)]
 pub struct DiffArgs {
@@ -54,9 +55,9 @@ pub fn run(args: DiffArgs) -> anyhow::Result<()> {
         );
     };
     if let Some(noise) = diff.blind_below().filter(|&noise| noise > limit) {
-        eprintln!(
-            "profctl: warning: changes under {noise:.1}% cannot be seen in these recordings, and the limit is {limit}%; record more steps, on a quieter machine"
-        );
+        say(format_args!(
+            "warning: changes under {noise:.1}% cannot be seen in these recordings, and the limit is {limit}%; record more steps, on a quieter machine"
+        ));
     }
     ensure!(
         slowdown <= limit,

@@ -33,9 +33,10 @@ pub fn build() {
     let sources = PathBuf::from(variable("CARGO_MANIFEST_DIR")).join("../inject");
     let output = PathBuf::from(variable("OUT_DIR")).join("inject");
     let target = variable("TARGET");
-    // Clippy makes no program, so it need not wait for the library.
+    // Neither clippy nor the fuzzer makes a program, so they need not wait for the library.
     println!("cargo::rerun-if-env-changed=CLIPPY_ARGS");
-    if env::var_os("CLIPPY_ARGS").is_some() {
+    let wrapper = PathBuf::from(env::var_os("RUSTC_WORKSPACE_WRAPPER").unwrap_or_default());
+    if env::var_os("CLIPPY_ARGS").is_some() || wrapper.ends_with("tests/fuzz/instrument.sh") {
         println!("cargo::rustc-env=PROFD_INJECT_LIBRARY=/dev/null");
         println!("cargo::rustc-env=PROFD_INJECT_HASH=0");
         return;

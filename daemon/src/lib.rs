@@ -15,6 +15,7 @@ mod engine;
 pub mod gpu;
 mod metrics;
 mod process;
+mod range_map;
 mod schedule;
 mod service;
 mod session;

@@ -91,14 +91,8 @@ macro_rules! copy {
 /// CUPTI has just handed back this buffer, with `valid_bytes` in it.
 pub unsafe fn deliver(window: &Window, buffer: *mut u8, valid_bytes: usize) {
     let Some(cupti) = Cupti::found() else { return };
-    let mut decoder = Decoder {
-        cupti,
-        window,
-        skew_ns: window.skew_ns.load(Relaxed),
-        devices: 0,
-        kernel_names: FxHashMap::default(),
-        call_names: FxHashMap::default(),
-    };
+    let callback_name = |domain, callback| cupti.callback_name(domain, callback);
+    let mut decoder = Decoder::new(window, &callback_name);
     let mut lost = 0;
     // SAFETY: the caller vouches for the buffer, and the walker yields whole records.
     let is_whole = unsafe {
@@ -111,9 +105,11 @@ pub unsafe fn deliver(window: &Window, buffer: *mut u8, valid_bytes: usize) {
     window.outlet.ring.count_lost(lost + u64::from(!is_whole));
 }
 
+type CallbackName = dyn Fn(u32, u32) -> Option<&'static CStr>;
+
 /// Lives for one buffer, within which a name's address identifies it.
 struct Decoder<'a> {
-    cupti: &'a Cupti,
+    callback_name: &'a CallbackName,
     window: &'a Window,
     skew_ns: u64,
     devices: u64,
@@ -121,7 +117,18 @@ struct Decoder<'a> {
     call_names: FxHashMap<(u32, u32), u64>,
 }
 
-impl Decoder<'_> {
+impl<'a> Decoder<'a> {
+    fn new(window: &'a Window, callback_name: &'a CallbackName) -> Self {
+        Self {
+            callback_name,
+            window,
+            skew_ns: window.skew_ns.load(Relaxed),
+            devices: 0,
+            kernel_names: FxHashMap::default(),
+            call_names: FxHashMap::default(),
+        }
+    }
+
     /// Returns `None` if the ring had no room.
     ///
     /// # Safety
@@ -271,7 +278,7 @@ impl Decoder<'_> {
         if let Some(&id) = self.call_names.get(&(domain, callback)) {
             return Some(id);
         }
-        let name = self.cupti.callback_name(domain, callback);
+        let name = (self.callback_name)(domain, callback);
         let id = match name.and_then(|name| name.to_str().ok()) {
             Some(name) => self.window.outlet.name(without_variant(name).as_bytes()),
             None => self
@@ -297,3 +304,6 @@ pub fn without_variant(mut name: &str) -> &str {
     }
     name
 }
+
+#[cfg(test)]
+mod fuzz;

@@ -4,13 +4,11 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
-/// Only so that a hang fails its own test, with what was printed.
-const PATIENCE: Duration = Duration::from_secs(100);
+use crate::time::PATIENCE;
 
 struct Lines {
     coming: Receiver<String>,

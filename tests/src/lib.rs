@@ -7,6 +7,7 @@ mod job;
 mod programs;
 mod results;
 pub mod standin;
+mod time;
 
 pub use cgroup::Cgroup;
 pub use daemon::Daemon;
@@ -14,6 +15,7 @@ pub use iterations::{assert_a_boundary_an_iteration, python_workload};
 pub use job::{Finished, Job};
 pub use programs::{Scratch, cache, profctl, program, pythons, repository, torch_python, workload};
 pub use results::{Folded, Results};
+pub use time::{eventually, measured, now_ns};
 
 /// A seeded generator, so that a failure can be repeated.
 pub fn next_random(state: &mut u64) -> u64 {
@@ -21,14 +23,4 @@ pub fn next_random(state: &mut u64) -> u64 {
         .wrapping_mul(6364136223846793005)
         .wrapping_add(1442695040888963407);
     *state >> 33
-}
-
-/// Waits for something that is sure to come, however busy the machine is.
-#[track_caller]
-pub fn eventually(mut has_come: impl FnMut() -> bool) {
-    let start = std::time::Instant::now();
-    while !has_come() {
-        assert!(start.elapsed().as_secs() < 100, "it never came");
-        std::thread::sleep(std::time::Duration::from_millis(50));
-    }
 }

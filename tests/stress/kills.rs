@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use profd_tests::standin::{Cuda, Standin};
-use profd_tests::{Daemon, Job, Results, Scratch, next_random};
+use profd_tests::{Daemon, Job, Results, Scratch, eventually, next_random};
 
 use crate::kernel::{bpf_objects_of, is_probed};
-use crate::{eventually, setting};
+use crate::setting;
 
 const OPTIONS: [&str; 5] = [
     "",
@@ -141,16 +141,12 @@ fn play(
     }
 
     if let Some(daemon) = daemon.as_ref().filter(|_| victim != Victim::Daemon) {
-        eventually("the daemon unloads", || {
-            Some(daemon.kernel_objects()) == idle
-        });
+        eventually(|| Some(daemon.kernel_objects()) == idle);
         Job::run(&mut daemon.profctl("sessions")).succeeded();
     }
-    eventually("the probes go", || !is_probed(bystander.pid(), program));
+    eventually(|| !is_probed(bystander.pid(), program));
     drop(daemon);
-    eventually("the objects go", || {
-        !objects.iter().any(|object| object.exists())
-    });
+    eventually(|| !objects.iter().any(|object| object.exists()));
     count("BPF objects seen to go", objects.len());
     bystander.go();
     bystander.finish().succeeded();

@@ -35,6 +35,7 @@ def leaf(_):
         "minor": sys.version_info[1],
         "runtime": ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime")),
         "thread": threading.get_ident(),
+        "function": id(leaf),
         "codes": [describe(code) for code in codes(module)],
         "frames": list(frames()),
     }

@@ -114,6 +114,30 @@ async fn detached(ready: Vec<Ready>, count: usize) -> anyhow::Result<Verdict> {
     })
 }
 
+/// All are checked before any recording begins.
+fn folders<'a>(
+    hosts: &'a [Host],
+    top: &Directory,
+    replace: bool,
+) -> anyhow::Result<Vec<(&'a Host, Directory)>> {
+    let folder = |host: &'a Host| {
+        let path = match hosts {
+            [_] => top.path.clone(),
+            _ => top.path.join(host.to_string().replace(':', "_")),
+        };
+        Ok((host, Directory::at(path, replace)?))
+    };
+    hosts.iter().map(folder).collect()
+}
+
+/// Removes an earlier recording, as the old capture of a host that fails would pass for new.
+fn clear(folders: &[(&Host, Directory)], top: &Directory) -> std::io::Result<()> {
+    let all = folders.iter().map(|(_, folder)| folder).chain([top]);
+    let old = Vec::from_iter(all.filter(|folder| folder.capture().exists()));
+    old.iter().try_for_each(|folder| folder.remove_results())?;
+    old.first().map_or(Ok(()), |_| top.remove_results())
+}
+
 async fn attached(
     ready: Vec<Ready>,
     hosts: &[Host],
@@ -121,27 +145,15 @@ async fn attached(
     options: &Options,
 ) -> anyhow::Result<Verdict> {
     let count = hosts.len();
-    let folder = |host: &Host| match count {
-        1 => Directory::at(top.path.clone(), options.force),
-        _ => Directory::at(
-            top.path.join(host.to_string().replace(':', "_")),
-            options.force,
-        ),
-    };
-    // All are checked before any begins. An old capture of a host that fails would pass for new.
-    let all: Vec<_> = hosts.iter().map(folder).collect::<Result<_, _>>()?;
-    let replaces = count > 1 && all.iter().any(|folder| folder.capture().exists());
-    if replaces && !ready.is_empty() {
-        all.iter().try_for_each(|folder| folder.clear(true))?;
-        top.remove_results()?;
+    let mut folders = folders(hosts, top, options.force)?;
+    if count > 1 && !ready.is_empty() {
+        clear(&folders, top)?;
     }
-    drop(all);
-    let folders = ready.iter().map(|(host, ..)| folder(host));
-    let folders: Vec<_> = folders.collect::<Result<_, _>>()?;
+    folders.retain(|(host, _)| ready.iter().any(|(other, ..)| other == *host));
     let tasks = ready
         .into_iter()
         .zip(folders)
-        .map(|((host, engine, request), folder)| {
+        .map(|((host, engine, request), (_, folder))| {
             let (prefix, replace) = (format!("{host}: "), options.force);
             let follow = async move {
                 let interruptions = interruptions()?;
@@ -163,7 +175,6 @@ async fn attached(
     if captures.is_empty() {
         return Ok(Verdict::Failed);
     }
-    top.clear(options.force && count > 1)?;
     let worst_first = [Verdict::Failed, Verdict::NoBoundary, Verdict::Whole];
     let verdict = match worst_first
         .into_iter()

@@ -51,18 +51,13 @@ impl Directory {
     }
 
     pub fn create(&self, replace: bool) -> anyhow::Result<File> {
-        let created = self
-            .clear(replace)
-            .and_then(|()| File::create_new(self.capture()));
-        created.map_err(|error| unwritable(&self.capture(), &error))
-    }
-
-    pub fn clear(&self, replace: bool) -> io::Result<()> {
         // Exports of the old capture would pass for the new one's.
-        match replace && self.capture().exists() {
+        let cleared = match replace && self.capture().exists() {
             true => self.remove_results(),
             false => Ok(()),
-        }
+        };
+        let created = cleared.and_then(|()| File::create_new(self.capture()));
+        created.map_err(|error| unwritable(&self.capture(), &error))
     }
 
     pub fn remove_results(&self) -> io::Result<()> {

@@ -86,11 +86,7 @@ impl Options {
     pub fn request(&self, target: RecordRequest) -> Result<RecordRequest, String> {
         let request = RecordRequest {
             no_children: self.no_children,
-            ranks: self
-                .ranks
-                .iter()
-                .flat_map(|&(first, last)| first..=last)
-                .collect(),
+            ranks: each_once(self.ranks.clone()),
             frequency_hz: self.frequency.unwrap_or(0),
             duration_ns: self.duration.unwrap_or(0),
             delay_ns: self.delay.unwrap_or(0),
@@ -156,6 +152,17 @@ fn rank_range(text: &str) -> Result<(u32, u32), String> {
         .ok_or_else(|| format!("give ranks under {HIGHEST_RANK} and ranges of them, such as 0,4-7"))
 }
 
+/// Ranges that overlap would otherwise let a short text stand for gigabytes.
+fn each_once(mut ranges: Vec<(u32, u32)>) -> Vec<u32> {
+    ranges.sort_unstable();
+    let mut ranks: Vec<u32> = Vec::new();
+    for (first, last) in ranges {
+        let next = ranks.last().map_or(0, |rank| rank + 1);
+        ranks.extend(first.max(next)..=last);
+    }
+    ranks
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -183,5 +190,13 @@ mod tests {
         assert_eq!(amount("6s").unwrap().unit, Some(Unit::Ns(6_000_000_000)));
         assert!(amount("1.5").is_err());
         assert!(amount("-2").is_err());
+    }
+
+    #[test]
+    fn ranks_that_are_given_again_count_once() {
+        assert_eq!(
+            each_once(vec![(4, 6), (0, 0), (5, 7), (4, 4)]),
+            [0, 4, 5, 6, 7]
+        );
     }
 }

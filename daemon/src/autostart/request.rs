@@ -77,4 +77,38 @@ mod tests {
             );
         }
     }
+
+    /// These are the options of `record` and `run` too.
+    #[test]
+    fn fuzz_options() {
+        let seeds = [
+            "--skip-first 1 --wait 2s --warmup 3 --active '1m 6s' --repeat 2 --skip-first-wait",
+            "-d 0.5 --delay 9ms -F 99 --ranks 0,4-7,9-1000 --step-every 2 --step-timeout=1e3",
+            "--step-on 'py:train.py:Model.*' --counters cs,r00c0:u,LLC-loads --trace-fn \"a::b(int)\"",
+            "--step-on symbol:step* --gpu-only --worker-name é -o out --format=chrome",
+        ];
+        let target = profd_fuzz::Target {
+            name: "options",
+            seeds: seeds.map(Vec::from).into(),
+            mutate: profd_fuzz::mutate::text,
+            rounds: 2000,
+        };
+        target.run(|bytes| {
+            let Ok(request) = request(&String::from_utf8_lossy(bytes), 7) else {
+                return false;
+            };
+            let plan = crate::session::Plan::new(request).unwrap();
+            let mut position = crate::schedule::Position::start(plan.schedule, 1);
+            for time_ns in (0..20).map(|power| 10u64.pow(power)) {
+                position.wants_collectors(time_ns, time_ns / 2, plan.period_ns());
+                position.expire(time_ns);
+                position.boundary(time_ns);
+            }
+            plan.marker
+                .to_string()
+                .parse::<crate::steps::Marker>()
+                .unwrap();
+            true
+        });
+    }
 }

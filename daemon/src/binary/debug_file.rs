@@ -13,6 +13,8 @@ use super::file::Source;
 
 const DEBUG_DIRECTORY: &str = "/usr/lib/debug";
 const LARGEST_EMBEDDED: u64 = 64 << 20;
+/// A header can ask for a dictionary of gigabytes. `xz -9` has one of 64 MiB.
+const LARGEST_DECODER_KIB: u32 = 80 << 10;
 const LARGEST_CHECKSUMMED: u64 = 1 << 30;
 
 /// The module's separate debug file, proven to belong to it.
@@ -46,7 +48,7 @@ pub(super) fn find(module: &Module) -> Option<Elf> {
 pub(super) fn embedded(elf: &Elf) -> Option<Elf> {
     let compressed = elf.contents(elf.section(".gnu_debugdata")?, LARGEST_EMBEDDED)?;
     let mut bytes = Vec::new();
-    let reader = lzma_rust2::XzReader::new(compressed.as_slice(), false);
+    let reader = lzma_rust2::XzReader::new_mem_limit(&compressed[..], false, LARGEST_DECODER_KIB);
     reader.take(LARGEST_EMBEDDED).read_to_end(&mut bytes).ok()?;
     Elf::parse(Source::Bytes(bytes))
 }

@@ -14,13 +14,22 @@ pub(crate) fn demangle(symbol: &str) -> String {
         return format!("{rust:#}");
     }
     let options = DemangleOptions::new().no_params().no_return_type();
-    demangle_cpp(symbol, &options).unwrap_or_else(|| symbol.to_owned())
+    demangle_cpp(symbol.as_bytes(), options, LONGEST_NAME).unwrap_or_else(|| symbol.to_owned())
 }
 
 /// A C++ function's name and the types of its arguments.
 pub(crate) fn demangle_with_arguments(symbol: &str) -> Option<String> {
     let options = DemangleOptions::new().no_return_type();
-    demangle_cpp(without_clone_suffix(symbol), &options)
+    demangle_cpp(
+        without_clone_suffix(symbol).as_bytes(),
+        options,
+        LONGEST_NAME,
+    )
+}
+
+/// With its return type too, as CUDA's tools name a kernel.
+pub(crate) fn demangle_fully(symbol: &[u8], most_bytes: usize) -> Option<String> {
+    demangle_cpp(symbol, DemangleOptions::new(), most_bytes)
 }
 
 fn without_clone_suffix(symbol: &str) -> &str {
@@ -44,23 +53,24 @@ fn without_clone_suffix(symbol: &str) -> &str {
     &symbol[..starts.min().unwrap_or(symbol.len())]
 }
 
-fn demangle_cpp(symbol: &str, options: &DemangleOptions) -> Option<String> {
+fn demangle_cpp(symbol: &[u8], options: DemangleOptions, most_bytes: usize) -> Option<String> {
     // Without this test, a C function named `f` would read as the type `float`.
-    symbol.starts_with("_Z").then_some(())?;
+    symbol.starts_with(b"_Z").then_some(())?;
+    // Template libraries such as CUTLASS nest deeper than the demangler allows by default.
     let parse = cpp_demangle::ParseOptions::default().recursion_limit(256);
     let parsed = cpp_demangle::Symbol::new_with_options(symbol, &parse).ok()?;
-    let mut name = Bounded(String::new());
+    let mut name = Bounded(String::new(), most_bytes);
     let options = options.recursion_limit(512);
     parsed.structured_demangle(&mut name, &options).ok()?;
     Some(name.0)
 }
 
-struct Bounded(String);
+struct Bounded(String, usize);
 
 impl Write for Bounded {
     fn write_str(&mut self, text: &str) -> std::fmt::Result {
         self.0.push_str(text);
-        (self.0.len() <= LONGEST_NAME)
+        (self.0.len() <= self.1)
             .then_some(())
             .ok_or(std::fmt::Error)
     }

@@ -10,6 +10,9 @@ mod demangle;
 mod dwarf;
 mod elf;
 mod file;
+mod functions;
+#[cfg(test)]
+mod fuzz;
 mod go;
 mod names;
 mod symbols;
@@ -21,8 +24,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use cache::{Modules, Unopened};
 pub(crate) use cpython::CPython;
-pub(crate) use demangle::{demangle, demangle_with_arguments};
+pub(crate) use demangle::{demangle, demangle_fully, demangle_with_arguments};
 pub(crate) use file::{Root, allow_many_files, set_patience};
+pub(crate) use functions::{Found, functions_among};
 use profd_trace::model::Frame;
 use profd_unwind::Memory;
 use profd_unwind::native::{self, Rule, UnwindTable};

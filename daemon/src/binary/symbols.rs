@@ -248,13 +248,12 @@ impl Functions {
                 let mut aliases = before.iter().rev().take_while(|f| f.address == nearest);
                 (aliases.all(|alias| alias.size == 0) && reaches(nearest)).then_some(nearest)
             })?;
-        // Of several names for one function, the public one is the plainest.
         before[before.partition_point(|function| function.address < start)..]
             .iter()
             .take_while(|function| function.address == start)
             .take(NEIGHBOURS)
             .filter_map(|alias| self.read_name(elf, alias.name))
-            .min_by_key(|name| (name.bytes().take_while(|&b| b == b'_').count(), name.len()))
+            .min_by_key(|name| super::functions::rank(name))
     }
 
     fn read_name(&self, elf: &Elf, name: u32) -> Option<String> {

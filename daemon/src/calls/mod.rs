@@ -1,7 +1,6 @@
 //! Calls that are counted and timed: `--trace-fn`, operators, and PyTorch's allocator.
 
 mod arguments;
-mod functions;
 mod perf_events;
 mod pytorch;
 mod schemas;

@@ -5,9 +5,8 @@ use profd_trace::model::{Frame, FrameKind};
 use profd_trace::operators;
 
 use super::arguments::{Argument, arguments};
-use super::functions::{Found, find};
 use super::schemas;
-use crate::binary::{Module, Table, demangle, demangle_with_arguments};
+use crate::binary::{Found, Module, Table, demangle, demangle_with_arguments};
 
 const OPERATORS: &str = "_ZN2at4_ops";
 /// The end of `apply(std::vector<at::Tensor>&&)`.
@@ -25,12 +24,15 @@ pub(super) struct Operator {
 pub(super) fn operators(module: &Module) -> Vec<Operator> {
     let is_call = |symbol: &str| symbol.starts_with(OPERATORS) && symbol.contains("4callE");
     // Only the full table has the cold parts, but it is far larger.
-    if find(module, &[Table::Dynamic], OPERATORS, is_call).is_empty() {
+    if module
+        .functions(&[Table::Dynamic], OPERATORS, is_call)
+        .is_empty()
+    {
         return Vec::new();
     }
     let tables = [Table::Full, Table::Dynamic];
     let schemas = schemas::read(module);
-    let calls = find(module, &tables, OPERATORS, is_call).into_iter();
+    let calls = module.functions(&tables, OPERATORS, is_call).into_iter();
     let calls = calls.filter_map(|found| {
         let signature = demangle_with_arguments(&found.symbol)?;
         let function = signature.split('(').next()?;
@@ -60,7 +62,7 @@ pub(super) fn operators(module: &Module) -> Vec<Operator> {
         })
     });
     let is_node = |symbol: &str| symbol.starts_with("_ZN5torch8autograd") && !symbol.contains('.');
-    let nodes = find(module, &tables, NODES, is_node).into_iter();
+    let nodes = module.functions(&tables, NODES, is_node).into_iter();
     let nodes = nodes.filter_map(|found| {
         Some(Operator {
             name: operators::backward_node(&demangle(&found.symbol))?.into(),

@@ -7,9 +7,8 @@ use std::sync::{Arc, Mutex};
 use profd_ebpf::{CallProbes, CallProgram, CallSite, Probe, Reads, SITE_ID_BITS};
 use profd_trace::operators::tvm_operator;
 
-use super::functions::{Found, find};
 use super::{Action, Function, Purpose, Site, pytorch};
-use crate::binary::{Module, Table, demangle};
+use crate::binary::{Found, Module, Table, demangle};
 use crate::lock;
 use crate::steps::SymbolPattern;
 
@@ -206,7 +205,7 @@ impl Tracer {
                 Reads::Nothing
             };
             let is_operator = |symbol: &str| tvm_operator(symbol).is_some();
-            for found in find(module, &[Table::Dynamic], prefix, is_operator) {
+            for found in module.functions(&[Table::Dynamic], prefix, is_operator) {
                 let name = tvm_operator(&found.symbol).unwrap_or_default();
                 batch.add_function(module, &found, function(name, Purpose::Operator, reads));
             }
@@ -230,9 +229,7 @@ impl Tracer {
     fn traced(&self, module: &Arc<Module>) -> Result<Batch, String> {
         let mut functions = BTreeMap::new();
         for (index, pattern) in self.wishes.patterns.iter().enumerate() {
-            let found = find(module, BOTH_TABLES, pattern.keyword(), |symbol| {
-                pattern.matches(symbol)
-            });
+            let found = pattern.functions(module, BOTH_TABLES);
             let matches = &mut lock(&self.findings).matches;
             matches[index] += found.len();
             let total: usize = matches.iter().sum();
@@ -270,12 +267,10 @@ impl Tracer {
             BOTH_TABLES
         };
         let entry = |found: Found| profd_unwind::find_ends(&**module, &found.parts, true).entry;
-        for found in find(module, tables, CATCH, |symbol| symbol == CATCH) {
+        for found in module.functions(tables, CATCH, |symbol| symbol == CATCH) {
             batch.add(entry(found), Reads::Nothing, Action::Catch);
         }
-        for found in find(module, tables, "longjmp", |symbol| {
-            LONG_JUMPS.contains(&symbol)
-        }) {
+        for found in module.functions(tables, "longjmp", |symbol| LONG_JUMPS.contains(&symbol)) {
             batch.add(entry(found), Reads::JumpBuffer, Action::LongJump);
         }
         Ok(batch)
@@ -337,12 +332,12 @@ impl Tracer {
 /// The probes of `c10::alloc_cpu`, and of `c10::free_cpu`.
 fn allocator(module: &Module) -> (Batch, Batch) {
     let (mut allocating, mut freeing) = (Batch::default(), Batch::default());
-    let named = |name: &str| find(module, &[Table::Dynamic], name, |symbol| symbol == name);
+    let named = |name: &str| module.functions(&[Table::Dynamic], name, |symbol| symbol == name);
     for found in named(FREE) {
         freeing.add(found.parts[0].start, Reads::Nothing, Action::Free);
     }
     if !freeing.sites.is_empty() {
-        for found in find(module, BOTH_TABLES, ALLOCATE, |symbol| symbol == ALLOCATE) {
+        for found in module.functions(BOTH_TABLES, ALLOCATE, |symbol| symbol == ALLOCATE) {
             allocating.add_function(
                 module,
                 &found,

@@ -237,4 +237,35 @@ mod tests {
         let saved = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         assert_eq!(Config::parse(&saved), Ok(config));
     }
+
+    #[test]
+    fn fuzz_config() {
+        let seed = "socket = '/run/a'\nlisten = ':7'\ngroup = 'root'\nautostart = false\n\
+            [limits]\nsessions = 3\nduration = '1h 5m'\nkeep = 90\ndisk = '1.5 GiB'\nfrequency = 99\n\
+            [always_on]\nbuffer = 4096\ninterval = '0.5s'\n\
+            otlp = { endpoint = \"https://a:1/b\", headers = { key = 'é' } }\n\
+            [tls]\ncert = 'a'\nkey = 'b'\nca = 'c'\nusers = { alice = 0, bob = 'root' }\n";
+        let target = profd_fuzz::Target {
+            name: "config",
+            seeds: vec![seed.into()],
+            mutate: profd_fuzz::mutate::text,
+            rounds: 3000,
+        };
+        target.run(|bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            let table = text.trim_start_matches('\u{feff}').parse::<toml::Table>();
+            // A host's name would be looked up on the network.
+            let may_name_a_host = |key| {
+                let address = table.as_ref().ok()?.get(key)?.as_str()?;
+                let port = address.strip_prefix(':').map(str::parse::<u16>);
+                Some(!matches!(port, Some(Ok(_))))
+            };
+            !["listen", "http"]
+                .map(may_name_a_host)
+                .contains(&Some(true))
+                && (Config::parse(&text))
+                    .inspect_err(|problem| assert!(problem.starts_with("line ")))
+                    .is_ok()
+        });
+    }
 }

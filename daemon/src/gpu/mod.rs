@@ -8,6 +8,8 @@ mod correlation;
 mod counts;
 mod environment;
 mod event;
+#[cfg(test)]
+mod fuzz;
 mod graphs;
 mod join;
 mod library;

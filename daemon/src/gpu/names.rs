@@ -1,17 +1,15 @@
 //! Turns the names that CUPTI gives into those that people read.
 
-use std::fmt;
 use std::sync::Arc;
 
-use cpp_demangle::{DemangleOptions, ParseOptions, Symbol};
 use profd_inject_abi::ring::MAX_NAME_BYTES;
 use rustc_hash::FxHashMap;
+
+use crate::binary::demangle_fully;
 
 /// What one window's names may take, since the process decides how many there are.
 const BUDGET_BYTES: usize = 64 << 20;
 const OVERHEAD_BYTES: usize = 64;
-/// Template libraries such as CUTLASS nest deeper than the demangler allows by default.
-const MAX_NESTING: u32 = 256;
 
 #[derive(Default)]
 pub(super) struct Names {
@@ -23,7 +21,12 @@ impl Names {
     /// Returns false if there is no room left for the name.
     pub fn define(&mut self, id: u64, text: &[u8]) -> bool {
         self.by_id.contains_key(&id)
-            || self.define_as_is(id, demangle(text).as_ref().map_or(text, String::as_bytes))
+            || self.define_as_is(
+                id,
+                demangle_fully(text, MAX_NAME_BYTES)
+                    .as_ref()
+                    .map_or(text, String::as_bytes),
+            )
     }
 
     pub fn define_as_is(&mut self, id: u64, text: &[u8]) -> bool {
@@ -45,33 +48,6 @@ impl Names {
             .get(&id)
             .cloned()
             .unwrap_or_else(|| if id == 0 { "" } else { "[unknown]" }.into())
-    }
-}
-
-fn demangle(text: &[u8]) -> Option<String> {
-    // Without this test a C kernel called `f` would become the type `float`.
-    if !text.starts_with(b"_Z") {
-        return None;
-    }
-    let parsing = ParseOptions::default().recursion_limit(MAX_NESTING);
-    let symbol = Symbol::new_with_options(text, &parsing).ok()?;
-    let mut name = Bounded(String::new());
-    let printing = DemangleOptions::new().recursion_limit(2 * MAX_NESTING);
-    symbol.structured_demangle(&mut name, &printing).ok()?;
-    Some(name.0)
-}
-
-/// Back-references let a short mangled name stand for an exponentially long one.
-struct Bounded(String);
-
-impl fmt::Write for Bounded {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        self.0.push_str(text);
-        if self.0.len() > MAX_NAME_BYTES {
-            Err(fmt::Error)
-        } else {
-            Ok(())
-        }
     }
 }
 

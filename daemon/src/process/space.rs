@@ -1,11 +1,11 @@
 //! A process's executable mappings. The kernel reports no unmapping, so one stays until another
 //! takes its place, which is harmless: nothing runs there in between.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::binary::Module;
+use crate::range_map::RangeMap;
 
 #[derive(Clone)]
 pub(crate) enum Backing {
@@ -24,33 +24,20 @@ pub(crate) enum Backing {
 
 #[derive(Clone, Default)]
 pub(crate) struct AddressSpace {
-    /// By start: the end, and what is there.
-    mappings: BTreeMap<u64, (u64, Backing)>,
+    mappings: RangeMap<Backing>,
 }
 
 impl AddressSpace {
     pub fn insert(&mut self, range: Range<u64>, backing: Backing) {
-        let overlapped: Vec<u64> = (self.mappings.range(..range.end).rev())
-            .take_while(|(_, (end, _))| *end > range.start)
-            .map(|(start, _)| *start)
-            .collect();
-        for start in overlapped {
-            let Some((end, old)) = self.mappings.remove(&start) else {
-                continue;
-            };
-            if start < range.start {
-                self.mappings.insert(start, (range.start, old.clone()));
-            }
-            if end > range.end {
-                self.mappings.insert(range.end, (end, old));
-            }
+        for (old, backing) in self.mappings.insert(range.clone(), backing) {
+            self.mappings
+                .insert(old.start..range.start, backing.clone());
+            self.mappings.insert(range.end..old.end, backing);
         }
-        self.mappings.insert(range.start, (range.end, backing));
     }
 
     pub fn find(&self, address: u64) -> Option<&Backing> {
-        let (_, (end, backing)) = self.mappings.range(..=address).next_back()?;
-        (address < *end).then_some(backing)
+        self.mappings.get(address)
     }
 
     /// The module at `address`, and that address in the module's own terms.
@@ -63,24 +50,20 @@ impl AddressSpace {
 
     /// Where an address of the module with this id is in the process.
     pub fn address_of(&self, id: u64, address: u64) -> Option<u64> {
-        self.mappings
-            .values()
-            .find_map(|(_, backing)| match backing {
-                Backing::Module { module, bias } if module.id == id => {
-                    Some(address.wrapping_add(*bias))
-                }
-                _ => None,
-            })
+        self.mappings.values().find_map(|backing| match backing {
+            Backing::Module { module, bias } if module.id == id => {
+                Some(address.wrapping_add(*bias))
+            }
+            _ => None,
+        })
     }
 
     /// A module that is mapped in pieces comes more than once.
     pub fn modules(&self) -> impl Iterator<Item = &Arc<Module>> {
-        self.mappings
-            .values()
-            .filter_map(|(_, backing)| match backing {
-                Backing::Module { module, .. } => Some(module),
-                _ => None,
-            })
+        self.mappings.values().filter_map(|backing| match backing {
+            Backing::Module { module, .. } => Some(module),
+            _ => None,
+        })
     }
 }
 

@@ -1,11 +1,12 @@
 //! `/tmp/perf-PID.map`, in which JIT compilers name the code that they generate.
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crate::binary::Root;
 use crate::lock;
+use crate::range_map::RangeMap;
 
 const LARGEST_MAP: u64 = 64 << 20;
 const BETWEEN_READS: Duration = Duration::from_millis(20);
@@ -19,8 +20,8 @@ pub(crate) struct PerfMap {
 
 #[derive(Default)]
 struct State {
-    /// By start: the end and the name. A later line replaces those that it overlaps.
-    functions: BTreeMap<u64, (u64, Arc<str>)>,
+    /// A later line replaces those that it overlaps.
+    functions: RangeMap<Arc<str>>,
     bytes_read: u64,
     last_read: Option<Instant>,
 }
@@ -40,8 +41,7 @@ impl PerfMap {
             self.read_new_lines(&mut state);
             state.last_read = Some(Instant::now());
         }
-        let (_, (end, name)) = state.functions.range(..=address).next_back()?;
-        (address < *end).then(|| Arc::clone(name))
+        state.functions.get(address).cloned()
     }
 
     fn read_new_lines(&self, state: &mut State) -> Option<()> {
@@ -54,32 +54,57 @@ impl PerfMap {
             .checked_sub(state.bytes_read)?;
         let mut bytes = vec![0; unread as usize];
         let length = file.read_at(state.bytes_read, &mut bytes);
+        state.add_lines(&bytes[..length])
+    }
+}
+
+impl State {
+    fn add_lines(&mut self, bytes: &[u8]) -> Option<()> {
         // The last line may be only half written.
-        let whole = memchr::memrchr(b'\n', &bytes[..length])? + 1;
-        state.bytes_read += whole as u64;
+        let whole = memchr::memrchr(b'\n', bytes)? + 1;
+        self.bytes_read += whole as u64;
         let text = String::from_utf8_lossy(&bytes[..whole]);
-        for (start, (end, name)) in text.lines().filter_map(parse_line) {
-            while let Some((&old, _)) = state
-                .functions
-                .range(..end)
-                .next_back()
-                .filter(|(_, old)| old.0 > start)
-            {
-                state.functions.remove(&old);
-            }
-            state.functions.insert(start, (end, name));
+        for (code, name) in text.lines().filter_map(parse_line) {
+            self.functions.insert(code, name.into());
         }
         Some(())
     }
 }
 
-fn parse_line(line: &str) -> Option<(u64, (u64, Arc<str>))> {
+fn parse_line(line: &str) -> Option<(Range<u64>, &str)> {
     let hex = |text: &str| u64::from_str_radix(text.trim_start_matches("0x"), 16).ok();
     let (start, rest) = line.trim().split_once(char::is_whitespace)?;
     let (size, name) = rest.trim_start().split_once(char::is_whitespace)?;
     let start = hex(start)?;
-    Some((
-        start,
-        (start.checked_add(hex(size)?)?, name.trim_start().into()),
-    ))
+    Some((start..start.checked_add(hex(size)?)?, name.trim_start()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_perf_map() {
+        let seed =
+            "1000 40 py::f:/job/a b.py\n0x1020 0x40 LazyCompile:*g\r\n1030 0 empty\n2000 8 half";
+        let target = profd_fuzz::Target {
+            name: "perf_map",
+            seeds: vec![seed.into()],
+            mutate: profd_fuzz::mutate::text,
+            rounds: 3000,
+        };
+        target.run(|bytes| {
+            let mut state = State::default();
+            state.add_lines(bytes);
+            let text = String::from_utf8_lossy(&bytes[..state.bytes_read as usize]);
+            let mut lines = text.lines().filter_map(parse_line);
+            let last = lines.rfind(|(code, _)| !code.is_empty());
+            last.inspect(|(code, name)| {
+                for address in [code.start, code.end - 1] {
+                    assert_eq!(state.functions.get(address), Some(&(*name).into()));
+                }
+            })
+            .is_some()
+        });
+    }
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use wildmatch::WildMatch;
 
-use crate::binary::{Module, Symbol, Table, demangle, demangle_with_arguments};
+use crate::binary::{
+    Found, Module, Symbol, Table, demangle, demangle_with_arguments, functions_among,
+};
 
 /// Words of a demangled name that its mangled form spells in code.
 const ABBREVIATED: &str = "std allocator basic_string string basic_istream istream basic_ostream \
@@ -50,41 +52,26 @@ impl SymbolPattern {
         }
     }
 
-    /// The entry points of the functions that match, each once.
-    pub(super) fn find_in(&self, module: &Module, tables: &[Table]) -> Vec<u64> {
-        let symbols = tables
-            .iter()
-            .flat_map(|table| module.search(*table, &self.keyword));
-        let symbols = Vec::from_iter(symbols);
-        let entry = |address: u64| match profd_unwind::can_probe(module, address) {
-            true => address,
-            false => {
-                let own = symbols
-                    .iter()
-                    .filter(|(symbol, _)| symbol.address == address);
-                let size = own.map(|(symbol, _)| symbol.size).max().unwrap_or(0);
-                let code = address..address.saturating_add(size);
-                profd_unwind::find_ends(module, &[code], true).entry
-            }
+    pub fn functions(&self, module: &Module, tables: &[Table]) -> Vec<Found> {
+        module.functions(tables, &self.keyword, |symbol| self.matches(symbol))
+    }
+
+    /// Where to probe the entry of each function that matches.
+    pub fn find_in(&self, module: &Module, tables: &[Table]) -> Vec<u64> {
+        let entry = |Found { parts, .. }| match profd_unwind::can_probe(module, parts[0].start) {
+            true => parts[0].start,
+            false => profd_unwind::find_ends(module, &parts[..1], true).entry,
         };
-        self.among(&symbols).into_iter().map(entry).collect()
+        let functions = self.functions(module, tables);
+        functions.into_iter().map(entry).collect()
     }
 
     pub(super) fn among(&self, symbols: &[(Symbol, String)]) -> Vec<u64> {
-        let mut addresses: Vec<u64> = (symbols.iter())
-            .filter(|(symbol, name)| symbol.is_code && !symbol.is_resolver && self.matches(name))
-            .map(|(symbol, _)| symbol.address)
-            .collect();
-        addresses.sort_unstable();
-        addresses.dedup();
-        addresses
+        let functions = functions_among(symbols, |symbol| self.matches(symbol));
+        functions.iter().map(|one| one.parts[0].start).collect()
     }
 
-    pub fn keyword(&self) -> &str {
-        &self.keyword
-    }
-
-    pub fn matches(&self, symbol: &str) -> bool {
+    fn matches(&self, symbol: &str) -> bool {
         // These are reached from inside the function, so they would count its calls twice.
         let is_fragment = symbol.contains(".cold") || symbol.contains(".part.");
         let symbol = symbol.split('@').next().unwrap_or(symbol);

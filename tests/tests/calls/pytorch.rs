@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
-use profd_tests::{Job, Results, Scratch, profctl, torch_python, workload};
+use profd_tests::{Job, Results, Scratch, measured, profctl, torch_python, workload};
 use serde_json::Value;
 
 use crate::{number, row};
@@ -78,25 +78,27 @@ fn counts_and_shapes_equal_torch_profilers() {
 
 #[test]
 fn by_default_operators_come_from_the_samples() {
-    let scratch = Scratch::default();
-    let script = format!("{} --steps 12", workload("train.py").display());
-    (scratch.run("--skip-first 2 --active 10", torch_python(), &script)).succeeded();
-    let mut report = profctl("report --view ops --format json --sort-by cpu_time_total");
-    let json = Job::run(report.arg(scratch.path("out"))).succeeded();
-    let report: Value = serde_json::from_str(&json.stdout).unwrap();
-    let rows = report["rows"].as_array().unwrap();
-    assert!(rows.iter().all(|row| row["source"] == "sampled"));
-    assert!(
-        rows.iter()
-            .map(|row| number(row, "total_ns"))
-            .rev()
-            .is_sorted()
-    );
-    let of = |name, column| number(row(rows, name), column);
-    // The node does next to nothing but call the product.
-    assert!(of("AddmmBackward0", "total_ns") > 4 * of("AddmmBackward0", "self_ns"));
-    assert!(of("aten::mm", "self_ns") > of("AddmmBackward0", "total_ns") / 2);
-    assert!(of("aten::linear", "total_ns") >= of("aten::addmm", "total_ns"));
+    measured(|| {
+        let scratch = Scratch::default();
+        let script = format!("{} --steps 12", workload("train.py").display());
+        (scratch.run("--skip-first 2 --active 10", torch_python(), &script)).succeeded();
+        let mut report = profctl("report --view ops --format json --sort-by cpu_time_total");
+        let json = Job::run(report.arg(scratch.path("out"))).succeeded();
+        let report: Value = serde_json::from_str(&json.stdout).unwrap();
+        let rows = report["rows"].as_array().unwrap();
+        assert!(rows.iter().all(|row| row["source"] == "sampled"));
+        assert!(
+            rows.iter()
+                .map(|row| number(row, "total_ns"))
+                .rev()
+                .is_sorted()
+        );
+        let of = |name, column| number(row(rows, name), column);
+        // The node does next to nothing but call the product.
+        assert!(of("AddmmBackward0", "total_ns") > 4 * of("AddmmBackward0", "self_ns"));
+        assert!(of("aten::mm", "self_ns") > of("AddmmBackward0", "total_ns") / 2);
+        assert!(of("aten::linear", "total_ns") >= of("aten::addmm", "total_ns"));
+    });
 }
 
 #[test]

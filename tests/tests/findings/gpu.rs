@@ -1,7 +1,7 @@
 //! Jobs on the CUDA stand-in, whose truth says when the GPU was idle.
 
 use profd_tests::standin::{Cuda, Standin};
-use profd_tests::{Job, Scratch, workload};
+use profd_tests::{Job, Scratch, measured, workload};
 
 use crate::{blames, check_all, is_healthy, marked};
 
@@ -16,32 +16,36 @@ fn run(name: &str, latency_ms: &str) -> (Standin, Scratch) {
 
 #[test]
 fn the_idle_time_of_a_stall_is_blamed_on_its_function() {
-    for latency_ms in ["0", "30"] {
-        let (standin, scratch) = run("stall", latency_ms);
-        let (work, results) = (standin.truth().operations, scratch.results());
-        // The stall lies between a step's two kernels.
-        let true_ns: u64 = (work.chunks(2))
-            .map(|pair| pair[1].start_ns - pair[0].end_ns)
-            .sum();
-        let rows = results.rows("idle");
-        let sum_ns = |prefix: &str| -> u64 {
-            let named =
-                (rows.iter()).filter(|row| row["name"].as_str().unwrap().starts_with(prefix));
-            named.map(|row| row["total_ns"].as_u64().unwrap()).sum()
-        };
-        let blamed_ns = sum_ns("tokenize ");
-        println!("{blamed_ns} ns blamed, of {true_ns}");
-        assert!(blamed_ns.abs_diff(true_ns) < true_ns / 10, "{rows:#?}");
-        let idle_ns = results.count("gpu_span_ns") - results.count("gpu_busy_ns");
-        assert!(sum_ns("").abs_diff(idle_ns) < 1000);
-        let words = ["The GPU idles".into(), marked("gpu_faults.py", "stall")];
-        check_all([("stall", blames(&results, "python", &words))]);
-    }
+    measured(|| {
+        for latency_ms in ["0", "30"] {
+            let (standin, scratch) = run("stall", latency_ms);
+            let (work, results) = (standin.truth().operations, scratch.results());
+            // The stall lies between a step's two kernels.
+            let true_ns: u64 = (work.chunks(2))
+                .map(|pair| pair[1].start_ns - pair[0].end_ns)
+                .sum();
+            let rows = results.rows("idle");
+            let sum_ns = |prefix: &str| -> u64 {
+                let named =
+                    (rows.iter()).filter(|row| row["name"].as_str().unwrap().starts_with(prefix));
+                named.map(|row| row["total_ns"].as_u64().unwrap()).sum()
+            };
+            let blamed_ns = sum_ns("tokenize ");
+            println!("{blamed_ns} ns blamed, of {true_ns}");
+            assert!(blamed_ns.abs_diff(true_ns) < true_ns / 10, "{rows:#?}");
+            let idle_ns = results.count("gpu_span_ns") - results.count("gpu_busy_ns");
+            assert!(sum_ns("").abs_diff(idle_ns) < 1000);
+            let words = ["The GPU idles".into(), marked("gpu_faults.py", "stall")];
+            check_all([("stall", blames(&results, "python", &words))]);
+        }
+    });
 }
 
 #[test]
 fn work_behind_a_busy_gpu_is_no_finding() {
-    check_all([("healthy", is_healthy(&run("healthy", "0").1.results()))]);
+    measured(|| {
+        check_all([("healthy", is_healthy(&run("healthy", "0").1.results()))]);
+    });
 }
 
 #[test]

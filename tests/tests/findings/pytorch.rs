@@ -1,6 +1,6 @@
 //! One process that trains on the CPU.
 
-use profd_tests::Cgroup;
+use profd_tests::{Cgroup, measured};
 
 use crate::{Jobs, blames, check_all, is_healthy, marked, record};
 
@@ -41,8 +41,7 @@ const OTHERS: &[Fault] = &[
     ("too_many_threads", "oversubscription", &["1 CPU"]),
 ];
 
-fn check(faults: &[Fault], healthy: &[&str]) {
-    let mut jobs = Jobs::new();
+fn check(jobs: &mut Jobs, faults: &[Fault], healthy: &[&str]) {
     let mut outcomes = Vec::new();
     for &(name, kind, words) in faults {
         let words = words.iter().map(|&word| match word.strip_prefix('#') {
@@ -61,19 +60,27 @@ fn check(faults: &[Fault], healthy: &[&str]) {
 
 #[test]
 fn common_faults_are_blamed_on_their_lines() {
-    check(QUICK, &["healthy_transformer"]);
+    let mut jobs = Jobs::new();
+    for fault in QUICK {
+        measured(|| check(&mut jobs, &[*fault], &[]));
+    }
+    measured(|| check(&mut jobs, &[], &["healthy_transformer"]));
 }
 
 #[test]
 #[ignore = "slow: make test-findings"]
 fn all_other_faults_are_blamed_on_their_lines() {
-    check(OTHERS, &[]);
+    check(&mut Jobs::new(), OTHERS, &[]);
 }
 
 #[test]
 #[ignore = "slow: make test-findings"]
 fn healthy_jobs_get_no_false_alarm() {
-    check(&[], &["healthy_mlp", "healthy_convnet", "healthy_lstm"]);
+    check(
+        &mut Jobs::new(),
+        &[],
+        &["healthy_mlp", "healthy_convnet", "healthy_lstm"],
+    );
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! Graphs that are being captured, and graphs whose nodes are reported as they end.
 
 use nix::sys::signal::Signal;
-use profd_tests::Job;
+use profd_tests::{Job, eventually};
 
 use crate::markers::assert_steps_are_true;
-use crate::rig::{Rig, eventually};
+use crate::rig::Rig;
 
 #[test]
 fn only_the_streams_of_a_capture_fire_no_markers() {
@@ -27,9 +27,7 @@ fn stop_under_slow_graphs(rig: &Rig, scenes: &str, graphs: usize) -> String {
     let recording = rig.scratch.start_recording(&job, "");
     rig.await_tracing(1);
     job.go();
-    eventually("the graphs are launched", || {
-        rig.standin.truth().operations.len() == 3 * graphs
-    });
+    eventually(|| rig.standin.truth().operations.len() == 3 * graphs);
     let messages = recording.end(Signal::SIGINT).succeeded().stderr;
     let total_ns: u64 = rig.true_kernel_ns().values().sum();
     let folded = rig.scratch.results().folded("gpu");

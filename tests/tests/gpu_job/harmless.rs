@@ -5,9 +5,9 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 use profd_tests::standin::Cuda;
-use profd_tests::{Daemon, Job, program};
+use profd_tests::{Daemon, Job, eventually, program};
 
-use crate::rig::{Rig, eventually, start};
+use crate::rig::{Rig, start};
 
 fn scripted(rig: &Rig, script: &str) -> Job {
     let mut shell = Command::new("sh");
@@ -36,9 +36,7 @@ fn another_profiler_goes_on_and_is_named_while_the_cpu_side_is_recorded() {
     assert!(rig.scratch.results().count("samples") > 0);
     assert_eq!(rig.standin.truth().cupti_calls.len(), 1);
     let steps = rig.standin.truth().steps.len();
-    eventually("the job goes on", || {
-        rig.standin.truth().steps.len() > steps
-    });
+    eventually(|| rig.standin.truth().steps.len() > steps);
 }
 
 #[test]
@@ -70,7 +68,7 @@ fn a_killed_daemon_leaves_the_job_running_and_a_new_one_records_it() {
         let _ = std::fs::remove_dir_all(rig.scratch.path("out"));
         let recording =
             Job::start(&mut daemon.profctl(&format!("record -o out --pid {}", job.pid())));
-        eventually("GPU work is on disk", || {
+        eventually(|| {
             rig.scratch
                 .path("out/capture.profd")
                 .metadata()
@@ -85,9 +83,7 @@ fn a_killed_daemon_leaves_the_job_running_and_a_new_one_records_it() {
         }
         rig.await_cupti_call("cuptiUnsubscribe", windows);
         assert!(rig.scratch.results().count("gpu_records") > 0);
-        eventually("the job goes on untraced", || {
-            !rig.standin.truth().operations.last().unwrap().traced
-        });
+        eventually(|| !rig.standin.truth().operations.last().unwrap().traced);
     }
 }
 

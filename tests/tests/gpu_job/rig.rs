@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::process::Command;
-use std::time::{Duration, Instant};
 
 use profd_tests::standin::{Cuda, Standin, TrueWork, demangled};
-use profd_tests::{Finished, Job, Scratch};
+use profd_tests::{Finished, Job, Scratch, eventually};
 use profd_trace::model::{Event, GpuOp, GpuWork};
 
 pub struct Rig {
@@ -90,9 +89,7 @@ impl Rig {
     }
 
     pub fn await_cupti_call(&self, name: &str, count: usize) {
-        eventually(name, || {
-            self.standin.truth().count_cupti_calls(name) >= count
-        });
+        eventually(|| self.standin.truth().count_cupti_calls(name) >= count);
     }
 
     /// Waits until the library has turned on all that it records.
@@ -105,15 +102,6 @@ pub fn start(command: &mut Command) -> Job {
     let mut job = Job::start(command);
     job.expect("ready");
     job
-}
-
-pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !is_so() {
-        // Only turns a hang into a failure.
-        assert!(start.elapsed() < Duration::from_secs(60), "never: {what}");
-        std::thread::sleep(Duration::from_millis(10));
-    }
 }
 
 pub fn kernel_name(op: &GpuOp) -> &str {

@@ -8,9 +8,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use profd::gpu;
 use profd_tests::standin::{Cuda, Standin};
+use profd_tests::{eventually, now_ns};
 
 use crate::channel::start_bare;
-use crate::rig::{Job, Recording, await_unsubscription, eventually, now_ns};
+use crate::rig::{Job, Recording, await_unsubscription};
 
 const ATTEMPTS: usize = 5;
 
@@ -34,7 +35,7 @@ fn tracing_stops_within_a_second_of_the_engines_death() {
             .spawn()
             .unwrap();
         job.tell("steps 1000000");
-        eventually("work is traced", || !standin.truth().operations.is_empty());
+        eventually(|| !standin.truth().operations.is_empty());
         let killed_ns = now_ns();
         engine.kill().unwrap();
         engine.wait().unwrap();

@@ -12,8 +12,9 @@ use nix::sys::socket::{
 use profd_inject_abi::ring::Reader;
 use profd_inject_abi::{self as abi, Record, Reply};
 use profd_tests::standin::{Cuda, Standin};
+use profd_tests::{eventually, now_ns};
 
-use crate::rig::{Job, Recording, await_unsubscription, eventually, now_ns};
+use crate::rig::{Job, Recording, await_unsubscription};
 
 /// A bare connection, for what a `Link` would never do.
 fn connect(job: &Job) -> OwnedFd {
@@ -61,9 +62,7 @@ pub fn start_bare(job: &Job, ring_bytes: usize) -> (OwnedFd, Reader) {
         &abi::Command::Start.encode(),
         &[ControlMessage::ScmRights(&[descriptor.as_raw_fd()])],
     );
-    eventually("tracing starts", || {
-        matches!(ring.read(), Ok(Some(Record::Started { .. })))
-    });
+    eventually(|| matches!(ring.read(), Ok(Some(Record::Started { .. }))));
     (socket, ring)
 }
 

@@ -5,8 +5,9 @@ use std::fs;
 use nix::sys::signal::Signal;
 use profd::gpu::{self, LinkEvent};
 use profd_tests::standin::{Cuda, Standin};
+use profd_tests::{eventually, now_ns};
 
-use crate::rig::{Job, Recording, await_unsubscription, eventually, now_ns};
+use crate::rig::{Job, Recording, await_unsubscription};
 
 const CUPTI_IS_TAKEN: i32 = 39;
 
@@ -71,7 +72,7 @@ fn another_profiler_can_subscribe_after_a_window() {
         assert_eq!(job.ask("other-profiler 1"), CUPTI_IS_TAKEN);
         recording.close();
         await_unsubscription(&standin);
-        eventually("CUPTI is free", || job.ask("other-profiler 1") == 0);
+        eventually(|| job.ask("other-profiler 1") == 0);
         job.steps(1);
         let maps = fs::read_to_string(format!("/proc/{}/maps", job.child.id())).unwrap();
         assert!(!maps.contains("profd-ring"));
@@ -94,7 +95,7 @@ fn cupti_is_finalized_where_that_is_safe_and_works_again_afterwards() {
         job.tell("steps 1000000");
         let mut windows = 0;
         // Finalizing needs a CUDA call soon after the window, which a starved job may not make.
-        eventually("enough windows end well", || {
+        eventually(|| {
             let mut recording = Recording::started(&job);
             recording.until(|event| matches!(event, LinkEvent::Records(records) if !records.operations.is_empty()));
             recording.close();
@@ -243,7 +244,7 @@ fn an_idle_job_is_finalized_and_one_that_is_stuck_in_a_call_is_reported() {
         } else {
             nix::libc::SYS_read
         };
-        eventually("the job sleeps", || {
+        eventually(|| {
             fs::read_to_string(&call)
                 .unwrap()
                 .starts_with(&format!("{awaited} "))

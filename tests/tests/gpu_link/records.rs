@@ -4,8 +4,9 @@ use std::process::Command;
 
 use profd::gpu::{self, LinkEvent};
 use profd_tests::standin::{Cuda, Standin};
+use profd_tests::{eventually, now_ns};
 
-use crate::rig::{Job, Recording, assert_is_true, eventually, now_ns};
+use crate::rig::{Job, Recording, assert_is_true};
 
 #[test]
 fn a_run_is_recorded_exactly_from_its_first_launch_to_its_exit() {
@@ -141,9 +142,7 @@ fn repeated_windows_hold_their_own_steps_and_no_others() {
             job.steps(2);
             recording.settle(now_ns());
             recording.set_tracing(false);
-            eventually("tracing stops", || {
-                standin.truth().count_cupti_calls("cuptiActivityDisable") == 7 * window
-            });
+            eventually(|| standin.truth().count_cupti_calls("cuptiActivityDisable") == 7 * window);
         }
         recording.close();
         recording.assert_holds_steps(&standin, &[2, 3, 6, 7, 10, 11]);

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Lines, Read, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use nix::time::ClockId;
 use profd::gpu::{self, Call, Link, LinkEvent, Operation, Wishes};
+use profd_tests::eventually;
 use profd_tests::standin::{Standin, TrueOperation, TrueWork, Truth, demangled};
 use profd_trace::model::{Api, CopyDirection, GpuWork, MemoryKind};
 
@@ -16,22 +16,8 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// Both the stand-in and the engine measure the offset between two clocks.
 const CLOCK_TOLERANCE_NS: u64 = 2_000;
 
-pub fn now_ns() -> u64 {
-    Duration::from(ClockId::CLOCK_MONOTONIC.now().unwrap()).as_nanos() as u64
-}
-
-pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !is_so() {
-        assert!(start.elapsed() < PATIENCE, "it never happened that {what}");
-        std::thread::sleep(Duration::from_millis(5));
-    }
-}
-
 pub fn await_unsubscription(standin: &Standin) {
-    eventually("the library unsubscribes", || {
-        standin.truth().count_cupti_calls("cuptiUnsubscribe") == 1
-    });
+    eventually(|| standin.truth().count_cupti_calls("cuptiUnsubscribe") == 1);
 }
 
 pub struct Job {

@@ -1,7 +1,7 @@
 //! However a recording ends, its capture opens and the job runs on.
 
 use nix::sys::signal::Signal;
-use profd_tests::{Job, Scratch};
+use profd_tests::{Job, Scratch, now_ns};
 
 use crate::ON_TRAIN_STEP;
 
@@ -28,9 +28,9 @@ fn embedded(scratch: &Scratch) -> (Job, Job) {
 
 /// Its next line comes from a step that began after this call.
 pub fn assert_runs_on(job: &mut Job) {
-    let now = std::time::Duration::from(nix::time::ClockId::CLOCK_MONOTONIC.now().unwrap());
-    let logged_ns = |line: String| line.rsplit(' ').next().unwrap().parse::<u128>().unwrap();
-    while logged_ns(job.expect("step")) < now.as_nanos() {}
+    let start_ns = now_ns();
+    let logged_ns = |line: String| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap();
+    while logged_ns(job.expect("step")) < start_ns {}
 }
 
 #[test]

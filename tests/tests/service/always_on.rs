@@ -5,11 +5,11 @@ use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use profd_tests::{Cgroup, Daemon, Finished, Job, Scratch, cache, eventually, repository};
+use profd_tests::{Cgroup, Daemon, Finished, Job, Scratch, cache, eventually, now_ns, repository};
 use profd_trace::model::Event;
 use serde_json::Value;
 
-use crate::rig::{self, ALICE, BOB, HTTP, ON_TRAIN_STEP, ROOT, Rig, let_run, now_ns};
+use crate::rig::{self, ALICE, BOB, HTTP, ON_TRAIN_STEP, ROOT, Rig, let_run};
 
 const SENT: &str = "profd_otlp_pushes_total{result=\"sent\"}";
 const DROPPED: &str = "profd_otlp_pushes_total{result=\"dropped\"}";

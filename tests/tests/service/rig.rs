@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
-use profd_tests::{Daemon, Finished, Job, Results, Scratch, eventually, program};
+use profd_tests::{Daemon, Finished, Job, Results, Scratch, eventually, now_ns, program};
 use serde_json::Value;
 
 pub const ROOT: u32 = 0;
@@ -124,11 +124,6 @@ impl Rig {
     pub fn results(&self, folder: &str) -> Results {
         Results::at(self.scratch.path(folder))
     }
-}
-
-pub fn now_ns() -> u64 {
-    let now = nix::time::ClockId::CLOCK_MONOTONIC.now().unwrap();
-    std::time::Duration::from(now).as_nanos() as u64
 }
 
 /// Returns once `steps` has run this many whole steps after this call.

@@ -3,10 +3,10 @@
 use std::os::unix::fs::MetadataExt;
 
 use nix::sys::signal::Signal;
-use profd_tests::{Job, Scratch, eventually, profctl};
+use profd_tests::{Job, Scratch, eventually, now_ns, profctl};
 use profd_trace::model::Event;
 
-use crate::rig::{ALICE, ON_TRAIN_STEP, ROOT, Rig, let_run, now_ns};
+use crate::rig::{ALICE, ON_TRAIN_STEP, ROOT, Rig, let_run};
 
 #[test]
 fn a_detached_session_keeps_its_schedule_and_is_fetched_later() {

@@ -1,6 +1,6 @@
 //! Native code without frame pointers.
 
-use profd_tests::Scratch;
+use profd_tests::{Scratch, measured};
 
 use crate::stacks_of;
 
@@ -124,10 +124,12 @@ fn code_without_unwind_data_never_gets_a_stale_caller() {
 
 #[test]
 fn a_75_25_split_is_reported_within_3_points() {
-    let scratch = Scratch::default();
-    let stacks = stacks_of(&scratch, scratch.compile("chains.c", ""), "split");
-    let percent = 100.0 * stacks.of("three_quarters") as f64 / stacks.of("split") as f64;
-    assert!((72.0..=78.0).contains(&percent), "{percent}");
+    measured(|| {
+        let scratch = Scratch::default();
+        let stacks = stacks_of(&scratch, scratch.compile("chains.c", ""), "split");
+        let percent = 100.0 * stacks.of("three_quarters") as f64 / stacks.of("split") as f64;
+        assert!((72.0..=78.0).contains(&percent), "{percent}");
+    });
 }
 
 #[test]

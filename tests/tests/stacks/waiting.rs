@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use profd_tests::{Cgroup, Job, Results, Scratch};
+use profd_tests::{Cgroup, Job, Results, Scratch, measured};
 use profd_trace::model::{Event, Wait, WaitState};
 use profd_trace::proto::record::Kind;
 
@@ -43,10 +43,9 @@ fn a_sleep_of_600_ms_shows_as_600_ms_and_has_no_waker() {
             .into_iter()
             .filter(|wait| wait.state == WaitState::Blocked);
         let asleep: Vec<_> = asleep.collect();
-        assert_within_a_tenth(
-            asleep.iter().map(|wait| wait.end_ns - wait.start_ns).sum(),
-            600_000_000,
-        );
+        // A machine that stalls wakes it late, which the job's own clock shows too.
+        let asleep_ns: u64 = asleep.iter().map(|wait| wait.end_ns - wait.start_ns).sum();
+        assert!((540_000_000..=took_ns).contains(&asleep_ns), "{asleep_ns}");
         assert!(asleep.iter().all(|wait| wait.waker.is_none()));
     }
 }
@@ -72,14 +71,16 @@ fn the_thread_that_ends_a_wait_is_kept() {
 
 #[test]
 fn waiting_for_a_cpu_is_told_from_being_blocked() {
-    let scratch = Scratch::default();
-    let took_ns = run(&scratch, "one_cpu");
-    let wall = scratch.results().folded("wall");
-    assert_within_a_tenth(wall.of("main;compute"), took_ns);
-    assert_within_a_tenth(
-        wall.of("main;compute...[waiting for a CPU]"),
-        took_ns - 400_000_000,
-    );
+    measured(|| {
+        let scratch = Scratch::default();
+        let took_ns = run(&scratch, "one_cpu");
+        let wall = scratch.results().folded("wall");
+        assert_within_a_tenth(wall.of("main;compute"), took_ns);
+        assert_within_a_tenth(
+            wall.of("main;compute...[waiting for a CPU]"),
+            took_ns - 400_000_000,
+        );
+    });
 }
 
 #[test]
@@ -97,51 +98,57 @@ fn a_job_that_was_already_hung_shows_where_each_thread_is_stuck() {
 
 #[test]
 fn waiting_for_the_gil_is_named() {
-    for python in ["/usr/bin/python3".into(), profd_tests::torch_python()] {
-        let scratch = Scratch::default();
-        scratch
-            .run("", python, &crate::python::script("contend"))
-            .succeeded();
-        let wall = scratch.results().folded("wall").without_lines();
-        // Three threads of 0.3 s take turns, so each waits for about twice that.
-        assert!(
-            wall.of("busy...[waiting for the GIL]") > 1_000_000_000,
-            "{wall}"
-        );
-        assert!(
-            wall.of("Thread.join...[waiting for the GIL]") * 4 < wall.of("Thread.join"),
-            "{wall}"
-        );
-    }
+    measured(|| {
+        for python in ["/usr/bin/python3".into(), profd_tests::torch_python()] {
+            let scratch = Scratch::default();
+            scratch
+                .run("", python, &crate::python::script("contend"))
+                .succeeded();
+            let wall = scratch.results().folded("wall").without_lines();
+            // Three threads of 0.3 s take turns, so each waits for about twice that.
+            assert!(
+                wall.of("busy...[waiting for the GIL]") > 1_000_000_000,
+                "{wall}"
+            );
+            assert!(
+                wall.of("Thread.join...[waiting for the GIL]") * 4 < wall.of("Thread.join"),
+                "{wall}"
+            );
+        }
+    });
 }
 
 #[test]
 fn cgroup_throttling_is_named() {
-    let (scratch, cgroup) = (Scratch::default(), Cgroup::new("throttled"));
-    cgroup.limit_to_a_fifth_of_a_cpu();
-    scratch.compile("waits.c", "");
-    scratch.shell(&format!(
-        "echo '{} exec ./waits compute' > launch",
-        cgroup.enter()
-    ));
-    let took_ns = scratch.run("", "sh", "launch").succeeded().logged("took ")[0][0];
-    let wall = scratch.results().folded("wall");
-    assert_within_a_tenth(wall.of("main;compute"), took_ns);
-    assert!(
-        wall.of("main;compute...[throttled by cgroup]") * 2 > took_ns - 400_000_000,
-        "{wall}"
-    );
+    measured(|| {
+        let (scratch, cgroup) = (Scratch::default(), Cgroup::new("throttled"));
+        cgroup.limit_to_a_fifth_of_a_cpu();
+        scratch.compile("waits.c", "");
+        scratch.shell(&format!(
+            "echo '{} exec ./waits compute' > launch",
+            cgroup.enter()
+        ));
+        let took_ns = scratch.run("", "sh", "launch").succeeded().logged("took ")[0][0];
+        let wall = scratch.results().folded("wall");
+        assert_within_a_tenth(wall.of("main;compute"), took_ns);
+        assert!(
+            wall.of("main;compute...[throttled by cgroup]") * 2 > took_ns - 400_000_000,
+            "{wall}"
+        );
+    });
 }
 
 #[test]
 fn frequent_short_waits_do_not_take_the_time_of_rare_long_ones() {
-    let scratch = Scratch::default();
-    let script = crate::python::script("mixed_waits");
-    scratch.run("", "/usr/bin/python3", &script).succeeded();
-    let results = scratch.results();
-    let asleep = results
-        .folded("wall")
-        .without_lines()
-        .only(|stack| !stack.contains("[waiting for"));
-    assert_within_a_tenth(asleep.of("mixed_waits;fetch"), 150 * 12_000_000);
+    measured(|| {
+        let scratch = Scratch::default();
+        let script = crate::python::script("mixed_waits");
+        scratch.run("", "/usr/bin/python3", &script).succeeded();
+        let results = scratch.results();
+        let asleep = results
+            .folded("wall")
+            .without_lines()
+            .only(|stack| !stack.contains("[waiting for"));
+        assert_within_a_tenth(asleep.of("mixed_waits;fetch"), 150 * 12_000_000);
+    });
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::cast::Cast;
+use super::fields::COLLECTIVE_KEYS;
 use super::rows::{self, Row, Setting};
 use crate::model::{
     Allocation, Api, ApiCall, Call, CallKind, Event, GpuOp, GpuWork, MemoryKind, Range, Stack,
@@ -12,6 +13,7 @@ use crate::model::{
 };
 use crate::names;
 use crate::nesting::{Nesting, python_frame};
+use crate::recording::{Collectives, Message};
 
 pub struct Events<'a> {
     cast: &'a Cast,
@@ -20,6 +22,9 @@ pub struct Events<'a> {
     /// Shapes and callers.
     operator_details: Vec<(Arc<str>, Stack)>,
     nesting: Nesting,
+    /// By setting.
+    messages: Vec<Option<Message>>,
+    pub collectives: Collectives,
 }
 
 impl<'a> Events<'a> {
@@ -41,7 +46,14 @@ impl<'a> Events<'a> {
             });
             (shapes.into(), callers.clone())
         };
+        let message = |setting: &Setting| {
+            let values = setting.collective?.map(|text| texts[text as usize].clone());
+            let pairs = COLLECTIVE_KEYS.into_iter().zip(values);
+            Some(pairs.filter(|(_, value)| !value.is_empty()).collect())
+        };
         Self {
+            messages: settings.iter().map(message).collect(),
+            collectives: Collectives::default(),
             cast,
             texts,
             settings,
@@ -148,6 +160,11 @@ impl<'a> Events<'a> {
                 })
             }
         };
+        if let Event::GpuOp(op) = &event
+            && let Some(message) = &self.messages[row.detail as usize]
+        {
+            self.collectives.insert(op, message.clone());
+        }
         self.nesting.enter(&event, None);
         event
     }

@@ -2,6 +2,15 @@
 
 use super::json::{Cursor, Stop};
 
+/// What PyTorch says of one of NCCL's kernels.
+pub const COLLECTIVE_KEYS: [&str; 5] = [
+    "Collective name",
+    "In msg nelems",
+    "Out msg nelems",
+    "Group size",
+    "dtype",
+];
+
 /// A member that the event lacks is empty.
 #[derive(Default)]
 pub struct Fields<'a> {
@@ -40,6 +49,7 @@ pub struct Arguments<'a> {
     pub address: &'a [u8],
     pub device_type: &'a [u8],
     pub partial: &'a [u8],
+    pub collective: [&'a [u8]; COLLECTIVE_KEYS.len()],
 }
 
 impl<'a> Fields<'a> {
@@ -94,6 +104,11 @@ impl<'a> Arguments<'a> {
                 b"Addr" => self.address = value,
                 b"Device Type" => self.device_type = value,
                 b"partial" => self.partial = value,
+                _ if let Some(at) =
+                    COLLECTIVE_KEYS.iter().position(|one| one.as_bytes() == key) =>
+                {
+                    self.collective[at] = value;
+                }
                 _ => {}
             }
             Ok(())

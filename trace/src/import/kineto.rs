@@ -85,7 +85,8 @@ pub fn interpret<'a>(event: &Fields<'a>, tables: &mut Tables) -> Result<Meaning,
         rows::KERNEL..=rows::SYNC => {
             row.correlation = correlation(args)?;
             row.amount = number(args.bytes)?;
-            row.detail = tables.settings.index(&setting(event));
+            let setting = setting(event, tables);
+            row.detail = tables.settings.index(&setting);
         }
         rows::HOST_MEMORY | rows::DEVICE_MEMORY => {
             // An instant has no length, so the field is free for the address.
@@ -136,7 +137,7 @@ pub fn small(value: &[u8]) -> Option<u32> {
         .filter(|&id| id != u32::MAX)
 }
 
-fn setting(event: &Fields<'_>) -> Setting {
+fn setting(event: &Fields<'_>, tables: &mut Tables) -> Setting {
     let args = &event.args;
     let row = unquoted(event.tid);
     let row = row.strip_prefix(b"stream ").unwrap_or(row);
@@ -158,6 +159,8 @@ fn setting(event: &Fields<'_>) -> Setting {
         }),
         peers: (small(args.from_device).zip(small(args.to_device))).map(Into::into),
         cuda_event: small(args.cuda_event),
+        collective: (!args.collective[0].is_empty())
+            .then(|| args.collective.map(|value| tables.text(value))),
     }
 }
 

@@ -113,7 +113,9 @@ pub(crate) fn read(path: &Path, spool: &Spool) -> Result<Capture, Error> {
     while let Some(row) = rows.pop()? {
         spooler.push(&events.convert(&row))?;
     }
-    Ok(spooler.finish()?)
+    let mut capture = spooler.finish()?;
+    capture.collectives = events.collectives.into();
+    Ok(capture)
 }
 
 fn notes(document: &Document, texts: &Texts, cast: &Cast) -> impl Iterator<Item = Note> {

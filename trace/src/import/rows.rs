@@ -5,6 +5,7 @@ use std::io;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::fields::COLLECTIVE_KEYS;
 use crate::model::GraphNode;
 use crate::sorter::{Keyed, Sorted, Sorter};
 use crate::spool::Spool;
@@ -63,6 +64,8 @@ pub struct Setting {
     pub graph: Option<GraphNode>,
     pub peers: Option<[u32; 2]>,
     pub cuda_event: Option<u32>,
+    /// A text for each of `COLLECTIVE_KEYS`.
+    pub collective: Option<[u32; COLLECTIVE_KEYS.len()]>,
 }
 
 impl Keyed for Row {

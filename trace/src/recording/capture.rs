@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use super::unreadable;
+use super::{Collectives, unreadable};
 use crate::Error;
 use crate::capture::{Encoder, Reader};
 use crate::model::{Event, Place};
@@ -37,6 +38,7 @@ pub(crate) struct Capture {
     pub has_samples: bool,
     /// It is another profiler's trace. Its events are in order of their starts, outer ones first.
     pub is_imported: bool,
+    pub collectives: Arc<Collectives>,
     /// Holds the events, unless `path` does.
     spooled: Option<Tape>,
     /// Later passes stop here too, so that all agree about a file that is still growing.

@@ -2,6 +2,7 @@
 //! after the events that they explain; the many small events are streamed again for each use.
 
 mod capture;
+mod collectives;
 mod files;
 
 use std::collections::BTreeSet;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 pub(crate) use self::capture::{Capture, Spooler};
+pub(crate) use self::collectives::{Collectives, Message};
 use crate::analysis::{self, Mark};
 use crate::model::Event;
 use crate::proto::record::Kind;

@@ -59,6 +59,17 @@ impl Slice {
         }
     }
 
+    pub(super) fn with_texts(mut self, texts: &[(&'static str, Arc<str>)]) -> Self {
+        self.arguments.extend(texts.iter().map(|(name, text)| {
+            let number = text.parse().map(Argument::Number);
+            (
+                *name,
+                number.unwrap_or_else(|_| Argument::Text(text.clone())),
+            )
+        }));
+        self
+    }
+
     pub(super) fn sampled(name: Arc<str>) -> Self {
         Self::new(name, "sampled_stack")
     }

@@ -6,9 +6,6 @@ use profd_trace::model::*;
 use profd_trace::proto::{self, record::Kind};
 
 use crate::fixtures::*;
-use crate::training_job;
-
-const FILE_HEADER: &[u8] = b"\x89PROFD\r\n\x01\0\0\0";
 
 fn decode(bytes: &[u8]) -> Result<Vec<Event>, Error> {
     Reader::new(bytes)?.collect()
@@ -85,26 +82,6 @@ fn joined(chunks: &[(Vec<Event>, Vec<u8>)]) -> (Vec<Event>, Vec<u8>) {
     (events.concat(), bytes.concat())
 }
 
-/// A file of one chunk, framed as docs/capture-format.md says.
-fn file_with(payload: &[u8]) -> Vec<u8> {
-    let body = zstd::encode_all(payload, 1).unwrap();
-    let (length, checksum) = (body.len() as u32, crc32fast::hash(&body));
-    let envelope = [
-        &b"\xf5CHK"[..],
-        &[0; 8],
-        &length.to_le_bytes(),
-        &checksum.to_le_bytes(),
-    ]
-    .concat();
-    [
-        FILE_HEADER,
-        &envelope,
-        &crc32fast::hash(&envelope).to_le_bytes(),
-        &body,
-    ]
-    .concat()
-}
-
 fn is_damage_note(event: &Event) -> bool {
     matches!(event, Event::Record(Kind::Note(note)) if note.kind == "damaged_chunk")
 }
@@ -163,24 +140,6 @@ fn a_missing_chunk_shifts_no_names() {
     let events = decode(&[first, third].concat()).unwrap();
     assert!(is_damage_note(&events[2]));
     assert_eq!(events[4..], [named("[damaged]"), named("c")]);
-}
-
-#[test]
-fn forged_chunks_with_good_checksums_are_survived() {
-    let sound = encode(&training_job::events()[..40]);
-    let payload = zstd::decode_all(&sound[FILE_HEADER.len() + 24..]).unwrap();
-    let mut rng = Rng::with_seed(4);
-    let mut reported = 0;
-    for _ in 0..2000 {
-        let mut forged = payload.clone();
-        forged[rng.usize(..payload.len())] = rng.u8(..);
-        reported += decode(&file_with(&forged))
-            .unwrap()
-            .iter()
-            .filter(|e| is_damage_note(e))
-            .count();
-    }
-    assert!(reported > 200, "{reported}");
 }
 
 #[test]

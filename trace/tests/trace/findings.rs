@@ -20,7 +20,7 @@ fn of_kind(recording: &Recording, kind: &str, columns: &[&str]) -> Value {
 }
 
 /// Steps of 60 ms in a matrix product, and then this long in a Python function.
-fn cpu_job(python_ms: &[u64], function: &str) -> Vec<Event> {
+pub fn cpu_job(python_ms: &[u64], function: &str) -> Vec<Event> {
     let (mut events, mut start_ms) = (opening("node1", 0), 1000);
     let model = [
         python("train", "/job/train.py", 7),
@@ -42,7 +42,7 @@ fn cpu_job(python_ms: &[u64], function: &str) -> Vec<Event> {
 }
 
 /// Four steps of 100 ms: compute, then a collective that ends for all ranks at 90 ms.
-fn rank(rank: u32, compute_ms: u64) -> String {
+pub fn rank(rank: u32, compute_ms: u64) -> String {
     let span = |cat: &str, name: &str, ms: u64, length_us: u64, id: u64| {
         json!({"ph": "X", "cat": cat, "name": name, "pid": 9, "tid": 9, "ts": 1000 * ms,
                "dur": length_us, "args": {"correlation": id}})
@@ -205,7 +205,7 @@ fn steady_job(parts: &[(&[Frame], u64)]) -> Vec<Event> {
     events
 }
 
-fn work_and_sleep(work_ms: u64, sleep_ms: u64) -> Vec<Event> {
+pub fn work_and_sleep(work_ms: u64, sleep_ms: u64) -> Vec<Event> {
     let nap = [python("nap", "/job/train.py", 5), native("clock_nanosleep")];
     let work = [python("work", "/job/train.py", 3)];
     steady_job(&[(&work, work_ms), (&nap, sleep_ms)])

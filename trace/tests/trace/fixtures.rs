@@ -7,9 +7,25 @@ use profd_trace::capture::{Encoder, FILE_NAME};
 use profd_trace::export::{self, Format};
 use profd_trace::model::*;
 use profd_trace::proto::{self, record::Kind};
+use profd_trace::report::View;
 use tempfile::TempDir;
 
 pub const MS: u64 = 1_000_000;
+pub const FILE_HEADER: &[u8] = b"\x89PROFD\r\n\x01\0\0\0";
+pub const ENVELOPE_BYTES: usize = 24;
+pub const VIEWS: [View; 11] = [
+    View::Summary,
+    View::Steps,
+    View::Functions,
+    View::Ops,
+    View::Calls,
+    View::Kernels,
+    View::Copies,
+    View::Idle,
+    View::Memory,
+    View::Ranks,
+    View::Quality,
+];
 
 pub fn hostile_names() -> Vec<String> {
     let names = [
@@ -225,6 +241,26 @@ pub fn encode(events: &[Event]) -> Vec<u8> {
     let mut encoder = Encoder::new();
     events.iter().for_each(|event| encoder.push(event));
     encoder.flush()
+}
+
+/// A file of one chunk, framed as docs/capture-format.md says.
+pub fn file_with(payload: &[u8]) -> Vec<u8> {
+    let body = zstd::encode_all(payload, 1).unwrap();
+    let (length, checksum) = (body.len() as u32, crc32fast::hash(&body));
+    let envelope = [
+        &b"\xf5CHK"[..],
+        &[0; 8],
+        &length.to_le_bytes(),
+        &checksum.to_le_bytes(),
+    ]
+    .concat();
+    [
+        FILE_HEADER,
+        &envelope,
+        &crc32fast::hash(&envelope).to_le_bytes(),
+        &body,
+    ]
+    .concat()
 }
 
 /// A directory with one capture in each of its subdirectories.

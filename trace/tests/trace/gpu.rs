@@ -5,10 +5,9 @@ use profd_trace::model::*;
 
 use crate::fixtures::*;
 
-#[test]
-fn gpu_details_come_back_as_they_were_written() {
-    let (place, stack) = (in_step(3), Stack::from([native("cudaMemcpyPeer")]));
-    let events = [
+pub fn details(place: Place) -> [Event; 4] {
+    let stack = Stack::from([native("cudaMemcpyPeer")]);
+    [
         Event::GpuOp(GpuOp {
             process: 1,
             device: 2,
@@ -61,7 +60,12 @@ fn gpu_details_come_back_as_they_were_written() {
             stack,
             place,
         }),
-    ];
+    ]
+}
+
+#[test]
+fn gpu_details_come_back_as_they_were_written() {
+    let events = details(in_step(3));
     let bytes = encode(&events);
     let read: Vec<_> = Reader::new(&bytes[..]).unwrap().flatten().collect();
     assert_eq!(read, events);

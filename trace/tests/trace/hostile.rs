@@ -16,15 +16,6 @@ use crate::readers::{pprof, query, read_with, rows, use_page};
 
 const PER_SOURCE: u64 = 30;
 const KERNELS: u64 = 2 * PER_SOURCE;
-const VIEWS: [View; 7] = [
-    View::Summary,
-    View::Steps,
-    View::Functions,
-    View::Kernels,
-    View::Copies,
-    View::Memory,
-    View::Quality,
-];
 
 /// Each hostile name once, then mixes of them.
 fn names(seed: u64) -> impl FnMut() -> String {

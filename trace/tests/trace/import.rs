@@ -214,29 +214,20 @@ fn other_faults_are_refused_with_their_line_and_column() {
 }
 
 #[test]
-fn damage_is_survived() {
-    let (folder, text) = (Folder::default(), kineto::trace(Schema::Of2021, 0));
-    let mut rng = Rng::with_seed(5);
-    let mut accepted = 0;
-    for _ in 0..400 {
-        let mut bytes = text.clone().into_bytes();
-        let at = rng.usize(1..bytes.len());
-        let junk = ["\\", "\"", "-", "e9", "999", "{", "]", "\\u", "\u{0}", ""];
-        bytes.splice(at..=at, rng.choice(junk).unwrap().bytes());
-        match folder.import(bytes) {
-            Ok(recording) => {
-                serde_json::from_str::<Value>(&exported(&recording, Format::Chrome)).unwrap();
-                accepted += 1;
-            }
-            Err(error) => assert!(
-                ["column", "no `traceEvents`"]
-                    .iter()
-                    .any(|cause| error.to_string().contains(cause)),
-                "{error}"
-            ),
-        }
+fn a_collectives_message_goes_on_to_the_timelines() {
+    let folder = Folder::default();
+    let recording = folder.import(include_str!("rare_events.json")).unwrap();
+    let sql = "select slice.name, display_value as value from slice \
+               join args using (arg_set_id) where key glob '*In?msg?nelems' or key glob '*dtype' \
+               order by key";
+    let name = "ncclDevKernel_AllReduce";
+    for format in [Format::Chrome, Format::Perfetto] {
+        export::write(&recording, format, None, &folder.path("out")).unwrap();
+        assert_eq!(
+            query(&folder.path("out"), [sql]),
+            [json!([{"name": name, "value": "1000"}, {"name": name, "value": "Float"}])]
+        );
     }
-    assert!((50..350).contains(&accepted), "{accepted}");
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod capture;
 mod findings;
 mod fixtures;
 mod folded;
+mod fuzz;
 mod gpu;
 mod hostile;
 mod import;

@@ -3,36 +3,50 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use crate::binary::{Module, Table};
+use super::{Module, Symbol, Table};
 
-pub(super) struct Found {
+pub(crate) struct Found {
     /// As the file spells it.
     pub symbol: String,
     /// Its code, and then its cold parts.
     pub parts: Vec<Range<u64>>,
 }
 
-/// The functions whose symbols hold `keyword` and pass `accept`. Aliases give one.
-pub(super) fn find(
-    module: &Module,
-    tables: &[Table],
-    keyword: &str,
+impl Module {
+    /// The functions whose symbols hold `keyword` and pass `accept`.
+    pub fn functions(
+        &self,
+        tables: &[Table],
+        keyword: &str,
+        accept: impl Fn(&str) -> bool,
+    ) -> Vec<Found> {
+        let symbols = tables.iter().flat_map(|table| self.search(*table, keyword));
+        functions_among(&Vec::from_iter(symbols), accept)
+    }
+}
+
+/// Of several names for one function, the public one has the lowest rank.
+pub(super) fn rank(name: &str) -> (usize, usize) {
+    (name.bytes().take_while(|&b| b == b'_').count(), name.len())
+}
+
+/// In order of address. Aliases give one.
+pub(crate) fn functions_among(
+    symbols: &[(Symbol, String)],
     accept: impl Fn(&str) -> bool,
 ) -> Vec<Found> {
     let mut functions = BTreeMap::<u64, Found>::new();
-    let mut cold_parts = HashMap::<String, Vec<Range<u64>>>::new();
-    let symbols = tables
+    let mut cold_parts = HashMap::<&str, Vec<Range<u64>>>::new();
+    for (symbol, name) in symbols
         .iter()
-        .flat_map(|table| module.search(*table, keyword));
-    for (symbol, name) in symbols.filter(|(symbol, _)| symbol.is_code && !symbol.is_resolver) {
+        .filter(|(symbol, _)| symbol.is_code && !symbol.is_resolver)
+    {
         let code = symbol.address..symbol.address.saturating_add(symbol.size);
         let name = name.split('@').next().unwrap_or_default();
         if let Some((owner, _)) = name.split_once(".cold") {
-            cold_parts.entry(owner.into()).or_default().push(code);
+            cold_parts.entry(owner).or_default().push(code);
             continue;
         }
-        // Of several names for one function, the public one is the plainest.
-        let rank = |name: &str| (name.bytes().take_while(|&b| b == b'_').count(), name.len());
         let known = functions.get(&symbol.address);
         if known.is_none_or(|known| rank(name) < rank(&known.symbol)) && accept(name) {
             let (symbol, parts) = (name.to_owned(), vec![code]);
@@ -41,7 +55,7 @@ pub(super) fn find(
     }
     let mut functions = Vec::from_iter(functions.into_values());
     for function in &mut functions {
-        let cold = cold_parts.get(&function.symbol).into_iter().flatten();
+        let cold = cold_parts.get(&*function.symbol).into_iter().flatten();
         function.parts.extend(cold.cloned());
     }
     functions

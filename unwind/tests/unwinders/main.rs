@@ -1,5 +1,7 @@
 //! The unwinders as pure functions, on memory recorded from programs that others wrote.
 //! Nothing here needs privilege or eBPF.
 
+mod fuzz;
 mod native;
+mod pieces;
 mod python;

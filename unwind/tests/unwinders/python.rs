@@ -12,7 +12,7 @@ use profd_unwind::python::{self, Code, DEBUG_OFFSETS_SIZE, Layout};
 use serde_json::Value;
 
 /// A child's memory, which remembers what was read of it.
-struct Recorder {
+pub struct Recorder {
     memory: File,
     reads: RefCell<HashMap<(u64, usize), Vec<u8>>>,
 }
@@ -40,7 +40,7 @@ impl Memory for Replay {
     }
 }
 
-fn for_each_build(check: impl Fn(&str, &Value, &Layout, Recorder)) {
+pub fn for_each_build(mut check: impl FnMut(&str, &Value, &Layout, Recorder)) {
     for python in pythons() {
         let mut job = Job::start(Command::new(&python).arg(workload("introspect.py")));
         let facts: Value = serde_json::from_str(&job.expect("facts ")["facts ".len()..]).unwrap();
@@ -63,7 +63,7 @@ fn for_each_build(check: impl Fn(&str, &Value, &Layout, Recorder)) {
     }
 }
 
-fn number(value: &Value) -> u64 {
+pub fn number(value: &Value) -> u64 {
     value.as_u64().unwrap()
 }
 

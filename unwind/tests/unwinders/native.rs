@@ -12,9 +12,9 @@ use profd_unwind::{Memory, Registers, StackCopy};
 use serde_json::Value;
 
 /// A file's segments at its own addresses.
-struct Image {
-    memory: StackCopy,
-    table: UnwindTable,
+pub struct Image {
+    pub memory: StackCopy,
+    pub table: UnwindTable,
     /// What to add to an offset in its code to get the address.
     code_shift: u64,
 }
@@ -45,14 +45,14 @@ fn image(path: &str) -> Arc<Image> {
 }
 
 #[derive(Clone)]
-struct Snapshot {
-    registers: Registers,
-    stack_start: u64,
-    stack: Vec<u8>,
+pub struct Snapshot {
+    pub pt_regs: [u64; 21],
+    pub stack_start: u64,
+    pub stack: Vec<u8>,
     /// Addresses, the file, and its bias.
-    mappings: Vec<(Range<u64>, Arc<Image>, u64)>,
+    pub mappings: Vec<(Range<u64>, Arc<Image>, u64)>,
     /// gdb's frames: the instruction pointer, and then return addresses.
-    addresses: Vec<u64>,
+    pub addresses: Vec<u64>,
     /// An address at which to pretend that there is no unwind data.
     hidden: u64,
 }
@@ -70,9 +70,7 @@ impl Snapshot {
             (hex(start)..hex(end), image, bias)
         });
         Self {
-            registers: Registers::from_pt_regs(
-                &serde_json::from_value(json["registers"].clone()).unwrap(),
-            ),
+            pt_regs: serde_json::from_value(json["registers"].clone()).unwrap(),
             stack_start: json["stack_start"].as_u64().unwrap(),
             stack: (0..stack.len())
                 .step_by(2)
@@ -97,7 +95,7 @@ impl Snapshot {
         let mut stack = StackCopy::default();
         stack.add(self.stack_start, &self.stack[..hole.start]);
         stack.add(self.stack_start + hole.end as u64, &self.stack[hole.end..]);
-        let walk = native::walk(self, &stack, self.registers, 0);
+        let walk = native::walk(self, &stack, Registers::from_pt_regs(&self.pt_regs), 0);
         let addresses = walk
             .frames
             .iter()
@@ -126,7 +124,7 @@ impl Code for Snapshot {
     }
 }
 
-static SNAPSHOTS: LazyLock<Vec<Snapshot>> = LazyLock::new(|| {
+pub static SNAPSHOTS: LazyLock<Vec<Snapshot>> = LazyLock::new(|| {
     let programs = [
         (
             "PyNumber_Power",
@@ -166,7 +164,7 @@ fn every_stack_is_the_one_that_gdb_finds() {
 fn without_the_leafs_unwind_data_nearly_all_still_are() {
     let is_right = |snapshot: &&Snapshot| {
         let hidden = Snapshot {
-            hidden: snapshot.registers.ip(),
+            hidden: snapshot.addresses[0],
             ..(*snapshot).clone()
         };
         let (walk, addresses) = hidden.walk(0..0);
