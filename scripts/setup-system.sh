@@ -1,5 +1,5 @@
 #!/bin/sh
-# setup-system.sh build|demo|test|image|guest
+# setup-system.sh build|demo|test|bench|image|guest
 # Installs the Debian or Ubuntu packages that are missing for that purpose.
 set -eu
 
@@ -11,9 +11,10 @@ case ${1:-} in
     build) packages=$build ;;
     demo) packages=$demo ;;
     test) packages=$test ;;
+    bench) packages="$demo python3-pip time"; command -v perf >/dev/null || packages="$packages linux-perf" ;;
     image) packages=buildah ;;
     guest) packages="mmdebstrap e2fsprogs openssh-client openssl iproute2 jq python3 python3-pip" ;;
-    *) echo "usage: $0 build|demo|test|image|guest" >&2; exit 2 ;;
+    *) echo "usage: $0 build|demo|test|bench|image|guest" >&2; exit 2 ;;
 esac
 # Debian's npm conflicts with a Node.js that brings its own.
 if command -v npm >/dev/null; then

@@ -1,4 +1,4 @@
-.PHONY: test-gpu test-gpu-replay bench-gpu
+.PHONY: test-gpu test-gpu-replay
 
 # For a machine with a GPU. It builds nothing if it is given a profctl, or finds one.
 PROFCTL ?= $(TARGET)/profctl
@@ -9,6 +9,3 @@ test-gpu: $(if $(wildcard $(PROFCTL)),,build)
 test-gpu-replay: build
 	$(if $(TRACE),,$(error name a Kineto trace, as in `make $@ TRACE=trace.json.gz`))
 	cargo run --release --locked -p profd-tests --example gpu_replay -- "$(TRACE)"
-
-bench-gpu: build
-	cargo run --release --locked -p profd-tests --example gpu_launch_cost

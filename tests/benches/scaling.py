@@ -1,0 +1,156 @@
+"""How the cost grows when one thing is ten times as large, and what one engine can carry."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import time
+from dataclasses import dataclass
+from typing import Callable, Iterator
+
+from gpu import GPU_ONLY, throughput
+from rig import BENCHES, Command, Daemon, Rig, answer, losses, measured, recording, run, started
+from table import Row, number, single, spread
+from training import training
+
+SECONDS = 3
+# Linear growth, with room for noise.
+MOST_GROWTH = 12
+HOST_CORES, HOST_GPUS, LAUNCHES_PER_GPU_S = 256, 8, 100_000
+
+
+@dataclass
+class Cost:
+    amounts: dict[tuple[str, str], float]
+    kept: int
+    lost: int
+
+
+def session_cost(rig: Rig, client: Callable[[Daemon], Command]) -> Cost:
+    with rig.daemon() as daemon:
+        daemon.forget_peak()
+        before = daemon.cpu_s()
+        usage = measured(client(daemon))
+        amounts = {
+            ("engine's CPU", "s"): daemon.cpu_s() - before,
+            ("engine's peak memory", "MB"): daemon.megabytes("VmHWM"),
+            ("capture size", "kB"): rig.capture_bytes() / 1000,
+        }
+    # Under `run`, the client's usage holds the job's.
+    if "run" not in client(daemon):
+        amounts["client's CPU", "s"] = usage.cpu_s
+        amounts["client's peak memory", "MB"] = usage.peak_mb
+    quality = rig.quality()
+    return Cost(amounts, quality["samples"] + quality["gpu_records"], losses(quality))
+
+
+def growth(rig: Rig, what: str, size: int, cost: Callable[[int], Cost]) -> Iterator[Row]:
+    pairs = [(cost(size), cost(10 * size)) for _ in rig.rounds(3)]
+    labels = (f"at {size:,}:", f"at {10 * size:,}:")
+    sides = dict(zip(labels, zip(*pairs)))
+    kept = {label: spread(each.kept for each in costs) for label, costs in sides.items()}
+    ratio = spread((large.kept / small.kept for small, large in pairs), "times")
+    yield Row(f"ten times the {what}: samples or records", ratio, kept)
+    for key in pairs[0][0].amounts:
+        name, unit = key
+        ratio = spread((large.amounts[key] / small.amounts[key] for small, large in pairs), "times")
+        beside = {
+            label: spread((each.amounts[key] for each in costs), unit)
+            for label, costs in sides.items()
+        }
+        yield Row(f"  {name}", ratio, beside, at_most=MOST_GROWTH)
+    lost = single(sum(each.lost for pair in pairs for each in pair))
+    yield Row("  lost or truncated", lost, at_most=0)
+
+
+def load_cost(rig: Rig, *shape: object) -> Cost:
+    with started([rig.compile(BENCHES / "load.c", "load", "-ldl"), *shape]) as job:
+        answer(job)
+        return session_cost(rig, lambda daemon: rig.record(job.pid, f"-d {SECONDS}", daemon))
+
+
+def threads(rig: Rig) -> Iterator[Row]:
+    return growth(rig, "threads", 100, lambda count: load_cost(rig, 1, count, 20))
+
+
+def processes(rig: Rig) -> Iterator[Row]:
+    return growth(rig, "processes", 50, lambda count: load_cost(rig, count, 1, 20))
+
+
+def depth(rig: Rig) -> Iterator[Row]:
+    return growth(rig, "stack depth", 100, lambda frames: load_cost(rig, 1, 1, frames))
+
+
+def libraries(rig: Rig) -> Iterator[Row]:
+    # With no build id, nothing says that the copies are one library.
+    flags = "-DLIBRARY -shared -fPIC -Wl,--build-id=none"
+    library = rig.compile(BENCHES / "load.c", "load.so", flags)
+    copies = [shutil.copy(library, rig.scratch / f"load{index}.so") for index in range(500)]
+    return growth(rig, "libraries", 50, lambda count: load_cost(rig, 1, 1, 20, *copies[:count]))
+
+
+def duration(rig: Rig) -> Iterator[Row]:
+    with training(rig) as job:
+
+        def cost(seconds: int) -> Cost:
+            return session_cost(rig, lambda daemon: rig.record(job.pid, f"-d {seconds}", daemon))
+
+        yield from growth(rig, "duration", SECONDS, cost)
+
+
+def launch_rate(rig: Rig) -> Iterator[Row]:
+    def cost(rate: int) -> Cost:
+        # A burst each second. A launch takes about 3 us.
+        second = ["burst", rate, "sleep", 1000 - 3 * rate // 1000]
+        job = [rig.standin / "scenes", *second * SECONDS]
+        return session_cost(rig, lambda daemon: [*rig.client("run", GPU_ONLY, daemon), *job])
+
+    return growth(rig, "launch rate", 20_000, cost)
+
+
+def progress(rig: Rig, daemon: Daemon) -> tuple[int, int]:
+    """The samples and the bytes of the daemon's one session."""
+    text = run([rig.profctl, "sessions", "--socket", daemon.socket, "--format", "json"])
+    (session,) = json.loads(text)["rows"]
+    return session["samples"], session["bytes"]
+
+
+def capacity(rig: Rig) -> Iterator[Row]:
+    per_core, per_thread, sample_bytes, lost = [], [], [], 0
+    with training(rig) as job, rig.daemon() as daemon:
+        for _ in rig.rounds(3):
+            with recording(rig.record(job.pid, "--frequency 10000 --format folded", daemon)):
+                # By then the symbol tables have been read.
+                time.sleep(3)
+                before = progress(rig, daemon), daemon.cpu_s(), daemon.threads_cpu_s()
+                time.sleep(6)
+                after = progress(rig, daemon), daemon.cpu_s(), daemon.threads_cpu_s()
+            samples, size = (late - early for early, late in zip(before[0], after[0]))
+            busiest_s = max(cpu_s - before[2].get(tid, 0) for tid, cpu_s in after[2].items())
+            per_core.append(samples / (after[1] - before[1]))
+            per_thread.append(samples / busiest_s)
+            sample_bytes.append(size / samples)
+            lost += losses(rig.quality())
+    core, thread, size = spread(per_core, "/s"), spread(per_thread, "/s"), spread(sample_bytes, "B")
+    beside = {"a sample": size, "capture": single(core.value * size.value / 1e6, "MB/s")}
+    yield Row("PyTorch samples a core of the engine", core, beside)
+    yield Row("  until its busiest thread is full", thread)
+    yield Row("  lost, thinned or truncated at 10,000 Hz", single(lost))
+    gpu = throughput(rig)
+    beside = {"a record": single(gpu.capture_bytes_per_record, "B"), "lost": single(gpu.lost)}
+    yield Row("GPU records a core (stand-in)", single(gpu.records_per_cpu_s, "/s"), beside)
+
+    for hertz in (19, 499):
+        rate = HOST_CORES * hertz
+        beside = {
+            "capture": single(rate * size.value / 1e6, "MB/s"),
+            "busiest thread": single(100 * rate / thread.value, "%"),
+        }
+        if rate > thread.value:
+            beside["so it can keep"] = f"{number(thread.value / HOST_CORES)} Hz"
+        what = f"{HOST_CORES} busy cores at {hertz} Hz need"
+        yield Row(what, single(rate / core.value, "cores"), beside)
+    rate = HOST_GPUS * LAUNCHES_PER_GPU_S
+    beside = {"capture": single(rate * gpu.capture_bytes_per_record / 1e6, "MB/s")}
+    what = f"{HOST_GPUS} GPUs at {LAUNCHES_PER_GPU_S:,} launches a second need"
+    yield Row(what, single(rate / gpu.records_per_cpu_s, "cores"), beside)

@@ -1,0 +1,107 @@
+"""How much a profiler slows a step. One job runs on, and profilers come and go.
+
+A period is only ever compared with its neighbours, as the machine's speed drifts by more than the
+effect.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from typing import Callable, ContextManager, Iterator
+
+from recording import seconds_after_last_step
+from rig import Rig, losses, recording
+from table import Row, interval, single, spread
+from training import Training, training
+
+PERIOD_S = 0.7
+Profiler = Callable[[], ContextManager]
+
+
+def period(seconds: float) -> tuple[float, float]:
+    start = time.time()
+    time.sleep(seconds)
+    return start, time.time()
+
+
+class Trials:
+    """Each profiler's rounds, as percentages by which steps were slower."""
+
+    def __init__(self, job: Training) -> None:
+        self.job = job
+        self.first_second: dict[str, list[float]] = defaultdict(list)
+        self.steady: dict[str, list[float]] = defaultdict(list)
+        self.ended: dict[str, list[float]] = defaultdict(list)
+
+    def add(self, name: str, profiler: Profiler) -> None:
+        before = period(PERIOD_S)
+        start = time.time()
+        with profiler():
+            time.sleep(1)
+            during = period(PERIOD_S)
+            # The step that is under way must not count what stopping takes.
+            self.job.step_ends(past=during[1])
+        self.job.step_ends(past=time.time())
+        periods = [before, (start, start + 1), during, period(PERIOD_S)]
+        before_s, first_s, during_s, after_s = (self.job.mean_step_s(*each) for each in periods)
+        self.first_second[name].append(100 * (first_s / before_s - 1))
+        self.steady[name].append(100 * (2 * during_s / (before_s + after_s) - 1))
+        self.ended[name].append(100 * (after_s / before_s - 1))
+
+
+def slowdown(rig: Rig) -> Iterator[Row]:
+    lost = 0
+    with training(rig) as job:
+        trials = Trials(job)
+        for index in rig.rounds(42):
+            trials.add("profd", lambda: recording(rig.record(job.pid)))
+            lost += losses(rig.quality())
+            if index % 7 == 0:
+                trials.add("perf", lambda: recording(job.perf(499)))
+                trials.add("py-spy at 100 Hz", lambda: recording(job.py_spy(100)))
+                trials.add("torch.profiler", lambda: job.torch_profiler("with_stack"))
+
+    def row(what: str, rounds: dict[str, list[float]], **target: float) -> Row:
+        figures = {name: interval(values, "%") for name, values in rounds.items()}
+        return Row(what, figures.pop("profd"), figures, **target)
+
+    yield row("slowdown of a step, default settings", trials.steady, at_most=2)
+    yield row("  in a session's first second", trials.first_second)
+    yield row("  once it has ended", trials.ended, is_none=True)
+    yield Row("  lost or truncated", single(lost), at_most=0)
+
+
+def operators(rig: Rig) -> Iterator[Row]:
+    """The operator table, beside torch.profiler's with the same features."""
+    modes = {"": "with_stack", "--record-shapes": "with_stack record_shapes"}
+    tables: dict[str, list[float]] = defaultdict(list)
+    report = [rig.profctl, "report", "--view", "ops", rig.out]
+    lost = 0
+    with training(rig) as job:
+        trials = Trials(job)
+        for index in rig.rounds(24):
+            for options, features in modes.items():
+                trials.add(options, lambda: recording(rig.record(job.pid, options)))
+                lost += losses(rig.quality())
+                if index % 2 == 0:
+                    trials.add(features, lambda: job.torch_profiler(features))
+            if index % 2 == 0:
+                trials.add("record_shapes", lambda: job.torch_profiler("record_shapes"))
+        for _ in rig.rounds(3):
+            for options, features in modes.items():
+                record = rig.record(job.pid, f"--warmup 3 --active 20 {options}")
+                tables[options].append(seconds_after_last_step(rig, record, report))
+                tables[features].append(job.torch_table_s(20, features))
+
+    steady = {name: interval(values, "%") for name, values in trials.steady.items()}
+    for options, features in modes.items():
+        peer = f"torch.profiler {features}"
+        beside = {peer: steady[features]}
+        if options:
+            beside["record_shapes alone"] = steady["record_shapes"]
+        what = f"slowdown of a step, {options or 'default settings'}"
+        yield Row(what, steady[options], beside, at_most=steady[features].value if options else 2)
+        ours, theirs = spread(tables[options], "s"), spread(tables[features], "s")
+        yield Row("  last of 20 steps to the table", ours, {peer: theirs}, theirs.value / 10)
+    yield Row("lost or truncated", single(lost), at_most=0)

@@ -1,0 +1,16 @@
+.PHONY: bench bench-scaling bench-cpu bench-daemon bench-gpu bench-operators
+
+# ROWS names the rows to run, JOB is a training script and its options, and EFFORT scales the number
+# of rounds. PROGRAMS is a folder with a profctl and a profd to measure instead of building them.
+BENCHES := bench bench-scaling bench-cpu bench-daemon bench-gpu bench-operators
+$(BENCHES): $(if $(PROGRAMS),,build)
+	spy=$$(tests/benches/setup.sh) && python=$$(scripts/setup-torch.sh) && nvidia=$$(tests/setup/cupti.sh) && \
+	$(CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER) python3 -B tests/benches/bench.py \
+		--programs "$(or $(PROGRAMS),$(TARGET))" --py-spy "$$spy" --python "$$python" --nvidia "$$nvidia" \
+		--job "$(or $(JOB),tests/workloads/train.py)" --effort $(or $(EFFORT),1) $(ROWS)
+
+bench-scaling: ROWS = threads processes libraries depth launch-rate duration capacity
+bench-cpu: ROWS = attach latency accuracy
+bench-daemon: ROWS = idle always-on sessions
+bench-gpu: ROWS = launch records
+bench-operators: ROWS = operators
