@@ -183,11 +183,10 @@ pub fn run(args: ExportArgs) -> anyhow::Result<()> {
 /// Writes the formats under their usual names, and returns the files.
 pub fn write_into(
     folder: &Path,
-    captures: &[PathBuf],
+    recording: &Recording,
     formats: &[Format],
 ) -> anyhow::Result<Vec<PathBuf>> {
-    let recording = Recording::open(captures)?;
-    let (cycles, worker) = (recording.cycles(), export::worker_name(&recording, None));
+    let (cycles, worker) = (recording.cycles(), export::worker_name(recording, None));
     let mut written = Vec::new();
     for (index, &format) in formats.iter().enumerate() {
         let cycles = match format {
@@ -206,7 +205,7 @@ pub fn write_into(
                 cycle,
                 path: &folder.join(format.file_name(&worker, cycle)),
             };
-            written.extend(job.write(&recording)?);
+            written.extend(job.write(recording)?);
         }
     }
     Ok(written)

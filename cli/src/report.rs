@@ -122,12 +122,6 @@ pub fn print(table: &report::Table, format: Format) -> anyhow::Result<()> {
     }
 }
 
-/// The text that `record` prints at its end.
-pub fn summary(captures: &[PathBuf]) -> anyhow::Result<String> {
-    let recording = Recording::open(captures)?;
-    Ok(report::build(&recording, report::View::Summary, None)?.to_text())
-}
-
 /// Opens captures, and says on standard error which of them are not whole.
 pub fn open(captures: &[PathBuf]) -> anyhow::Result<Recording> {
     let recording = Recording::open(captures)?;

@@ -96,10 +96,7 @@ pub(crate) fn render(gauges: impl IntoIterator<Item = Gauge>) -> String {
 }
 
 fn own_cost() -> Option<[Gauge; 3]> {
-    const PAGE_BYTES: f64 = 4096.0;
     let cpu = std::time::Duration::from(ClockId::CLOCK_PROCESS_CPUTIME_ID.now().ok()?);
-    let sizes = std::fs::read_to_string("/proc/self/statm").ok()?;
-    let pages: f64 = sizes.split(' ').nth(1)?.parse().ok()?;
     let descriptors = std::fs::read_dir("/proc/self/fd").ok()?.count();
     Some([
         (
@@ -110,7 +107,7 @@ fn own_cost() -> Option<[Gauge; 3]> {
         (
             "process_resident_memory_bytes",
             "The daemon's memory",
-            pages * PAGE_BYTES,
+            crate::process::procfs::resident_bytes(std::process::id())? as f64,
         ),
         (
             "process_open_fds",

@@ -20,8 +20,11 @@ put 755 usr/bin "$programs/profd" "$programs/profctl"
 "$programs/profctl" env --install "$root/usr/lib/profd" >/dev/null
 chmod 644 "$root/usr/lib/profd/libprofd_inject.so"
 put 644 lib/systemd/system "$here/../systemd/profd.service"
+# systemd would prefer a copy in /usr/local/bin, which upgrades leave as it is.
+sed -i -E 's|^(Exec[A-Za-z]+=)profd|\1/usr/bin/profd|' "$root/lib/systemd/system/profd.service"
 put 644 usr/share/profd/preload "$here"/../preload/*.conf "$here/../preload/login.sh"
-put 644 etc/profd "$here/profd.toml"
+# It can hold a token for OTLP.
+put 600 etc/profd "$here/profd.toml"
 # In /etc it outlives the package's removal: Slurm fails every task whose prolog is missing.
 put 755 etc/profd "$here/../preload/slurm-task-prolog"
 put 644 usr/share/doc/profd "$here"/../../docs/*.md

@@ -13,7 +13,7 @@ trap 'rm -rf "$work"' EXIT
 
 (cd "$work" && apt-get download -qq -o "APT::Sandbox::User=$(id -un)" busybox-static && dpkg -x ./*.deb .)
 install -D -t "$root/usr/bin" "$programs/profd" "$programs/profctl" "$(find "$work" -type f -path '*/bin/busybox')"
-for applet in sh cat ls mkdir mktemp rm tar; do ln -s busybox "$root/usr/bin/$applet"; done
+for applet in sh cat ls mkdir mktemp rm sleep tar; do ln -s busybox "$root/usr/bin/$applet"; done
 ln -s usr/bin "$root/bin"
 for library in $(ldd "$programs/profd" "$programs/profctl" | grep -o '/[^ ]*\.so[^ ]*' | sort -u); do
     install -D "$library" "$root$library"
@@ -21,11 +21,12 @@ done
 
 install -D -m 644 "$(dirname "$0")/../../LICENSE" "$root/usr/share/doc/profd/copyright"
 install -D -m 644 "$work/usr/share/doc/busybox-static/copyright" "$root/usr/share/doc/busybox/copyright"
-for package in libc6 libgcc-s1; do
+for package in libc6 libgcc-s1 ca-certificates; do
     install -D -m 644 /usr/share/doc/$package/copyright "$root/usr/share/doc/$package/copyright"
 done
 
-mkdir "$root/etc"
+# For OTLP over TLS.
+install -D -m 644 -t "$root/etc/ssl/certs" /etc/ssl/certs/ca-certificates.crt
 mkdir -m 1777 "$root/tmp"
 echo 'root:x:0:0::/tmp:/bin/sh' >"$root/etc/passwd"
 echo 'root:x:0:' >"$root/etc/group"

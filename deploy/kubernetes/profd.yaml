@@ -19,14 +19,15 @@ metadata:
 automountServiceAccountToken: false
 ---
 apiVersion: v1
-kind: ConfigMap
+# The config can hold a token for OTLP.
+kind: Secret
 metadata:
   name: "profd"
   namespace: "profd"
   labels:
     app.kubernetes.io/name: profd
     app.kubernetes.io/instance: "profd"
-data:
+stringData:
   profd.toml: ""
 ---
 # What it takes to record. A shell in the daemon's pod amounts to root on its node.
@@ -143,7 +144,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG, SETUID, IPC_LOCK, SYS_NICE]
+              add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SETUID, IPC_LOCK, SYS_NICE]
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 5
@@ -169,7 +170,7 @@ spec:
             - {name: container-logs, mountPath: /var/log/containers, readOnly: true}
       volumes:
         - name: config
-          configMap: {name: "profd"}
+          secret: {secretName: "profd"}
         - name: library
           hostPath: {path: "/var/lib/profd-kubernetes/lib", type: DirectoryOrCreate}
         - name: state

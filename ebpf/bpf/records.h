@@ -69,7 +69,7 @@ struct header {
 };
 
 struct identity {
-	u32 inner_pid, inner_tid;
+	u32 inner_tid, padding;
 	char name[16];
 };
 

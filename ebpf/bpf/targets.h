@@ -31,7 +31,7 @@ INLINE void identify(struct identity *identity, struct task_struct *task)
 {
 	// A helper call costs far more than a load, and this runs for every record.
 	int is_nested = task->thread_pid->level;
-	identity->inner_pid = is_nested ? inner_tid_of(task->group_leader) : task->tgid;
+	identity->padding = 0;
 	identity->inner_tid = is_nested ? inner_tid_of(task) : task->pid;
 	read_kernel(identity->name, sizeof identity->name, task->comm);
 }

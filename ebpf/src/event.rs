@@ -107,7 +107,6 @@ pub struct Callers {
 /// A thread as it knows itself.
 #[derive(Clone, Debug)]
 pub struct Identity {
-    pub inner_pid: u32,
     pub inner_tid: u32,
     pub name: String,
 }

@@ -17,7 +17,9 @@ use crate::kernel_types::KernelTypes;
 use crate::syscall::{self, empty_attributes, make};
 use crate::{Error, support};
 
-const VERIFIER_LOG_BYTES: usize = 1 << 20;
+/// Before 6.4, a longer log loses its end.
+const VERIFIER_LOG_BYTES: usize = 64 << 20;
+const LOG_LINES_SHOWN: usize = 12;
 
 /// By name. Objects that declare the same map share it.
 #[derive(Default)]
@@ -157,16 +159,13 @@ impl Object {
                 // A signal has interrupted the verifier.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => {
-                    // The log slows the verifier, so it is asked for only now.
-                    let mut log = vec![0_u8; VERIFIER_LOG_BYTES];
-                    attributes.__bindgen_anon_3.log_level = 1;
-                    attributes.__bindgen_anon_3.log_buf = log.as_mut_ptr() as u64;
-                    attributes.__bindgen_anon_3.log_size = log.len() as u32;
-                    // SAFETY: as above.
-                    let _ = unsafe { make(bpf_cmd::BPF_PROG_LOAD, &mut attributes) };
-                    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default();
-                    let text = format!("{name}: {error}: {}", log.to_string_lossy());
-                    return Err(io::Error::new(error.kind(), text));
+                    return Err(explained(name, &error, |log| {
+                        attributes.__bindgen_anon_3.log_level = 1;
+                        attributes.__bindgen_anon_3.log_buf = log.as_mut_ptr() as u64;
+                        attributes.__bindgen_anon_3.log_size = log.len() as u32;
+                        // SAFETY: as above.
+                        let _ = unsafe { make(bpf_cmd::BPF_PROG_LOAD, &mut attributes) };
+                    }));
                 }
             }
         }
@@ -178,5 +177,28 @@ fn load_types(types: &[u8]) -> io::Result<OwnedFd> {
     attributes.__bindgen_anon_7.btf = types.as_ptr() as u64;
     attributes.__bindgen_anon_7.btf_size = types.len() as u32;
     // SAFETY: `types` outlives the call.
-    unsafe { make(bpf_cmd::BPF_BTF_LOAD, &mut attributes) }
+    unsafe { make(bpf_cmd::BPF_BTF_LOAD, &mut attributes) }.map_err(|error| {
+        explained("their types", &error, |log| {
+            attributes.__bindgen_anon_7.btf_log_level = 1;
+            attributes.__bindgen_anon_7.btf_log_buf = log.as_mut_ptr() as u64;
+            attributes.__bindgen_anon_7.btf_log_size = log.len() as u32;
+            // SAFETY: so does `log`.
+            let _ = unsafe { make(bpf_cmd::BPF_BTF_LOAD, &mut attributes) };
+        })
+    })
+}
+
+/// A log slows the verifier, so `load_again` asks for one only after a failure.
+fn explained(what: &str, error: &io::Error, load_again: impl FnOnce(&mut [u8])) -> io::Error {
+    let mut log = vec![0; VERIFIER_LOG_BYTES];
+    load_again(&mut log);
+    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default();
+    let log = log.to_string_lossy();
+    // The reason comes last, and the message must fit in a gRPC status.
+    let lines = Vec::from_iter(log.lines());
+    let text = match lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n") {
+        end if end.is_empty() => format!("{what}: {error}"),
+        end => format!("{what}: please report that this kernel's verifier says:\n{end}"),
+    };
+    io::Error::new(error.kind(), text)
 }

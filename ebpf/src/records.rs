@@ -96,7 +96,7 @@ shared! {
     const LONGEST_HOLD_NS: u64 = 1_000_000_000;
 
     struct Header = header { time_ns: u64, kind: u32, flags: u32, pid: u32, tid: u32, }
-    struct Identity = identity { inner_pid: u32, inner_tid: u32, name: [u8; 16], }
+    struct Identity = identity { inner_tid: u32, padding: u32, name: [u8; 16], }
     struct Page = page_record { header: Header, address: u64, bytes: [u8; 4096], }
     struct Switch = switch_record { header: Header, identity: Identity, site: u64, }
     struct Stack = stack_record {

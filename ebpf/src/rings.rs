@@ -35,7 +35,6 @@ pub(crate) fn text(bytes: &[u8]) -> String {
 
 fn identity(record: &records::Identity) -> Identity {
     Identity {
-        inner_pid: record.inner_pid,
         inner_tid: record.inner_tid,
         name: text(&record.name),
     }

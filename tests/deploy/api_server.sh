@@ -86,6 +86,7 @@ no_pod_is_refused_for_the_library() {
     left_alone restricted '.spec.containers[0].securityContext = {allowPrivilegeEscalation: false, runAsNonRoot: true,
         capabilities: {drop: ["ALL"]}, seccompProfile: {type: "RuntimeDefault"}}' 'skipped, as Pod Security level restricted'
     left_alone jobs '.spec.os.name = "windows"' 'skipped, as the pod is not for Linux'
+    left_alone jobs '.spec.nodeSelector["kubernetes.io/os"] = "windows"' 'skipped, as the pod is not for Linux'
     left_alone jobs '.spec.hostUsers = false' 'skipped, as .* user namespace'
     left_alone jobs '.spec.volumes = [{name: "mine", emptyDir: {}}] |
         .spec.containers[0].volumeMounts = [{name: "mine", mountPath: "/.profd"}]' 'skipped, as .* another volume'
@@ -108,7 +109,7 @@ the_chart_installs_upgrades_and_uninstalls() {
 
     printf '[always_on]\nbuffer = "32MB"\n' >profd.toml
     helm upgrade profiler "$CHART" --namespace tools --set-file config=profd.toml --set injection.defaultPodSecurity=baseline
-    kubectl get configmap profiler --namespace tools -o 'jsonpath={.data.profd\.toml}' | diff - profd.toml
+    kubectl get secret profiler --namespace tools -o 'jsonpath={.data.profd\.toml}' | base64 -d | diff - profd.toml
     equal "$(kubectl get daemonset profiler --namespace tools -o 'jsonpath={.metadata.generation}')" 2
     eventually left_alone jobs . 'skipped, as Pod Security level baseline'
     is_injected tools

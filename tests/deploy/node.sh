@@ -98,6 +98,19 @@ a_labelled_pod_gives_stacks_kernels_and_its_names() {
     fails 'not found' kubectl profd team/nobody other --duration 1
 }
 
+an_interrupted_plugin_ends_the_recording_and_brings_it() {
+    local plugin
+    start_pod team train-3
+    kubectl-profd team/train-3 out -F 99 2>messages &
+    plugin=$!
+    eventually grep -qi recording messages
+    sleep 20
+    kill $plugin
+    wait $plugin
+    profctl report out --view quality | has 'end_reason +stopped'
+    equal "$(kubectl exec --namespace profd daemonset/profd -- ls /tmp)" ''
+}
+
 a_restricted_pod_starts_and_is_attached_to() {
     start_pod locked train-1
     kubectl get pod --namespace locked train-1 -o json | has '"profd/injection": "skipped'
@@ -118,5 +131,5 @@ a_pod_and_its_session_outlive_the_daemon() {
 }
 
 run_checks the_node_starts a_labelled_pod_starts_with_no_daemon the_daemon_becomes_ready_on_a_tainted_node \
-    a_labelled_pod_gives_stacks_kernels_and_its_names a_restricted_pod_starts_and_is_attached_to \
-    a_pod_and_its_session_outlive_the_daemon
+    a_labelled_pod_gives_stacks_kernels_and_its_names an_interrupted_plugin_ends_the_recording_and_brings_it \
+    a_restricted_pod_starts_and_is_attached_to a_pod_and_its_session_outlive_the_daemon

@@ -5,7 +5,7 @@ use crate::proto::record::Kind;
 
 impl Event {
     /// `None` for a record.
-    pub(crate) fn place(&self) -> Option<Place> {
+    pub fn place(&self) -> Option<Place> {
         match self {
             Self::Sample(sample) => Some(sample.place),
             Self::Wait(wait) => Some(wait.place),
@@ -16,6 +16,21 @@ impl Event {
             Self::Allocation(allocation) => Some(allocation.place),
             Self::Call(call) => Some(call.place),
             Self::Reading(reading) => Some(reading.place),
+            Self::Record(_) => None,
+        }
+    }
+
+    pub fn place_mut(&mut self) -> Option<&mut Place> {
+        match self {
+            Self::Sample(sample) => Some(&mut sample.place),
+            Self::Wait(wait) => Some(&mut wait.place),
+            Self::Range(range) => Some(&mut range.place),
+            Self::ApiCall(call) => Some(&mut call.place),
+            Self::GpuOp(op) => Some(&mut op.place),
+            Self::Synchronization(sync) => Some(&mut sync.place),
+            Self::Allocation(allocation) => Some(&mut allocation.place),
+            Self::Call(call) => Some(&mut call.place),
+            Self::Reading(reading) => Some(&mut reading.place),
             Self::Record(_) => None,
         }
     }

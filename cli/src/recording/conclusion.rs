@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use profd::api::proto::{Finished, finished::Outcome};
+use profd_trace::Recording;
+use profd_trace::report::{self, View};
 
 use super::{Directory, Options, unwritable};
-use crate::{export, report, say};
+use crate::{export, say};
 
 const NOTHING_KEPT: u8 = 3;
 
@@ -89,11 +91,12 @@ pub(super) fn publish(
     let list = |files: &[PathBuf]| {
         Vec::from_iter(files.iter().map(|path| path.display().to_string())).join(", ")
     };
-    let written = report::summary(captures).and_then(|summary| {
-        show(&summary);
-        export::write_into(folder, captures, &options.format)
-    });
-    match written {
+    let write = || {
+        let recording = Recording::open(captures)?;
+        show(&report::build(&recording, View::Summary, None)?.to_text());
+        export::write_into(folder, &recording, &options.format)
+    };
+    match write() {
         Ok(exports) => {
             say(format_args!(
                 "wrote {}",

@@ -9,7 +9,7 @@ use tonic::Status;
 use crate::api::Caller;
 use crate::engine::{Target, check_rights};
 use crate::process::{Finder, Group, procfs};
-use crate::session::{Plan, Scope, cgroup_directory};
+use crate::session::{Plan, Scope};
 
 pub(super) struct Selection {
     caller: Caller,
@@ -38,7 +38,7 @@ impl Selection {
                 }
             }
             Scope::Cgroup(name) => pids.extend(
-                cgroup_directory(name)
+                procfs::cgroup_directory(name)
                     .iter()
                     .flat_map(|at| procfs::cgroup_members(at)),
             ),
@@ -84,9 +84,9 @@ impl Selection {
 }
 
 fn is_under(process: &Process, name: &Path) -> bool {
-    let directory = cgroup_directory(name);
+    let directory = procfs::cgroup_directory(name);
     let mut enclosing = Path::new(&process.cgroup).ancestors();
     enclosing.any(|cgroup| {
-        cgroup == name || directory.is_some() && cgroup_directory(cgroup) == directory
+        cgroup == name || directory.is_some() && procfs::cgroup_directory(cgroup) == directory
     })
 }

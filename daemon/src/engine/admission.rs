@@ -10,7 +10,7 @@ use super::state::State;
 use super::target::{Target, targets};
 use crate::metrics::{self, Counter};
 use crate::process::{Finder, Process, Serial, procfs};
-use crate::session::{Scope, Session, cgroup_directory};
+use crate::session::{Scope, Session};
 
 impl State {
     pub fn admit(&mut self, start: Start) -> Result<(), Status> {
@@ -188,8 +188,8 @@ impl State {
     pub fn admit_cgroup_members(&mut self, now_ns: u64) {
         for index in 0..self.sessions.len() {
             if let Scope::Cgroup(name) = &self.sessions[index].plan.scope {
-                let pids =
-                    cgroup_directory(name).map(|directory| procfs::cgroup_members(&directory));
+                let pids = procfs::cgroup_directory(name)
+                    .map(|directory| procfs::cgroup_members(&directory));
                 let pids: HashSet<u32> = pids.into_iter().flatten().collect();
                 let absent = self.sessions[index]
                     .pids()

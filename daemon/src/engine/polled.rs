@@ -36,15 +36,6 @@ fn program(tid: u32) -> Option<Vec<u8>> {
     vector.iter().any(|&byte| byte != 0).then_some(vector)
 }
 
-fn code_size(tid: u32) -> Option<String> {
-    let status = fs::read(procfs::directory(tid).join("status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status
-        .lines()
-        .find(|line| line.starts_with("VmLib:"))
-        .map(str::to_owned)
-}
-
 impl Seen {
     /// Returns false once the process has gone.
     fn look(&mut self, pid: u32, mut report: impl FnMut(u32, What)) -> bool {
@@ -66,7 +57,7 @@ impl Seen {
             );
             report(tid, What::Exec(status.credentials));
         }
-        let code_size = code_size(tid);
+        let code_size = procfs::status_field(tid, "VmLib:");
         // Some sandboxes do not give the size.
         if code_size.is_none() || code_size != self.code_size {
             self.code_size = code_size;

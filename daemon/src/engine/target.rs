@@ -1,13 +1,13 @@
 //! Which processes a request names, and whether the caller may have them.
 
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use tonic::Status;
 
 use crate::api::Caller;
 use crate::process::{Finder, Group, procfs};
-use crate::session::{Scope, cgroup_directory};
+use crate::session::Scope;
 
 /// A process that the caller may record, held so that its pid cannot pass to another unseen.
 pub(crate) struct Target {
@@ -28,11 +28,7 @@ impl Target {
             .and_then(procfs::Status::of)
             .ok_or_else(gone)?
             .pid;
-        // SAFETY: this call takes two numbers and returns a new descriptor or -1.
-        let fd =
-            nix::errno::Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, own_pid, 0) });
-        // SAFETY: nothing else owns the new descriptor.
-        let handle = unsafe { OwnedFd::from_raw_fd(fd.map_err(|_| gone())? as i32) };
+        let handle = procfs::pidfd(own_pid).map_err(|_| gone())?;
         let (tid, status) = procfs::live_thread(own_pid).ok_or_else(gone)?;
         if !caller.may_record(tid, status.credentials) {
             tracing::warn!(
@@ -78,10 +74,12 @@ pub(super) fn targets(scope: &Scope, caller: &Caller) -> Result<Vec<Target>, Sta
     match scope {
         Scope::Pids(pids) => pids.iter().map(|&pid| Target::open(pid, caller)).collect(),
         Scope::Launch { pid, .. } | Scope::Started(pid) => Ok(vec![Target::open(*pid, caller)?]),
-        Scope::Cgroup(name) if cgroup_directory(name).is_none() => Err(Status::not_found(format!(
-            "there is no cgroup {}; give a directory under /sys/fs/cgroup",
-            name.display()
-        ))),
+        Scope::Cgroup(name) if procfs::cgroup_directory(name).is_none() => {
+            Err(Status::not_found(format!(
+                "there is no cgroup {}; give a directory under /sys/fs/cgroup",
+                name.display()
+            )))
+        }
         Scope::Cgroup(_) | Scope::All => Ok(Vec::new()),
         Scope::Group(group) => check_group(group, caller).map(|()| Vec::new()),
     }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
 use nix::errno::Errno;
@@ -14,6 +14,7 @@ use nix::sys::socket::{
 use profd_inject_abi::{Command, MESSAGE_BYTES, Reply, Topic, socket_name};
 
 use super::problem::Problem;
+use crate::process::procfs;
 
 pub(super) enum Received {
     Nothing,
@@ -34,12 +35,9 @@ impl Channel {
     /// Makes a socket that can reach the process, or returns `None` if that is gone.
     pub fn prepare(pid: u32) -> Result<Option<Self>, Problem> {
         let prepare = || -> io::Result<Self> {
-            // SAFETY: this call takes no pointer.
-            let process = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
-            // SAFETY: the descriptor is new, and has no other owner.
-            let process = unsafe { OwnedFd::from_raw_fd(process as i32) };
+            let process = procfs::pidfd(pid)?;
             let pid_namespace = fs::metadata(format!("/proc/{pid}/ns/pid"))?.ino();
-            let own_pid = status_numbers(pid, "NSpid:")?.pop().unwrap_or(pid);
+            let own_pid = procfs::Status::of(pid).ok_or(Errno::ESRCH)?.inner_id();
             let address = UnixAddr::new_abstract(socket_name(pid_namespace, own_pid).as_bytes())?;
             Ok(Self {
                 pid,
@@ -124,9 +122,7 @@ impl Channel {
         // A process in a user namespace cannot recognise the host's root. So speak as the process's
         // own user, which the kernel allows only to that user and to holders of CAP_SETUID.
         let own_user = nix::unistd::geteuid().as_raw();
-        let its_user = status_numbers(self.pid, "Uid:")
-            .ok()
-            .and_then(|ids| ids.get(1).copied());
+        let its_user = procfs::Status::of(self.pid).map(|status| status.credentials.uids[1]);
         match send(its_user.unwrap_or(own_user)).or_else(|_| send(own_user)) {
             // `receive` reports a hang-up, after any reply that explains it.
             Ok(_) | Err(Errno::EPIPE | Errno::ECONNRESET) => Ok(()),
@@ -161,19 +157,6 @@ impl Channel {
 fn program(pid: u32) -> Option<Vec<u8>> {
     let vector = fs::read(format!("/proc/{pid}/auxv")).ok();
     vector.filter(|vector| !vector.is_empty())
-}
-
-fn status_numbers(pid: u32, label: &str) -> io::Result<Vec<u32>> {
-    let status = fs::read(format!("/proc/{pid}/status"))?;
-    let status = String::from_utf8_lossy(&status);
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix(label))
-        .unwrap_or_default();
-    Ok(line
-        .split_whitespace()
-        .filter_map(|number| number.parse().ok())
-        .collect())
 }
 
 /// Makes a socket in the process's network namespace, to which abstract names belong.

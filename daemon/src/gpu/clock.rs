@@ -3,22 +3,13 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use nix::time::ClockId;
+use profd_ebpf::monotonic_ns;
 
-pub(super) const SECOND_NS: u64 = 1_000_000_000;
+use crate::{SECOND, realtime_ns};
 
 /// NTP slews both clocks alike, so their offset changes only when the wall clock is set. A smaller
 /// change than this is noise, and following it would disturb the gaps between records.
 const NOISE_NS: u64 = 1_000;
-
-pub(super) fn now_ns() -> u64 {
-    read(ClockId::CLOCK_MONOTONIC)
-}
-
-fn read(clock: ClockId) -> u64 {
-    let time = clock.now().expect("Linux always has this clock");
-    time.tv_sec() as u64 * SECOND_NS + time.tv_nsec() as u64
-}
 
 pub(super) struct Clock {
     /// The wall clock less the monotonic clock, wrapping.
@@ -34,7 +25,7 @@ impl Clock {
         Self {
             offset_ns,
             earlier_offset_ns: offset_ns,
-            now_ns: now_ns(),
+            now_ns: monotonic_ns(),
         }
     }
 
@@ -44,7 +35,7 @@ impl Clock {
         if offset_ns != self.offset_ns {
             self.earlier_offset_ns = std::mem::replace(&mut self.offset_ns, offset_ns);
         }
-        self.now_ns = now_ns();
+        self.now_ns = monotonic_ns();
         self.now_ns
     }
 
@@ -54,7 +45,7 @@ impl Clock {
         let current = wall_ns.wrapping_sub(self.offset_ns);
         let earlier = wall_ns.wrapping_sub(self.earlier_offset_ns);
         let age = |time_ns: u64| time_ns.abs_diff(self.now_ns);
-        if age(earlier).saturating_add(SECOND_NS) < age(current) {
+        if age(earlier).saturating_add(SECOND) < age(current) {
             earlier
         } else {
             current
@@ -77,9 +68,9 @@ fn agreed_offset() -> u64 {
 /// as any one may be interrupted. Returns the offset and its greatest possible error.
 fn measure_offset() -> (u64, u64) {
     let attempt = |_| {
-        let before = now_ns();
-        let wall = read(ClockId::CLOCK_REALTIME);
-        let error = (now_ns() - before) / 2;
+        let before = monotonic_ns();
+        let wall = realtime_ns();
+        let error = (monotonic_ns() - before) / 2;
         (wall.wrapping_sub(before + error), error)
     };
     (0..8)
@@ -94,15 +85,15 @@ mod tests {
 
     #[test]
     fn records_from_both_sides_of_a_jump_of_the_wall_clock_keep_their_times() {
-        let (now_ns, old) = (100 * SECOND_NS, 5000 * SECOND_NS);
-        for new in [old + 60 * SECOND_NS, old - 60 * SECOND_NS] {
+        let (now_ns, old) = (100 * SECOND, 5000 * SECOND);
+        for new in [old + 60 * SECOND, old - 60 * SECOND] {
             let clock = Clock {
                 offset_ns: new,
                 earlier_offset_ns: old,
                 now_ns,
             };
-            assert_eq!(clock.monotonic(old + 98 * SECOND_NS), 98 * SECOND_NS);
-            assert_eq!(clock.monotonic(new + 99 * SECOND_NS), 99 * SECOND_NS);
+            assert_eq!(clock.monotonic(old + 98 * SECOND), 98 * SECOND);
+            assert_eq!(clock.monotonic(new + 99 * SECOND), 99 * SECOND);
         }
     }
 }

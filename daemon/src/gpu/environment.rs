@@ -10,6 +10,7 @@ use anyhow::Context;
 use profd_inject_abi::WAIT_VARIABLE;
 
 use super::library;
+use crate::process::procfs;
 
 /// Each variable, and what is missing from a recording if another tool has it.
 const HOOKS: [(&str, &str); 2] = [(CUDA_VARIABLE, "GPU work"), (NVTX_VARIABLE, "NVTX ranges")];
@@ -84,10 +85,7 @@ pub(crate) fn is_prepared(pid: u32) -> bool {
 }
 
 fn hook(pid: u32, name: &str) -> Option<String> {
-    let variables = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
-    let variables = String::from_utf8_lossy(&variables);
-    let path = variables
-        .split('\0')
-        .find_map(|variable| variable.strip_prefix(name)?.strip_prefix('='))?;
+    let variables = procfs::Environment::of(pid);
+    let path = variables.get(name)?;
     (!path.is_empty()).then(|| path.into())
 }

@@ -10,15 +10,15 @@ use std::sync::Arc;
 use profd_inject_abi::Expected;
 use rustc_hash::FxHashMap;
 
-use super::clock::SECOND_NS;
 use super::event::{Allocation, LaunchStack, Operation, Records, Wait};
 use super::graphs::Graphs;
+use crate::SECOND;
 
 /// How long a launch is expected to give an operation once CUPTI holds no buffer that could have
 /// it, or a graph to give one more. Some never do, such as a copy of no bytes.
-const PATIENCE_NS: u64 = 10 * SECOND_NS;
+const PATIENCE_NS: u64 = 10 * SECOND;
 /// How long a call is remembered behind the watermark, for further operations.
-const MEMORY_NS: u64 = 5 * SECOND_NS;
+const MEMORY_NS: u64 = 5 * SECOND;
 /// Bounds on memory, for when the watermark stalls or calls are very frequent.
 const MAX_ORIGINS: usize = 1_500_000;
 const MAX_PARKED: usize = 100_000;
@@ -156,7 +156,7 @@ impl Join {
         {
             self.withdraw(correlation);
         }
-        if now_ns > self.swept_at_ns + SECOND_NS {
+        if now_ns > self.swept_at_ns + SECOND {
             self.swept_at_ns = now_ns;
             let oldest_ns = watermark_ns.saturating_sub(MEMORY_NS);
             self.origins

@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::Operation;
-use super::clock::SECOND_NS;
 use super::counts::Counts;
+use crate::SECOND;
 
 /// The clocks of the library and of the engine agree to within this.
 const TOLERANCE_NS: u64 = 2_000;
@@ -51,7 +51,7 @@ impl Timing {
             operation.start_ns = operation.start_ns.saturating_add(shift_ns);
             operation.end_ns = operation.end_ns.saturating_add(shift_ns);
             skewed += u64::from(shift_ns > 0 || operation.end_ns > now_ns + TOLERANCE_NS);
-            late += u64::from(operation.end_ns < now_ns.saturating_sub(SECOND_NS));
+            late += u64::from(operation.end_ns < now_ns.saturating_sub(SECOND));
         }
         counts.add("gpu_records_skewed", skewed);
         counts.add("gpu_records_late", late);

@@ -133,7 +133,7 @@ impl Window {
         while let Ok(true) = result {
             result = self.read_fetched(sink);
         }
-        self.cut_ranges(super::clock::now_ns(), sink);
+        self.cut_ranges(profd_ebpf::monotonic_ns(), sink);
         self.join.release_parked(u64::MAX);
         if end != End::Asked {
             self.join.give_up_before(u64::MAX);
@@ -151,7 +151,7 @@ impl Window {
         let (mut records, counts) = (take(&mut self.join.ready), &mut self.counts);
         if !records.is_empty() {
             self.timing
-                .check(&mut records.operations, super::clock::now_ns(), counts);
+                .check(&mut records.operations, profd_ebpf::monotonic_ns(), counts);
             sink(LinkEvent::Records(Arc::new(records)));
         }
         counts.add(

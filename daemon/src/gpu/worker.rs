@@ -211,7 +211,7 @@ impl Worker {
         }
         for settling in &mut self.settling {
             if settling.forced_at_ns.is_none() && settling.asked.elapsed() > SETTLE_LIMIT {
-                settling.forced_at_ns = Some(super::clock::now_ns());
+                settling.forced_at_ns = Some(profd_ebpf::monotonic_ns());
                 channel.send(Command::ForceFlush, None)?;
             }
         }

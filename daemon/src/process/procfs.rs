@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Read;
 use std::ops::Range;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -81,6 +82,21 @@ impl Status {
     pub fn inner_id(&self) -> u32 {
         self.nested_ids.last().copied().unwrap_or(self.pid)
     }
+}
+
+/// One of the lines that [`Status`] leaves out. `name` ends in a colon.
+pub(crate) fn status_field(tid: u32, name: &str) -> Option<String> {
+    let text = read_text(&directory(tid), "status", 1 << 20);
+    let value = text.lines().find_map(|line| line.strip_prefix(name))?;
+    Some(value.trim().into())
+}
+
+/// Stands for that process even after its pid has passed to another.
+pub(crate) fn pidfd(pid: u32) -> nix::Result<OwnedFd> {
+    // SAFETY: this call takes two numbers and returns a new descriptor or -1.
+    let fd = nix::errno::Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+    // SAFETY: nothing else owns the new descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }
 
 /// A thread that has not ended. The main thread can end first, and /proc then shows it empty.
@@ -228,6 +244,18 @@ pub(crate) fn children() -> HashMap<u32, Vec<u32>> {
         }
     }
     children
+}
+
+/// The directory of a cgroup that is named by it, or as /proc/PID/cgroup names it.
+pub(crate) fn cgroup_directory(name: &Path) -> Option<PathBuf> {
+    const MOUNTS: [&str; 4] = ["", "unified", "cpu", "systemd"];
+    let relative = name.strip_prefix("/").unwrap_or(name);
+    let mounted = MOUNTS.map(|mount| Path::new("/sys/fs/cgroup").join(mount).join(relative));
+    let mut candidates = [name.to_owned()]
+        .into_iter()
+        .filter(|_| name.is_absolute())
+        .chain(mounted);
+    candidates.find(|directory| directory.join("cgroup.procs").is_file())
 }
 
 /// The processes in a cgroup and in those under it.

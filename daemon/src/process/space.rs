@@ -48,6 +48,14 @@ impl AddressSpace {
         }
     }
 
+    /// Whether CPython's evaluator is at `address`.
+    pub fn is_evaluator(&self, address: u64) -> bool {
+        self.module_at(address).is_some_and(|(module, address)| {
+            let mut parts = module.python.iter().flat_map(|python| &python.evaluator);
+            parts.any(|part| part.contains(&address))
+        })
+    }
+
     /// Where an address of the module with this id is in the process.
     pub fn address_of(&self, id: u64, address: u64) -> Option<u64> {
         self.mappings.values().find_map(|backing| match backing {

@@ -3,7 +3,7 @@
 mod timing;
 
 use std::num::NonZero;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use profd_ebpf::PerfEvent;
 use profd_trace::model::MOST_COUNTERS;
@@ -240,16 +240,4 @@ fn schedule(request: proto::Schedule) -> Result<Schedule, String> {
         return Err("--repeat needs --active, to say how long each cycle is".into());
     }
     Ok(schedule)
-}
-
-/// The directory of a cgroup that is named by it, or as /proc/PID/cgroup names it.
-pub(crate) fn cgroup_directory(name: &Path) -> Option<PathBuf> {
-    const MOUNTS: [&str; 4] = ["", "unified", "cpu", "systemd"];
-    let relative = name.strip_prefix("/").unwrap_or(name);
-    let mounted = MOUNTS.map(|mount| Path::new("/sys/fs/cgroup").join(mount).join(relative));
-    let mut candidates = [name.to_owned()]
-        .into_iter()
-        .filter(|_| name.is_absolute())
-        .chain(mounted);
-    candidates.find(|directory| directory.join("cgroup.procs").is_file())
 }

@@ -80,7 +80,7 @@ impl Decision {
         }
         let placed = pieces.into_iter().filter_map(|(piece, place)| {
             let mut event = event.clone();
-            *place_of(&mut event)? = place;
+            *event.place_mut()? = place;
             match &mut event {
                 Event::Wait(wait) => {
                     wait.waker = wait.waker.filter(|_| piece.end == wait.end_ns);
@@ -97,28 +97,7 @@ impl Decision {
     }
 }
 
-macro_rules! place_in {
-    ($event:expr, $($borrow:tt)+) => {
-        match $event {
-            Event::Sample(one) => Some($($borrow)+ one.place),
-            Event::Wait(one) => Some($($borrow)+ one.place),
-            Event::Range(one) => Some($($borrow)+ one.place),
-            Event::ApiCall(one) => Some($($borrow)+ one.place),
-            Event::GpuOp(one) => Some($($borrow)+ one.place),
-            Event::Synchronization(one) => Some($($borrow)+ one.place),
-            Event::Allocation(one) => Some($($borrow)+ one.place),
-            Event::Call(one) => Some($($borrow)+ one.place),
-            Event::Reading(one) => Some($($borrow)+ one.place),
-            Event::Record(_) => None,
-        }
-    };
-}
-
-fn place_of(event: &mut Event) -> Option<&mut Place> {
-    place_in!(event, &mut)
-}
-
 /// The same as [`read`], of an event's place.
 pub(super) fn origin(event: &Event) -> Option<(u32, u64)> {
-    read(*place_in!(event, &)?)
+    read(event.place()?)
 }

@@ -4,11 +4,11 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use profd_trace::model::{FrameKind, Stack};
+use profd_trace::model::{Frame, FrameKind, Stack};
 use profd_unwind::python::{self, Chain, Code, Woven};
 
 use super::unwind::native_frame;
-use super::{RawFrame, RawStack, plain_frame};
+use super::{RawFrame, RawStack};
 use crate::gpu::{self, LaunchStack};
 use crate::process::Process;
 
@@ -40,16 +40,7 @@ impl Resolved {
             frames: stack.python.iter().map(frame).collect(),
             broken: stack.python_is_cut,
         };
-        let is_evaluator = |address| {
-            process
-                .image
-                .space
-                .module_at(address)
-                .is_some_and(|(module, address)| {
-                    let mut parts = module.python.iter().flat_map(|python| &python.evaluator);
-                    parts.any(|part| part.contains(&address))
-                })
-        };
+        let is_evaluator = |address| process.image.space.is_evaluator(address);
         let minor = process.python().map_or(0, |(python, _)| python.minor);
         let python_frame = |index: usize| {
             let line = stack.python[index].1.as_ref()?;
@@ -92,7 +83,7 @@ impl Resolved {
                 .take_while(|frame| frame.kind != FrameKind::Native || frame.function != self.call);
             callers
                 .cloned()
-                .chain([plain_frame(FrameKind::Native, self.call.clone())])
+                .chain([Frame::named(FrameKind::Native, self.call.clone())])
                 .collect()
         };
         self.named.get_or_init(name).clone()

@@ -41,20 +41,8 @@ pub(crate) struct RawStack {
     named: [OnceLock<Stack>; 4],
 }
 
-fn plain_frame(kind: FrameKind, function: Arc<str>) -> Frame {
-    Frame {
-        kind,
-        function,
-        file: Arc::default(),
-        line: 0,
-        module: Arc::default(),
-        offset: 0,
-        inlined: false,
-    }
-}
-
 fn remark(text: &str) -> Frame {
-    plain_frame(FrameKind::Synthetic, text.into())
+    Frame::named(FrameKind::Synthetic, text.into())
 }
 
 impl RawStack {
@@ -109,22 +97,22 @@ impl RawStack {
                 RawFrame::Unreadable { path, offset } => frames.push(Frame {
                     module: Arc::clone(path),
                     offset: *offset,
-                    ..plain_frame(FrameKind::Native, Arc::default())
+                    ..Frame::named(FrameKind::Native, Arc::default())
                 }),
                 RawFrame::Generated { names, address } => frames.push(match names.name(*address) {
-                    Some(name) => plain_frame(FrameKind::Native, name),
+                    Some(name) => Frame::named(FrameKind::Native, name),
                     None => remark("[generated code]"),
                 }),
                 RawFrame::Python { code, offset } => frames.push(Frame {
                     file: Arc::clone(&code.file),
                     line: code.line(*offset),
-                    ..plain_frame(FrameKind::Python, Arc::clone(&code.name))
+                    ..Frame::named(FrameKind::Python, Arc::clone(&code.name))
                 }),
                 RawFrame::Remark(text) => frames.push(remark(text)),
             }
         }
         for name in self.kernel.iter().rev() {
-            frames.push(plain_frame(FrameKind::Kernel, Arc::clone(name)));
+            frames.push(Frame::named(FrameKind::Kernel, Arc::clone(name)));
             // What follows is profd's own program, taking the stack.
             if is_wait && &**name == "__schedule" {
                 break;

@@ -62,13 +62,7 @@ pub(crate) fn unwind(process: &Process, codes: &mut Codes, tid: u32, stack: &Sta
     };
     let walk = native::walk(&code, &stack.copy, registers, stack.initial_sp);
     let python = process.python();
-    let is_evaluator = |address| {
-        let found = process.image.space.module_at(address);
-        found.is_some_and(|(module, address)| {
-            let mut parts = module.python.iter().flat_map(|python| &python.evaluator);
-            parts.any(|part| part.contains(&address))
-        })
-    };
+    let is_evaluator = |address| process.image.space.is_evaluator(address);
     let minor = python.as_ref().map_or(0, |(python, _)| python.minor);
     let woven = python::weave(&walk.frames, &stack.python, minor, is_evaluator);
 

@@ -109,7 +109,7 @@ the_library_works_on_glibc_2_28() {
 the_sandbox_is_in_force() {
     local daemon
     daemon=$(property profd MainPID)
-    equal "$(awk '/^(CapEff|NoNewPrivs|Seccomp):/ { print $2 }' "/proc/$daemon/status" | xargs)" '0000000400280084 1 0'
+    equal "$(awk '/^(CapEff|NoNewPrivs|Seccomp):/ { print $2 }' "/proc/$daemon/status" | xargs)" '0000000000280084 1 0'
     for path in /etc /usr /sys /proc/sys; do
         findmnt --task "$daemon" --noheadings --output VFS-OPTIONS --target $path | tail -n 1 | has '^ro'
     done

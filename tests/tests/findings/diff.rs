@@ -44,6 +44,6 @@ fn two_runs_of_any_job_are_no_change() {
         "healthy_transformer",
         "sleep",
     ] {
-        measured(|| assert_unchanged(&jobs.record(name), &jobs.record(name)));
+        assert_unchanged(&jobs.record(name), &jobs.record(name));
     }
 }

@@ -19,8 +19,7 @@ mod waits;
 
 use self::budget::Budget;
 pub use self::finding::{Finding, Mark};
-use self::study::{Pooling, Study};
-use crate::{Error, Recording};
+use self::study::Study;
 
 const MAX_FINDINGS: usize = 5;
 
@@ -53,13 +52,4 @@ impl Diagnosis {
         }
         Self { findings, doubts }
     }
-}
-
-/// Where on the timeline the findings can be seen.
-pub fn marks(recording: &Recording) -> Result<Vec<Mark>, Error> {
-    let study = Study::of(recording, Pooling::OddApart, &mut |_, _, _| {})?;
-    let findings = (1..).zip(Diagnosis::of(&study).findings);
-    Ok(findings
-        .flat_map(|(number, finding)| finding.marks(number))
-        .collect())
 }

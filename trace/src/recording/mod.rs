@@ -12,7 +12,8 @@ use std::sync::OnceLock;
 
 pub(crate) use self::capture::{Capture, Spooler};
 pub(crate) use self::collectives::{Collectives, Message};
-use crate::analysis::{self, Mark};
+use crate::analysis::study::{Pooling, Study};
+use crate::analysis::{Diagnosis, Mark};
 use crate::model::Event;
 use crate::proto::record::Kind;
 use crate::spool::Spool;
@@ -40,8 +41,15 @@ impl Recording {
         if let Some(marks) = self.marks.get() {
             return Ok(marks);
         }
-        let marks = analysis::marks(self)?;
-        Ok(self.marks.get_or_init(|| marks))
+        let study = Study::of(self, Pooling::OddApart, &mut |_, _, _| {})?;
+        Ok(self.mark(&Diagnosis::of(&study)))
+    }
+
+    /// Spares an export the analysis, if it has been made of the whole recording anyway.
+    pub(crate) fn mark(&self, diagnosis: &Diagnosis) -> &[Mark] {
+        let findings = (1..).zip(&diagnosis.findings);
+        let marks = findings.flat_map(|(number, finding)| finding.marks(number));
+        self.marks.get_or_init(|| marks.collect())
     }
 
     pub fn has_samples(&self) -> bool {

@@ -5,13 +5,13 @@
 //! A probe inside an instruction would corrupt the program, so only instructions that can be
 //! reached from the entry are ever named.
 
-use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use iced_x86::{
     ConditionCode, Decoder, DecoderOptions, EncodingKind, FlowControl, Instruction, Mnemonic,
     Register,
 };
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Memory;
 
@@ -84,7 +84,7 @@ pub fn find_ends(code: &impl Memory, parts: &[Range<u64>], needs_result: bool) -
         };
     };
     let mut entry = start;
-    while let Some(next) = body.instructions.get(&entry).and_then(better_place)
+    while let Some(next) = body.at(entry).and_then(better_place)
         && !body.jumps_to.contains_key(&next)
     {
         entry = next;
@@ -95,13 +95,13 @@ pub fn find_ends(code: &impl Memory, parts: &[Range<u64>], needs_result: bool) -
         has_other_exits: false,
         loops_to_entry: body.jumps_to.contains_key(&start),
     };
-    let flows = || (body.instructions.values()).map(|one| (one, one.flow_control()));
+    let flows = || (body.instructions.iter()).map(|one| (one, one.flow_control()));
     // A jump table can lead anywhere, so no branch is then known to be the only way to a `ret`.
     let has_table = flows().any(|(_, flow)| flow == FlowControl::IndirectBranch);
-    let leaves = (body.jumps_to.keys()).any(|to| !body.instructions.contains_key(to));
+    let leaves = (body.jumps_to.keys()).any(|&to| body.at(to).is_none());
     ends.has_other_exits = has_table || leaves;
     for (ret, _) in flows().filter(|(_, flow)| *flow == FlowControl::Return) {
-        if !body.reached.contains(&ret.ip()) || !is_safe_to_probe(ret) {
+        if !body.reaches(ret) || !is_safe_to_probe(ret) {
             ends.has_other_exits = true;
             continue;
         }
@@ -197,7 +197,7 @@ fn is_jump(instruction: &Instruction) -> bool {
 
 /// None if the search gave up.
 fn leads_back(start: u64, decode: impl Fn(u64) -> Option<Instruction>) -> Option<bool> {
-    let (mut pending, mut seen) = (vec![start], HashSet::new());
+    let (mut pending, mut seen) = (vec![start], FxHashSet::default());
     while let Some(address) = pending.pop() {
         (seen.len() < LONGEST_SEARCH).then_some(())?;
         for next in decode(address).iter().flat_map(successors) {
@@ -211,44 +211,67 @@ fn leads_back(start: u64, decode: impl Fn(u64) -> Option<Instruction>) -> Option
 }
 
 struct Body {
-    instructions: BTreeMap<u64, Instruction>,
+    /// In order of address.
+    instructions: Vec<Instruction>,
     /// By target: the jumps that go there.
-    jumps_to: BTreeMap<u64, Vec<u64>>,
-    /// From the entry, without jump tables or exceptions.
-    reached: HashSet<u64>,
+    jumps_to: FxHashMap<u64, Vec<Instruction>>,
+    /// For each instruction: from the entry, without jump tables or exceptions.
+    is_reached: Vec<bool>,
 }
 
 impl Body {
     /// None unless the parts hold nothing but instructions.
     fn decode(code: &impl Memory, parts: &[Range<u64>]) -> Option<Self> {
-        let mut instructions = BTreeMap::new();
+        let mut instructions = Vec::new();
         for part in parts {
             let size = (part.end.checked_sub(part.start)).filter(|&size| size <= LARGEST_PART)?;
             let bytes = code.bytes(part.start, size as usize)?;
-            for instruction in Decoder::with_ip(64, &bytes, part.start, DecoderOptions::NONE) {
-                (!instruction.is_invalid()).then_some(())?;
-                instructions.insert(instruction.ip(), instruction);
-            }
+            instructions.extend(Decoder::with_ip(
+                64,
+                &bytes,
+                part.start,
+                DecoderOptions::NONE,
+            ));
         }
-        instructions.get(&parts[0].start)?;
-        let mut jumps_to = BTreeMap::<_, Vec<_>>::new();
-        for jump in instructions.values().filter(|one| is_jump(one)) {
+        (!instructions.iter().any(Instruction::is_invalid)).then_some(())?;
+        instructions.sort_by_key(Instruction::ip);
+        // A cold part can be in both symbol tables.
+        instructions.dedup_by_key(|one| one.ip());
+        let mut jumps_to = FxHashMap::<_, Vec<_>>::default();
+        for jump in instructions.iter().filter(|one| is_jump(one)) {
             let target = jump.near_branch_target();
-            jumps_to.entry(target).or_default().push(jump.ip());
+            jumps_to.entry(target).or_default().push(*jump);
         }
-        let (mut pending, mut reached) = (vec![parts[0].start], HashSet::new());
-        while let Some(address) = pending.pop() {
-            if let Some(instruction) = instructions.get(&address)
-                && reached.insert(address)
-            {
-                pending.extend(successors(instruction));
-            }
-        }
-        Some(Self {
+        let mut body = Self {
+            is_reached: vec![false; instructions.len()],
             instructions,
             jumps_to,
-            reached,
-        })
+        };
+        let mut pending = vec![body.index(parts[0].start)?];
+        while let Some(index) = pending.pop() {
+            if !std::mem::replace(&mut body.is_reached[index], true) {
+                let next = successors(&body.instructions[index]);
+                pending.extend(next.filter_map(|address| body.index(address)));
+            }
+        }
+        Some(body)
+    }
+
+    fn index(&self, address: u64) -> Option<usize> {
+        let instructions = &self.instructions;
+        (instructions.binary_search_by_key(&address, Instruction::ip)).ok()
+    }
+
+    fn at(&self, address: u64) -> Option<&Instruction> {
+        Some(&self.instructions[self.index(address)?])
+    }
+
+    fn before(&self, address: u64) -> Option<&Instruction> {
+        Some(&self.instructions[self.index(address)?.checked_sub(1)?])
+    }
+
+    fn reaches(&self, instruction: &Instruction) -> bool {
+        (self.index(instruction.ip())).is_some_and(|index| self.is_reached[index])
     }
 
     /// The branches of which every path to `ret` takes exactly one, last of all.
@@ -256,12 +279,12 @@ impl Body {
         let (mut exits, mut address) = (Vec::new(), ret.ip());
         for _ in 0..LONGEST_TAIL {
             for jump in self.jumps_to.get(&address).into_iter().flatten() {
-                exits.push(self.exit_at(&self.instructions[jump], true)?);
+                exits.push(self.exit_at(jump, true)?);
             }
-            let (_, before) = self.instructions.range(..address).next_back()?;
+            let before = self.before(address)?;
             (before.next_ip() == address).then_some(())?;
             // Padding is never run, but what a call returns to is.
-            if self.reached.contains(&before.ip()) || before.mnemonic() != Mnemonic::Nop {
+            if self.reaches(before) || before.mnemonic() != Mnemonic::Nop {
                 match before.flow_control() {
                     FlowControl::Next => {}
                     FlowControl::ConditionalBranch => {
@@ -282,8 +305,7 @@ impl Body {
     /// The stack protector's branch. It can seem to loop, as its other way is a call that never
     /// returns, followed by unrelated code.
     fn checks_the_stack(&self, jump: &Instruction) -> bool {
-        let before = self.instructions.range(..jump.ip()).next_back();
-        before.is_some_and(|(_, test)| {
+        self.before(jump.ip()).is_some_and(|test| {
             test.segment_prefix() == Register::FS && test.memory_displacement64() == STACK_GUARD
         })
     }
@@ -294,9 +316,9 @@ impl Body {
         // A probe in a loop would fire on every round.
         let runs_once = || {
             self.checks_the_stack(jump)
-                || leads_back(jump.ip(), |at| self.instructions.get(&at).copied()) == Some(false)
+                || leads_back(jump.ip(), |at| self.at(at).copied()) == Some(false)
         };
-        (is_plain && self.reached.contains(&jump.ip()) && runs_once()).then(|| Exit {
+        (is_plain && self.reaches(jump) && runs_once()).then(|| Exit {
             address: jump.ip(),
             condition: Some((jump.condition_code(), is_taken)),
         })

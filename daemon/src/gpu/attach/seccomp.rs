@@ -9,13 +9,14 @@ use rustc_hash::FxHashSet;
 
 use super::thread::ptrace;
 use super::x86_64::{AUDIT_ARCH, SYSTEM_CALLS};
+use crate::process::procfs::status_field;
 
 const PTRACE_SECCOMP_GET_FILTER: libc::c_uint = 0x420c;
 const MOST_INSTRUCTIONS: usize = 4096;
 
 /// The thread must be stopped under ptrace.
 pub(super) fn check(tid: u32) -> anyhow::Result<()> {
-    match status_field(&tid.to_string(), "Seccomp:").as_deref() {
+    match status_field(tid, "Seccomp:").as_deref() {
         None | Some("0") => return Ok(()),
         Some("2") => {}
         Some(_) => bail!("strict seccomp would kill it"),
@@ -45,26 +46,14 @@ pub(super) fn check(tid: u32) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn status_field(process: &str, name: &str) -> Option<String> {
-    let status = std::fs::read(format!("/proc/{process}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    Some(
-        status
-            .lines()
-            .find_map(|line| line.strip_prefix(name))?
-            .trim()
-            .into(),
-    )
-}
-
 /// Inside a container no filter can be read. But a process that has as many as we have has only the
 /// container's, under which the engine makes the same calls.
 fn has_our_filters(tid: u32) -> bool {
-    let facts = |process: &str| {
+    let facts = |process: u32| {
         let namespace = std::fs::read_link(format!("/proc/{process}/ns/pid")).ok()?;
         Some((namespace, status_field(process, "Seccomp_filters:")?))
     };
-    facts("self").is_some_and(|ours| Some(ours) == facts(&tid.to_string()))
+    facts(std::process::id()).is_some_and(|ours| Some(ours) == facts(tid))
 }
 
 /// Follows every path that some arguments could take. What it does not understand counts as a kill.

@@ -32,7 +32,7 @@ impl Function {
 
     /// Whether it is the job's, rather than an installed package's or the standard library's.
     fn is_own(&self) -> bool {
-        let places = ["/lib/python3", "-packages/"];
+        let places = ["/lib/python3", "/lib64/python3", "-packages/"];
         !self.file.starts_with("<frozen") && !places.iter().any(|place| self.file.contains(place))
     }
 

@@ -1,6 +1,7 @@
 apiVersion: v1
-kind: ConfigMap
+# The config can hold a token for OTLP.
+kind: Secret
 metadata:
   {{- include "profd.metadata" . | nindent 2 }}
-data:
+stringData:
   profd.toml: {{ .Values.config | quote }}

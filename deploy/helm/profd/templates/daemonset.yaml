@@ -67,7 +67,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG, SETUID, IPC_LOCK, SYS_NICE]
+              add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SETUID, IPC_LOCK, SYS_NICE]
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 5
@@ -96,7 +96,7 @@ spec:
             {{- end }}
       volumes:
         - name: config
-          configMap: {name: {{ .Release.Name | quote }}}
+          secret: {secretName: {{ .Release.Name | quote }}}
         - name: library
           hostPath: {path: "{{ .Values.hostDirectory }}/lib", type: DirectoryOrCreate}
         - name: state

@@ -36,7 +36,8 @@ spec:
     - name: obstacle
       expression: >-
         variables.level != 'privileged' ? 'Pod Security level ' + variables.level + ' forbids its volume'
-        : object.spec.?os.name.orValue('linux') != 'linux' ? 'the pod is not for Linux'
+        : object.spec.?os.name.orValue(object.spec.?nodeSelector['kubernetes.io/os'].orValue('linux')) != 'linux'
+          ? 'the pod is not for Linux'
         : !object.spec.?hostUsers.orValue(true) ? 'its volume may not mount in a user namespace'
         : object.spec.containers.exists(container,
             container.?volumeMounts.orValue([]).exists(mount, (mount.mountPath + '/').startsWith('/.profd/')))

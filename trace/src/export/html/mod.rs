@@ -12,9 +12,11 @@ use crate::report::{self, View, escape};
 use crate::{Error, Recording, names};
 
 const MAX_ROWS: usize = 500;
-const TABLES: [(View, &str); 8] = [
+const TABLES: [(View, &str); 10] = [
     (View::Steps, "Steps"),
     (View::Functions, "Functions"),
+    (View::Ops, "Operators"),
+    (View::Calls, "Calls"),
     (View::Kernels, "Kernels"),
     (View::Copies, "Copies"),
     (View::Idle, "Idle"),

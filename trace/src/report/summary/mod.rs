@@ -18,6 +18,7 @@ use super::timings::Timings;
 use super::user_code::{Key, UserCode};
 use super::{Analysis, Scope, units};
 use crate::Error;
+use crate::analysis::Diagnosis;
 use crate::model::{Event, FrameKind};
 use crate::recording::Capture;
 
@@ -72,8 +73,12 @@ pub fn table(scope: Scope<'_>) -> Result<Table, Error> {
     let mut summary = Summary::default();
     let study = scope.study(&mut |capture, event| summary.observe(capture, event))?;
     let gpu_time = summary.quality.gpu_time.totals();
+    let diagnosis = Diagnosis::of(&study);
+    if scope.step.is_none() {
+        scope.recording.mark(&diagnosis);
+    }
     let rows = [
-        why::verdict(&study),
+        why::verdict(&study, diagnosis),
         context::opening(scope),
         why::anatomy(&study),
         summary.cpu(),

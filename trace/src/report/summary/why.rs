@@ -8,8 +8,7 @@ use crate::report::table::Value;
 use crate::report::units;
 
 /// The findings, and what must be read with them.
-pub fn verdict(study: &Study<'_>) -> Vec<Row> {
-    let Diagnosis { findings, doubts } = Diagnosis::of(study);
+pub fn verdict(study: &Study<'_>, Diagnosis { findings, doubts }: Diagnosis) -> Vec<Row> {
     let mut rows = Vec::from_iter(
         (1..)
             .zip(&findings)
