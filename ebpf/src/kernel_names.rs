@@ -2,12 +2,12 @@
 //!
 //! The kernel is asked for each, as printing all of /proc/kallsyms takes it a tenth of a second.
 
-use std::collections::HashMap;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use aya::maps::{Array, MapData};
 use aya_obj::generated::bpf_cmd;
+use rustc_hash::FxHashMap;
 
 use crate::records::KERNEL_NAME_BYTES;
 use crate::rings::text;
@@ -18,7 +18,7 @@ const MOST_REMEMBERED: usize = 50_000;
 pub(crate) struct KernelNames {
     program: OwnedFd,
     answer: Array<MapData, [u8; KERNEL_NAME_BYTES]>,
-    known: HashMap<u64, Arc<str>>,
+    known: FxHashMap<u64, Arc<str>>,
 }
 
 impl KernelNames {
@@ -26,7 +26,7 @@ impl KernelNames {
         Self {
             program,
             answer,
-            known: HashMap::new(),
+            known: FxHashMap::default(),
         }
     }
 

@@ -3,11 +3,11 @@
 //! Its BTF has over 100,000. Parsing them all would take longer than the rest of loading, and
 //! more memory than a recording, so aya is given a copy of only those that can matter.
 
-use std::collections::HashMap;
 use std::ffi::CStr;
 use std::io;
 
 use aya::{Btf, Endianness};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Error;
 
@@ -88,18 +88,21 @@ impl Skimmed {
             let fixed: [u32; 2] =
                 bytemuck::pod_read_unaligned(&self.bytes[start as usize..][..size_of::<u64>()]);
             kinds.contains(&kind(&fixed)).then_some(())?;
-            let name = self.bytes[self.names.clone()].get(fixed[0] as usize..)?;
-            let name = CStr::from_bytes_until_nul(name).ok()?.to_bytes();
+            let name = self.name(fixed[0])?.to_bytes();
             (!name.is_empty()).then_some((id, name))
         })
+    }
+
+    fn name(&self, offset: u32) -> Option<&CStr> {
+        CStr::from_bytes_until_nul(self.bytes[self.names.clone()].get(offset as usize..)?).ok()
     }
 }
 
 /// Types that have been copied, under new ids.
-#[derive(Default)]
 struct Copies {
     types: Vec<Vec<u32>>,
-    ids: HashMap<u32, u32>,
+    names: Vec<u8>,
+    ids: FxHashMap<u32, u32>,
 }
 
 impl Copies {
@@ -128,6 +131,18 @@ impl Copies {
         for at in references {
             words[at] = self.add(from, words[at])?;
         }
+        let parts = match kind(&words) {
+            STRUCT | UNION | ENUM64 => (FIXED_WORDS..words.len()).step_by(3),
+            ENUM | PROTOTYPE => (FIXED_WORDS..words.len()).step_by(2),
+            _ => (0..0).step_by(1),
+        };
+        for at in parts.chain([0]) {
+            if words[at] != 0 {
+                let name = from.name(words[at])?;
+                words[at] = self.names.len() as u32;
+                self.names.extend(name.to_bytes_with_nul());
+            }
+        }
         self.types[index] = words;
         Some(index as u32 + 1)
     }
@@ -147,12 +162,17 @@ impl KernelTypes {
     pub(crate) fn like(&self, own: &Btf) -> io::Result<Btf> {
         const KINDS: [u32; 3] = [STRUCT, UNION, TYPEDEF];
         let own = Skimmed::new(own.to_bytes()).ok_or(io::ErrorKind::InvalidData)?;
-        let wanted = Vec::from_iter(own.named(&KINDS).map(|(_, name)| name));
-        let mut copies = Copies::default();
+        let wanted = FxHashSet::from_iter(own.named(&KINDS).map(|(_, name)| name));
+        let mut copies = Copies {
+            types: Vec::new(),
+            // Offset 0 is the empty name.
+            names: vec![0],
+            ids: FxHashMap::default(),
+        };
         for (id, _) in (self.0.named(&KINDS)).filter(|(_, name)| wanted.contains(name)) {
             copies.add(&self.0, id).ok_or(io::ErrorKind::InvalidData)?;
         }
-        let (types, names) = (copies.types.concat(), &self.0.bytes[self.0.names.clone()]);
+        let (types, names) = (copies.types.concat(), &copies.names[..]);
         let type_bytes = size_of_val(&*types) as u32;
         let header: [u32; HEADER_WORDS] = [
             MAGIC_AND_VERSION,

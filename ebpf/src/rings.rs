@@ -1,10 +1,9 @@
 //! Turns the programs' records into events.
 
-use std::collections::HashMap;
-
 use bytemuck::Pod;
 use profd_unwind::python::{self, Chain, decode_string};
 use profd_unwind::{Registers, StackCopy};
+use rustc_hash::FxHashMap;
 
 use crate::calls::{Call, SITE_ID_BITS, Tensor};
 use crate::event::{Callers, Counts, Credentials, Event, Identity, Stack, SwitchOut, Waker, What};
@@ -14,9 +13,9 @@ use crate::records::{self, Header};
 pub(crate) struct Decoder {
     kernel_names: KernelNames,
     /// By thread: the time of a stack whose pages are arriving, and those pages.
-    copies: HashMap<u32, (u64, StackCopy)>,
+    copies: FxHashMap<u32, (u64, StackCopy)>,
     /// The same for a call, with what was read at it.
-    calls: HashMap<u32, (u64, Vec<Tensor>, Option<Chain>)>,
+    calls: FxHashMap<u32, (u64, Vec<Tensor>, Option<Chain>)>,
 }
 
 /// Splits a record into its fixed part and what follows.
@@ -44,8 +43,8 @@ impl Decoder {
     pub(crate) fn new(kernel_names: KernelNames) -> Self {
         Self {
             kernel_names,
-            copies: HashMap::new(),
-            calls: HashMap::new(),
+            copies: FxHashMap::default(),
+            calls: FxHashMap::default(),
         }
     }
 

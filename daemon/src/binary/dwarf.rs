@@ -2,10 +2,10 @@
 //!
 //! A profile meets few of a library's compilation units, so each is read when it is first needed.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::{Arc, Mutex};
 
-use gimli::{EndianArcSlice, LittleEndian, SectionId};
+use gimli::{CloneStableDeref, EndianReader, LittleEndian, SectionId, StableDeref};
 use object::LittleEndian as LE;
 use object::elf::SHF_COMPRESSED;
 use profd_unwind::Memory;
@@ -17,11 +17,28 @@ use crate::lock;
 /// Of all sections together. Larger files get symbol names only.
 const LARGEST_DWARF: u64 = 96 << 20;
 
-type Bytes = EndianArcSlice<LittleEndian>;
+type Bytes = EndianReader<LittleEndian, Shared>;
 type Context = addr2line::Context<Bytes>;
 
+/// Making an `Arc<[u8]>` would copy megabytes.
+#[derive(Clone, Debug)]
+struct Shared(Arc<Vec<u8>>);
+
+impl Deref for Shared {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+// SAFETY: the vector is never changed, so its bytes stay where they are when this moves.
+unsafe impl StableDeref for Shared {}
+// SAFETY: a clone has the same vector.
+unsafe impl CloneStableDeref for Shared {}
+
 fn shared(bytes: Vec<u8>) -> Bytes {
-    Bytes::new(Arc::from(bytes), LittleEndian)
+    Bytes::new(Shared(Arc::new(bytes)), LittleEndian)
 }
 
 pub(super) struct Dwarf {

@@ -72,7 +72,7 @@ impl Names {
             .zip(scopes)
             .map(|(depth, scope)| Frame {
                 function: match &name {
-                    Some(name) if depth == 0 => name.as_str().into(),
+                    Some(name) if depth == 0 => Arc::clone(name),
                     _ => demangle(&scope.function).into(),
                 },
                 file: scope.file.into(),
@@ -84,7 +84,7 @@ impl Names {
             .collect();
         if frames.is_empty() {
             match name {
-                Some(name) => frame.function = name.into(),
+                Some(name) => frame.function = name,
                 // The start, where it is known, so that one function's samples add up.
                 None => {
                     let start = function_start.unwrap_or(address);
@@ -96,13 +96,18 @@ impl Names {
         frames
     }
 
-    fn symbol(&self, module: &Module, address: u64, function_start: Option<u64>) -> Option<String> {
+    fn symbol(
+        &self,
+        module: &Module,
+        address: u64,
+        function_start: Option<u64>,
+    ) -> Option<Arc<str>> {
         if let Some(name) = module
             .go
             .as_ref()
             .and_then(|go| go.name(&module.elf, address))
         {
-            return Some(name);
+            return Some(name.into());
         }
         let reaches = |start| function_start.map_or(self.is_complete, |known| known == start);
         let separate = self
@@ -111,7 +116,6 @@ impl Names {
             .filter_map(|(elf, table)| Some((elf, table.as_ref()?)));
         let own = self.own.iter().map(|table| (&module.elf, table));
         let mut tables = separate.chain(own);
-        let symbol = tables.find_map(|(elf, table)| table.name(elf, address, reaches))?;
-        Some(demangle(&symbol))
+        tables.find_map(|(elf, table)| table.name(elf, address, reaches))
     }
 }

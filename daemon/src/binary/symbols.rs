@@ -1,11 +1,14 @@
 //! Symbol tables, streamed in blocks: libtorch's names alone are over 70 MB.
 
+use std::sync::Arc;
+
 use memchr::{memchr, memmem, memrchr};
 use object::LittleEndian as LE;
 use object::elf::{self, Sym64};
 use profd_unwind::Memory;
 
 use super::elf::{Elf, Section};
+use super::{Memo, demangle};
 
 const BLOCK: usize = 24 << 13;
 const LONGEST_NAME: usize = 64 << 10;
@@ -43,6 +46,8 @@ struct Function {
 pub(super) struct Functions {
     sorted: Vec<Function>,
     names_offset: u64,
+    /// By start.
+    demangled: Memo<Option<Arc<str>>>,
 }
 
 impl Elf {
@@ -198,7 +203,8 @@ impl Elf {
 
     pub(super) fn functions(&self, table: Table) -> Option<Functions> {
         let (symbols, names) = self.table(table)?;
-        let mut sorted = Vec::new();
+        let count = symbols.sh_size.get(LE) as usize / size_of::<Sym64<LE>>();
+        let mut sorted = Vec::with_capacity(count.min(MOST_FUNCTIONS));
         self.each_symbol(symbols, |symbol, name| {
             if symbol.is_code && sorted.len() < MOST_FUNCTIONS {
                 let size = symbol.size.try_into().unwrap_or(0);
@@ -216,6 +222,7 @@ impl Elf {
         Some(Functions {
             sorted,
             names_offset: names.sh_offset.get(LE),
+            demangled: Memo::default(),
         })
     }
 }
@@ -235,7 +242,7 @@ fn each_containing(finder: &memmem::Finder, block: &[u8], take: &mut dyn FnMut(u
 impl Functions {
     /// The name of the function that holds `address`. `elf` is the file that the table came from.
     /// `reaches` says whether a symbol that states no size, at a given address, extends that far.
-    pub fn name(&self, elf: &Elf, address: u64, reaches: impl Fn(u64) -> bool) -> Option<String> {
+    pub fn name(&self, elf: &Elf, address: u64, reaches: impl Fn(u64) -> bool) -> Option<Arc<str>> {
         // Entry points and labels can lie inside a function, so look back past a few.
         const NEIGHBOURS: usize = 8;
         let before = &self.sorted[..self.sorted.partition_point(|f| f.address <= address)];
@@ -248,12 +255,15 @@ impl Functions {
                 let mut aliases = before.iter().rev().take_while(|f| f.address == nearest);
                 (aliases.all(|alias| alias.size == 0) && reaches(nearest)).then_some(nearest)
             })?;
-        before[before.partition_point(|function| function.address < start)..]
-            .iter()
-            .take_while(|function| function.address == start)
-            .take(NEIGHBOURS)
-            .filter_map(|alias| self.read_name(elf, alias.name))
-            .min_by_key(|name| super::functions::rank(name))
+        self.demangled.get(start, || {
+            let name = before[before.partition_point(|function| function.address < start)..]
+                .iter()
+                .take_while(|function| function.address == start)
+                .take(NEIGHBOURS)
+                .filter_map(|alias| self.read_name(elf, alias.name))
+                .min_by_key(|name| super::functions::rank(name))?;
+            Some(demangle(&name).into())
+        })
     }
 
     fn read_name(&self, elf: &Elf, name: u32) -> Option<String> {

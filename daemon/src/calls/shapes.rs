@@ -1,7 +1,5 @@
 //! Turns what a probe read of a call's tensors into their shapes. One that fails a check has none.
 
-use std::fmt::Write;
-
 use profd_ebpf::{Call, MOST_ARGUMENTS, Reads, Tensor};
 use profd_unwind::Memory;
 
@@ -95,16 +93,21 @@ pub(crate) fn shapes(
 
 /// Such as `[[8,3],[],null]`.
 fn as_json<'a>(arguments: impl Iterator<Item = Option<&'a [u64]>>) -> (String, u64) {
-    let (mut text, mut unknown) = (String::from("["), 0);
+    let (mut text, mut unknown) = (String::with_capacity(128) + "[", 0);
     for (index, sizes) in arguments.enumerate() {
-        let comma = if index == 0 { "" } else { "," };
-        unknown += u64::from(sizes.is_none());
-        let _ = match sizes {
-            Some(sizes) => write!(text, "{comma}{sizes:?}"),
-            None => write!(text, "{comma}null"),
+        text += if index == 0 { "" } else { "," };
+        let Some(sizes) = sizes else {
+            unknown += 1;
+            text += "null";
+            continue;
         };
+        text += "[";
+        for (index, &size) in sizes.iter().enumerate() {
+            text += if index == 0 { "" } else { "," };
+            text += itoa::Buffer::new().format(size);
+        }
+        text += "]";
     }
-    text.retain(|c| c != ' ');
     (text + "]", unknown)
 }
 

@@ -23,7 +23,7 @@ const SAMPLING_POLL_MS: u16 = 40;
 const POLL_MS: u16 = 10;
 /// The always-on session is in no hurry. For it, only a ring of stacks that is filling up wakes
 /// the engine, and not each fork and mapping on the machine.
-const BACKGROUND_POLL_MS: u16 = 500;
+const BACKGROUND_POLL_MS: u16 = 1000;
 
 pub(super) enum Next {
     Idle,

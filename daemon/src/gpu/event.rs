@@ -51,12 +51,12 @@ pub struct Records {
 }
 
 impl Records {
-    pub(super) fn is_empty(&self) -> bool {
-        self.calls.is_empty()
-            && self.operations.is_empty()
-            && self.waits.is_empty()
-            && self.allocations.is_empty()
-            && self.ranges.is_empty()
+    pub(crate) fn len(&self) -> usize {
+        self.calls.len()
+            + self.operations.len()
+            + self.waits.len()
+            + self.allocations.len()
+            + self.ranges.len()
     }
 }
 

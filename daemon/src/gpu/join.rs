@@ -4,12 +4,14 @@
 //! CUPTI's record of the call may come in either order.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, HashMap};
+use std::hash::BuildHasherDefault;
 use std::sync::Arc;
 
 use profd_inject_abi::Expected;
 use rustc_hash::FxHashMap;
 
+use super::correlation::Neighbourly;
 use super::event::{Allocation, LaunchStack, Operation, Records, Wait};
 use super::graphs::Graphs;
 use crate::SECOND;
@@ -44,7 +46,7 @@ struct Origin {
 
 #[derive(Default)]
 pub(super) struct Join {
-    origins: FxHashMap<u64, Origin>,
+    origins: HashMap<u64, Origin, BuildHasherDefault<Neighbourly>>,
     /// Launches by their start. Those that have been answered leave when they reach the top.
     awaited: BinaryHeap<Reverse<(u64, u64)>>,
     graphs: Graphs,

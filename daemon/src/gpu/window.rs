@@ -22,7 +22,8 @@ use super::stacks::Stacks;
 use super::timing::Timing;
 
 const RING_BYTES: usize = 16 << 20;
-const BATCH_RECORDS: usize = 4096;
+/// What they become then stays in the cache, and the allocator maps no memory for it.
+const BATCH_RECORDS: usize = 1024;
 
 /// Why no more records will come.
 #[derive(Clone, Copy, PartialEq)]
@@ -149,7 +150,7 @@ impl Window {
             sink(LinkEvent::Stacks(take(&mut self.stacks.new)));
         }
         let (mut records, counts) = (take(&mut self.join.ready), &mut self.counts);
-        if !records.is_empty() {
+        if records.len() > 0 {
             self.timing
                 .check(&mut records.operations, profd_ebpf::monotonic_ns(), counts);
             sink(LinkEvent::Records(Arc::new(records)));

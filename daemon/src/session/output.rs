@@ -1,29 +1,27 @@
-//! A session's own thread: it names stacks, encodes the capture, and waits for the client.
+//! The engine's end of a session's own thread.
 //!
-//! The engine never waits for it. If it falls too far behind, events are dropped and counted.
+//! The engine never waits for that. If it falls too far behind, events are dropped and counted.
+
+mod writer;
 
 use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::thread::Thread;
 
-use profd_trace::capture::Encoder;
 use profd_trace::model::{Event, Place, Sample, Wait};
-use profd_trace::proto::{Counter, End, Note, record::Kind};
+use profd_trace::proto::{Counter, record::Kind};
 
+use self::writer::Writer;
 use super::Sink;
-use super::undecided::{self, Decision};
+use super::undecided::Decision;
 use crate::api::proto::{self, record_response::Kind as Response};
 use crate::stack::RawStack;
 
-/// What a kill of the profiler can lose.
-const BETWEEN_CHUNKS: Duration = Duration::from_millis(200);
-/// The always-on buffer is flushed when it is read, and larger chunks cost it less.
-const BETWEEN_BACKGROUND_CHUNKS: Duration = Duration::from_secs(10);
-/// Stacks come in batches. Sleeping through one spares the engine a wake-up for each stack.
-const REST_OF_A_BATCH: Duration = Duration::from_millis(2);
 const LARGEST_BACKLOG_BYTES: usize = 128 << 20;
+/// The thread is woken for this much, even in the middle of a batch.
+const LARGEST_BATCH_BYTES: usize = 2 << 20;
 const STACK_BYTES: usize = 4096;
 
 /// A message that is slow to work out.
@@ -50,6 +48,7 @@ enum Item {
 
 pub(super) struct Output {
     items: mpsc::Sender<(Item, usize)>,
+    thread: Thread,
     backlog_bytes: Arc<AtomicUsize>,
     held_bytes: Arc<AtomicUsize>,
     client: Arc<dyn Sink>,
@@ -61,28 +60,18 @@ impl Output {
         let (items, queue) = mpsc::channel();
         let backlog_bytes = Arc::new(AtomicUsize::new(0));
         let held_bytes = Arc::new(AtomicUsize::new(0));
-        let writer = Writer {
-            decision: Decision::default(),
-            held: Vec::new(),
-            held_bytes: Arc::clone(&held_bytes),
-            encoder: Encoder::new(),
-            client: client.clone(),
-            backlog_bytes: Arc::clone(&backlog_bytes),
-        };
+        let writer = Writer::new(client.clone(), backlog_bytes.clone(), held_bytes.clone());
         let thread = std::thread::Builder::new().name("output".into());
-        let between_chunks = match is_background {
-            true => BETWEEN_BACKGROUND_CHUNKS,
-            false => BETWEEN_CHUNKS,
-        };
-        thread.spawn(move || {
+        let thread = thread.spawn(move || {
             if is_background {
                 crate::binary::do_without_lines();
             }
-            writer.run(&queue, between_chunks);
+            writer.run(&queue, is_background);
             crate::release_memory();
         })?;
         Ok(Self {
             items,
+            thread: thread.thread().clone(),
             backlog_bytes,
             held_bytes,
             client,
@@ -198,134 +187,12 @@ impl Output {
     }
 
     fn send(&self, item: Item, bytes: usize) -> bool {
-        self.backlog_bytes.fetch_add(bytes, Ordering::Relaxed);
-        self.items.send((item, bytes)).is_ok()
-    }
-}
-
-struct Writer {
-    decision: Decision,
-    /// Events whose places are still undecided.
-    held: Vec<Event>,
-    held_bytes: Arc<AtomicUsize>,
-    encoder: Encoder,
-    client: Arc<dyn Sink>,
-    backlog_bytes: Arc<AtomicUsize>,
-}
-
-impl Writer {
-    fn run(mut self, queue: &mpsc::Receiver<(Item, usize)>, between_chunks: Duration) {
-        let mut next_chunk = Instant::now();
-        loop {
-            let next = queue.try_recv().or_else(|_| {
-                let next = queue.recv_timeout(next_chunk.saturating_duration_since(Instant::now()));
-                if matches!(next, Ok((Item::Sample(..) | Item::Wait(..), _))) {
-                    std::thread::sleep(REST_OF_A_BATCH);
-                }
-                next
-            });
-            match next {
-                Ok((item, bytes)) => {
-                    self.handle(item);
-                    self.backlog_bytes.fetch_sub(bytes, Ordering::Relaxed);
-                }
-                Err(mpsc::RecvTimeoutError::Timeout) => {}
-                Err(mpsc::RecvTimeoutError::Disconnected) => return self.flush(),
-            }
-            if Instant::now() >= next_chunk {
-                self.flush();
-                next_chunk = Instant::now() + between_chunks;
-            }
+        let backlog_bytes = self.backlog_bytes.fetch_add(bytes, Ordering::Relaxed);
+        let is_sent = self.items.send((item, bytes)).is_ok();
+        // What takes no room is a request or a message, which someone may be waiting for.
+        if bytes == 0 || backlog_bytes > LARGEST_BATCH_BYTES {
+            self.thread.unpark();
         }
-    }
-
-    fn handle(&mut self, item: Item) {
-        match item {
-            Item::Events(events) => events.iter().for_each(|event| self.push(event)),
-            Item::Sample(sample, raw) => {
-                let stack = raw.name(None);
-                self.push(&Event::Sample(Sample { stack, ..sample }));
-            }
-            Item::Wait(wait, raw, pieces) => {
-                let stack = raw.name(Some(wait.state));
-                for (piece, place) in pieces {
-                    self.push(&Event::Wait(Wait {
-                        start_ns: piece.start,
-                        end_ns: piece.end,
-                        stack: Arc::clone(&stack),
-                        waker: wait.waker.filter(|_| piece.end == wait.end_ns),
-                        place,
-                        ..wait
-                    }));
-                }
-            }
-            Item::Late(make) => make().iter().for_each(|event| self.push(event)),
-            Item::Decision(decision) => {
-                self.decision.extend(decision);
-                self.held_bytes.store(0, Ordering::Relaxed);
-                std::mem::take(&mut self.held)
-                    .iter()
-                    .for_each(|event| self.push(event));
-            }
-            Item::Response(response) => self.respond(response),
-            Item::Flush => {
-                self.flush();
-                self.respond(Response::Ready(proto::Ready {}));
-            }
-            Item::BeginCapture => {
-                self.flush();
-                self.encoder = Encoder::new();
-                self.respond(Response::Finished(proto::Finished::default()));
-                crate::release_memory();
-            }
-            Item::Message(kind, text) => {
-                let text = text();
-                self.respond(Response::Message(text.clone()));
-                if let Some(kind) = kind.map(str::to_owned) {
-                    self.push(&Event::Record(Kind::Note(Note { kind, text })));
-                }
-            }
-            Item::Finish(mut finished, time_ns, cause) => {
-                finished.message = cause.map(|cause| cause()).unwrap_or_default();
-                self.push(&Event::Record(Kind::End(End {
-                    reason: finished.reason.clone(),
-                    message: finished.message.clone(),
-                    time_ns,
-                })));
-                self.flush();
-                self.respond(Response::Finished(finished));
-            }
-        }
-    }
-
-    fn hold(&mut self, event: &Event) {
-        let has_stack = matches!(event, Event::Sample(_) | Event::Wait(_));
-        let bytes = size_of::<Event>() + usize::from(has_stack) * STACK_BYTES;
-        self.held_bytes.fetch_add(bytes, Ordering::Relaxed);
-        self.held.push(event.clone());
-    }
-
-    fn push(&mut self, event: &Event) {
-        if undecided::origin(event).is_some() {
-            return match self.decision.apply(event) {
-                Some(kept) => kept.iter().for_each(|event| self.push(event)),
-                None => self.hold(event),
-            };
-        }
-        self.encoder.push(event);
-        if self.encoder.is_full() {
-            self.flush();
-        }
-    }
-
-    fn flush(&mut self) {
-        let bytes = self.encoder.flush();
-        if !bytes.is_empty() {
-            self.respond(Response::Chunk(bytes));
-        }
-    }
-
-    fn respond(&self, response: Response) {
-        self.client.deliver(response);
+        is_sent
     }
 }

@@ -173,6 +173,7 @@ impl Record<'_> {
         }
     }
 
+    #[inline]
     pub(crate) fn decode(kind: u8, words: &[u64]) -> Option<Record<'static>> {
         Some(match (kind, words) {
             (STARTED, &[time_ns, flags]) => Record::Started {

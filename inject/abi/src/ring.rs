@@ -232,6 +232,7 @@ impl Reader {
     }
 
     /// The next record that has been fetched.
+    #[inline]
     pub fn take(&mut self) -> Result<Option<Record<'static>>, Corrupt> {
         let Some(piece) = self.backlog.front() else {
             return if self.is_corrupt {
@@ -243,7 +244,7 @@ impl Reader {
         let word = piece[self.taken_words];
         let end = self.taken_words + 1 + usize::from((word >> 8) as u16);
         let record = Record::decode(word as u8, &piece[self.taken_words + 1..end]);
-        self.taken_words = end % piece.len();
+        self.taken_words = if end < piece.len() { end } else { 0 };
         if self.taken_words == 0 {
             self.backlog_words -= piece.len();
             self.backlog.pop_front();

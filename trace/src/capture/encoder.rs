@@ -15,6 +15,10 @@ const CELL_BYTES: usize = 4;
 const MAX_RECORD_BYTES: usize = 256 << 10;
 /// Bounds how far the loss of a chunk's names can reach.
 const CHUNKS_PER_DICTIONARY: u64 = 128;
+/// The fields of `Chunk` that hold tables.
+const FRAMES_FIELD: u32 = 6;
+const NODES_FIELD: u32 = 7;
+const EVENTS_FIELD: u32 = 10;
 
 /// The bytes from every call of [`flush`](Self::flush), one after the other, are the file.
 #[derive(Default)]
@@ -105,15 +109,21 @@ impl Encoder {
     }
 
     fn seal(&mut self) {
+        let (names, [mut frames, mut nodes]) = self.names.take_unwritten();
         let mut chunk = wire::Chunk {
             dictionary: self.dictionary,
             order: std::mem::take(&mut self.order),
             records: std::mem::take(&mut self.records),
-            events: self.tables.iter_mut().map(TableWriter::take).collect(),
-            ..self.names.take_unwritten()
+            ..names
         };
         self.write_excess_strings(&mut chunk);
-        self.write(&chunk);
+        let mut body = chunk.encode_to_vec();
+        frames.take_into(FRAMES_FIELD, &mut body);
+        nodes.take_into(NODES_FIELD, &mut body);
+        for table in &mut self.tables {
+            table.take_into(EVENTS_FIELD, &mut body);
+        }
+        self.write(&body);
         self.event_bytes = 0;
         if self.names.should_restart() || self.sequence - self.dictionary >= CHUNKS_PER_DICTIONARY {
             self.names = Interner::default();
@@ -131,21 +141,22 @@ impl Encoder {
             }) else {
                 return;
             };
-            self.write(&wire::Chunk {
+            let ahead = wire::Chunk {
                 dictionary: chunk.dictionary,
                 first_string: chunk.first_string,
                 strings: chunk.strings.drain(..fitting).collect(),
                 ..wire::Chunk::default()
-            });
+            };
+            self.write(&ahead.encode_to_vec());
             chunk.first_string += fitting as u32;
         }
     }
 
-    fn write(&mut self, chunk: &wire::Chunk) {
+    fn write(&mut self, chunk: &[u8]) {
         if self.sequence == 0 {
             framing::write_file_header(&mut self.sealed);
         }
-        framing::write_chunk(&mut self.sealed, self.sequence, &chunk.encode_to_vec());
+        framing::write_chunk(&mut self.sealed, self.sequence, chunk);
         self.sequence += 1;
     }
 }

@@ -140,23 +140,22 @@ impl Interner {
         entries > MAX_ENTRIES / 4 || self.text_bytes > MAX_TEXT_BYTES / 4
     }
 
-    /// A chunk, still without events, that holds the entries made since the last call.
-    pub fn take_unwritten(&mut self) -> wire::Chunk {
+    /// The entries made since the last call: a chunk with the strings, and the frames and nodes.
+    pub fn take_unwritten(&mut self) -> (wire::Chunk, [TableWriter; 2]) {
         let next = Unwritten {
             first_string: self.strings.len() as u32,
             first_frame: self.frames.len() as u32,
             first_node: self.nodes.len() as u32,
             ..Unwritten::default()
         };
-        let mut taken = std::mem::replace(&mut self.unwritten, next);
-        wire::Chunk {
+        let taken = std::mem::replace(&mut self.unwritten, next);
+        let chunk = wire::Chunk {
             first_string: taken.first_string,
             first_frame: taken.first_frame,
             first_node: taken.first_node,
             strings: taken.strings,
-            frames: Some(taken.frames.take()),
-            nodes: Some(taken.nodes.take()),
             ..wire::Chunk::default()
-        }
+        };
+        (chunk, [taken.frames, taken.nodes])
     }
 }

@@ -1,5 +1,8 @@
 //! Rows of integers, stored as columns.
 
+use prost::encoding;
+
+use self::Cell::{Delta, Plain};
 use super::{Malformed, wire};
 
 /// One value of a row, and how its column is coded.
@@ -10,38 +13,65 @@ pub enum Cell {
     Delta(u64),
 }
 
+/// The fields of `Table` and `Column` in `chunk.proto`.
+const COLUMNS_FIELD: u32 = 1;
+const VALUES_FIELD: u32 = 1;
+const DELTA_FIELD: u32 = 2;
+
+/// Encodes each value as it comes. prost would hold it as 8 bytes, and go over it four times.
 #[derive(Default)]
 pub struct TableWriter {
-    columns: Vec<wire::Column>,
-    previous: Vec<u64>,
+    columns: Vec<ColumnWriter>,
+}
+
+#[derive(Default)]
+struct ColumnWriter {
+    packed: Vec<u8>,
+    is_delta: bool,
+    previous: u64,
+}
+
+impl ColumnWriter {
+    #[inline]
+    fn push(&mut self, cell: Cell) {
+        self.is_delta = matches!(cell, Delta(_));
+        let stored = match cell {
+            Plain(value) => value,
+            Delta(value) => value.wrapping_sub(std::mem::replace(&mut self.previous, value)),
+        };
+        let mut zigzag = stored << 1 ^ (stored as i64 >> 63) as u64;
+        while zigzag >= 0x80 {
+            self.packed.push(zigzag as u8 | 0x80);
+            zigzag >>= 7;
+        }
+        self.packed.push(zigzag as u8);
+    }
 }
 
 impl TableWriter {
     /// Returns the number of cells.
     pub fn push(&mut self, row: impl IntoIterator<Item = Cell>) -> usize {
-        for (index, cell) in row.into_iter().enumerate() {
+        row.into_iter().fold(0, |index, cell| {
             if index == self.columns.len() {
-                self.columns.push(wire::Column {
-                    values: Vec::new(),
-                    delta: matches!(cell, Cell::Delta(_)),
-                });
-                self.previous.push(0);
+                self.columns.push(ColumnWriter::default());
             }
-            let stored = match cell {
-                Cell::Plain(value) => value,
-                Cell::Delta(value) => {
-                    value.wrapping_sub(std::mem::replace(&mut self.previous[index], value))
-                }
-            };
-            self.columns[index].values.push(stored as i64);
-        }
-        self.columns.len()
+            self.columns[index].push(cell);
+            index + 1
+        })
     }
 
-    pub fn take(&mut self) -> wire::Table {
-        wire::Table {
-            columns: std::mem::take(self).columns,
+    /// Appends the table to a message as this field, and starts a new one.
+    pub fn take_into(&mut self, field: u32, message: &mut Vec<u8>) {
+        let mut table = Vec::new();
+        for column in self.columns.drain(..) {
+            let mut fields = Vec::new();
+            encoding::bytes::encode(VALUES_FIELD, &column.packed, &mut fields);
+            if column.is_delta {
+                encoding::bool::encode(DELTA_FIELD, &true, &mut fields);
+            }
+            encoding::bytes::encode(COLUMNS_FIELD, &fields, &mut table);
         }
+        encoding::bytes::encode(field, &table, message);
     }
 }
 

@@ -10,7 +10,7 @@ use super::{summary, units};
 use crate::names;
 
 pub const WIDTH: usize = 100;
-const NARROWEST: usize = 16;
+const NARROWEST: usize = 12;
 const GAP: &str = "  ";
 
 impl Table {

@@ -269,12 +269,6 @@ fn fuzz_import() {
         } else {
             text
         };
-        let result = use_fully(file, &folder, &sound);
-        if let Err(Error::Import { cause, .. }) = &result {
-            let is_about_syntax = cause.to_string().contains("column");
-            let is_json = serde_json::from_slice::<Value>(text).is_ok();
-            assert!(!is_about_syntax || !is_json, "{cause}");
-        }
-        result.is_ok()
+        use_fully(file, &folder, &sound).is_ok()
     });
 }

@@ -229,7 +229,7 @@ fn every_report_stays_text() {
         );
         assert!(
             text.lines().all(|line| line.chars().count() <= 100),
-            "{view:?}"
+            "{text}"
         );
         let mut csv = Vec::new();
         table.write_csv(&mut csv).unwrap();

@@ -4,12 +4,11 @@
 //! registers before it returns. So follow any one path, and keep each register as a formula of
 //! the registers at the start. Unlike a scan, this cannot be misled by stale stack contents.
 
-use std::collections::HashSet;
-
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
     OpKind, Register,
 };
+use rustc_hash::FxHashSet;
 
 use super::{CALLEE_SAVED, FP, IP, SP};
 use crate::Memory;
@@ -36,7 +35,7 @@ pub(crate) fn trace_epilogue(code: &impl Memory, ip: u64) -> Option<Rule> {
         registers: std::array::from_fn(|register| Some(Formula::register(register as u8))),
         stores: Vec::new(),
     }];
-    let mut branches_taken = HashSet::new();
+    let mut branches_taken = FxHashSet::default();
     let mut window = Window::default();
     let mut info = InstructionInfoFactory::new();
     let mut budget = MOST_INSTRUCTIONS;
@@ -129,6 +128,8 @@ impl Path {
             (Mnemonic::And, Some(STACK)) => {
                 self.registers[STACK] = Some(Formula::register(REALIGNED));
             }
+            // Most of a numeric kernel. None of these writes a general register.
+            _ if instruction.op0_register().is_ymm() || instruction.op0_register().is_zmm() => {}
             _ => {
                 for used in info.info(instruction).used_registers() {
                     let written = !matches!(used.access(), OpAccess::Read | OpAccess::CondRead);

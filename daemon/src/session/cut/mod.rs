@@ -203,6 +203,14 @@ impl Cut {
 
     /// The parts of `range` that are kept for this process, none crossing a boundary.
     pub fn pieces(&self, process: &Lineage, range: Range<u64>) -> Vec<(Range<u64>, Place)> {
+        self.each_piece(process, range).collect()
+    }
+
+    fn each_piece(
+        &self,
+        process: &Lineage,
+        range: Range<u64>,
+    ) -> impl Iterator<Item = (Range<u64>, Place)> {
         let in_doubt = range.start.max(self.undecided_ns)..range.end;
         let in_doubt = (!in_doubt.is_empty()).then(|| {
             (
@@ -222,25 +230,45 @@ impl Cut {
         let keeps_early =
             leader.is_none() || !self.counts_steps || self.newcomer.active_cycle().is_some();
         let early = self.windows.pieces(range.start..range.end.min(led.start));
-        let early = early.filter(|_| keeps_early).map(|(piece, place)| {
-            (
-                piece,
-                Place {
-                    step: step_zero,
-                    ..place
-                },
-            )
-        });
-        let during = leader
-            .into_iter()
-            .flat_map(|leader| leader.timeline.pieces(range.clone()));
+        let early = early
+            .filter(move |_| keeps_early)
+            .map(move |(piece, place)| {
+                (
+                    piece,
+                    Place {
+                        step: step_zero,
+                        ..place
+                    },
+                )
+            });
         let late = self.windows.pieces(range.start.max(led.end)..range.end);
-        early.chain(during).chain(late).chain(in_doubt).collect()
+        let during = leader.map(|leader| leader.timeline.pieces(range));
+        early
+            .chain(during.into_iter().flatten())
+            .chain(late)
+            .chain(in_doubt)
     }
 
     pub fn place(&self, process: &Lineage, time_ns: u64) -> Option<Place> {
         let instant = time_ns..time_ns.saturating_add(1);
-        self.pieces(process, instant).pop().map(|(_, place)| place)
+        self.each_piece(process, instant)
+            .last()
+            .map(|(_, place)| place)
+    }
+
+    /// The same as `place`, and faster for many times in a row that lie in one step.
+    pub fn placer(&self, process: &Lineage) -> impl FnMut(u64) -> Option<Place> {
+        let mut latest: Option<(Range<u64>, Place)> = None;
+        move |time_ns| {
+            let holds = |(piece, _): &(Range<u64>, Place)| piece.contains(&time_ns);
+            if !latest.as_ref().is_some_and(holds) {
+                // A place that is in doubt has its time in it.
+                let decided = time_ns..self.undecided_ns;
+                latest = self.each_piece(process, decided).next().filter(holds);
+            }
+            let known = latest.as_ref().map(|(_, place)| *place);
+            known.or_else(|| self.place(process, time_ns))
+        }
     }
 
     /// When the window that is open began.

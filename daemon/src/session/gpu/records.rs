@@ -19,10 +19,11 @@ impl Session {
             member.lineage.clone(),
             member.id(),
         );
-        let place = |time_ns| cut.place(&lineage, time_ns);
+        let mut place = cut.placer(&lineage);
         let mut thread = |tid| member.inner_thread(&mut self.ids, &self.output, tid);
         // The events that have stacks come first, in the same order.
-        let (mut events, mut stacks) = (Vec::new(), Vec::new());
+        let mut events = Vec::with_capacity(records.len());
+        let mut stacks = Vec::with_capacity(records.operations.len());
         for op in &records.operations {
             let Some(place) = place(op.launch_ns.unwrap_or(op.start_ns)) else {
                 continue;
@@ -105,6 +106,7 @@ impl Session {
                 place: *place,
             }))
         }));
+        drop(place);
         events.first()?;
         member.declare(&self.output);
         if self
