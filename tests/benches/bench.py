@@ -10,11 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 
-import daemon
 import gpu
 import recording
 import sample_cost
 import scaling
+import service
 import slowdown
 from rig import Rig
 from table import HEADING
@@ -26,14 +26,14 @@ DEFAULT = {
     "latency": recording.latency,
     "launch": gpu.launch,
     "records": gpu.records,
-    "always-on": daemon.always_on,
+    "always-on": service.always_on,
 }
 ROWS = {
     **DEFAULT,
     "accuracy": recording.accuracy,
     "operators": slowdown.operators,
-    "idle": daemon.idle,
-    "sessions": daemon.sessions,
+    "idle": service.idle,
+    "sessions": service.sessions,
     "threads": scaling.threads,
     "processes": scaling.processes,
     "libraries": scaling.libraries,

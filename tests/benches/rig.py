@@ -10,6 +10,7 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -190,6 +191,10 @@ def events(quality: dict[str, int]) -> int:
 
 
 def losses(quality: dict[str, int]) -> int:
-    """All that a recording gave up, of any kind."""
+    """All that a recording gave up, of any kind. It names the kinds on standard error."""
     also = ("samples_thinned", "stacks_truncated", "gpu_records_without_stack")
-    return sum(count for name, count in quality.items() if name.endswith("_lost") or name in also)
+    kinds = (name for name in quality if name.endswith("_lost") or name in also)
+    lost = {name: quality[name] for name in kinds if quality[name]}
+    if lost:
+        print(f"    a recording of {events(quality):,} events had {lost}", file=sys.stderr)
+    return sum(lost.values())

@@ -199,7 +199,7 @@ impl Session {
     }
 
     pub(super) fn stacks_window_ended(&mut self, start_ns: u64) {
-        if !self.needs.stacks || self.sampled_since_ns > start_ns {
+        if !self.plan.is_gpu_only && (!self.needs.stacks || self.sampled_since_ns > start_ns) {
             self.note("cpu_started_late", || {
                 "sampling could not start before the active phase did, so the beginning of that \
                  is missing; give more --warmup"

@@ -49,7 +49,8 @@ fn steps_are_marked_by_nvtx() {
         &rig,
         "run --strict --gpu-only --step-on nvtx:step* --warmup 2 --active 2 --",
     );
-    Job::run(command.arg(rig.standin.built("scenes")).args(["nvtx", "6"])).succeeded();
+    let ran = Job::run(command.arg(rig.standin.built("scenes")).args(["nvtx", "6"])).succeeded();
+    assert!(!ran.stderr.contains("sampling"), "{}", ran.stderr);
     assert_steps_are_true(&rig, &[2, 3]);
 }
 

@@ -143,7 +143,7 @@ impl Borrowed {
         if tracee.interrupt().is_err() {
             return Ok(None);
         }
-        let Some(saved) = Saved::if_asleep(tid)? else {
+        let Some(saved) = Saved::if_asleep(tid).context("its registers cannot be read")? else {
             return Ok(None);
         };
         let mut signal_mask = 0u64;

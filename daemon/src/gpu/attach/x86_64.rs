@@ -27,6 +27,7 @@ pub const SYSTEM_CALLS: &[libc::c_long] = {
 const SYSCALL_BYTES: u64 = 2;
 const DIRECTION_FLAG: u64 = 1 << 10;
 const NT_X86_XSTATE: usize = 0x202;
+const NT_PRFPREG: usize = 2;
 /// What the kernel puts in `rax` for a call that it will restart, or that it will unless a signal
 /// handler runs first.
 const RESTARTS: [i64; 4] = [-512, -513, RESTART_WITHOUT_HANDLER, -516];
@@ -72,6 +73,7 @@ pub struct Saved {
     registers: user_regs_struct,
     /// Vector registers and the like.
     extended: Vec<u8>,
+    extended_kind: usize,
 }
 
 impl Saved {
@@ -96,16 +98,18 @@ impl Saved {
             iov_base: extended.as_mut_ptr().cast(),
             iov_len: extended.len(),
         };
-        ptrace(
-            libc::PTRACE_GETREGSET,
-            tid,
-            NT_X86_XSTATE,
-            (&raw mut span).addr(),
-        )?;
+        let mut read =
+            |kind| ptrace(libc::PTRACE_GETREGSET, tid, kind, (&raw mut span).addr()).map(|_| kind);
+        let extended_kind = match read(NT_X86_XSTATE) {
+            // A CPU without XSAVE, as some virtual machines show.
+            Err(nix::Error::ENODEV) => read(NT_PRFPREG)?,
+            other => other?,
+        };
         extended.truncate(span.iov_len);
         Ok(Some(Self {
             registers,
             extended,
+            extended_kind,
         }))
     }
 
@@ -118,7 +122,7 @@ impl Saved {
         ptrace(
             libc::PTRACE_SETREGSET,
             tid,
-            NT_X86_XSTATE,
+            self.extended_kind,
             (&raw const span).addr(),
         )
         .map(drop)
