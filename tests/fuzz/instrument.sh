@@ -5,5 +5,5 @@ case " $* " in
     *" --crate-name build_script_"* | *" --crate-name profd_fuzz "* | *" --crate-name profd_tests "*) exec "$@" ;;
     *" --crate-name ___ "* | *" -vV "*) exec "$@" ;;
 esac
-exec "$@" -C overflow-checks -C opt-level=1 -C passes=sancov-module \
+exec "$@" -C "link-arg=$(dirname "$0")/without_harness.ld" -C overflow-checks -C opt-level=1 -C passes=sancov-module \
     -C llvm-args=-sanitizer-coverage-level=3 -C llvm-args=-sanitizer-coverage-inline-8bit-counters

@@ -54,7 +54,11 @@ impl Elf {
 
     /// A section's bytes, decompressed, if there are at most `limit`.
     pub fn contents(&self, section: &Section, limit: u64) -> Option<Vec<u8>> {
-        let size = Some(section.sh_size.get(LE)).filter(|&size| size <= limit)?;
+        // Deflate reaches 1,032 at most.
+        const HIGHEST_RATIO: u64 = 1100;
+        let present = self.source.size_from(section.sh_offset.get(LE));
+        let size = Some(section.sh_size.get(LE)).filter(|&size| size <= limit.min(present))?;
+        let limit = limit.min(size.saturating_mul(HIGHEST_RATIO));
         let bytes = self
             .source
             .bytes(section.sh_offset.get(LE), size as usize)?;

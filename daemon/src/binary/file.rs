@@ -234,6 +234,15 @@ impl Source {
         }
     }
 
+    /// How many bytes there are from `offset` on. A header can claim far more.
+    pub fn size_from(&self, offset: u64) -> u64 {
+        let size = match self {
+            Self::File(file) => file.metadata.size(),
+            Self::Bytes(bytes) => bytes.len() as u64,
+        };
+        size.saturating_sub(offset)
+    }
+
     pub fn device(&self) -> u64 {
         self.file().map_or(0, |file| file.device)
     }

@@ -203,7 +203,8 @@ impl Elf {
 
     pub(super) fn functions(&self, table: Table) -> Option<Functions> {
         let (symbols, names) = self.table(table)?;
-        let count = symbols.sh_size.get(LE) as usize / size_of::<Sym64<LE>>();
+        let present = self.source.size_from(symbols.sh_offset.get(LE));
+        let count = present.min(symbols.sh_size.get(LE)) as usize / size_of::<Sym64<LE>>();
         let mut sorted = Vec::with_capacity(count.min(MOST_FUNCTIONS));
         self.each_symbol(symbols, |symbol, name| {
             if symbol.is_code && sorted.len() < MOST_FUNCTIONS {

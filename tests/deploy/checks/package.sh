@@ -29,7 +29,7 @@ override() {
 after_each() {
     systemctl stop job
     if grep '^\[always_on' $CONFIG; then sed -i '/^\[always_on/,$d' $CONFIG; systemctl reload profd; fi
-    if [ -e $OVERRIDE ]; then override; rm $OVERRIDE; systemctl daemon-reload; fi
+    if [ -e $OVERRIDE ]; then override; rm -r "${OVERRIDE%/*}"; systemctl daemon-reload; fi
 }
 
 it_installs_and_starts() {
@@ -231,7 +231,8 @@ removal_spares_jobs_and_a_purge_leaves_nothing() {
     ls $CONFIG /var/lib/profd/sessions/*
     equal "$(/etc/profd/slurm-task-prolog && echo nothing)" nothing
     dpkg --purge profd
-    equal "$(find /etc /usr /var/lib /var/cache /run -iname '*prof[dc]*')" ''
+    # man keeps the pages that it has formatted.
+    equal "$(find /etc /usr /var/lib /var/cache /run -iname '*prof[dc]*' ! -path '/var/cache/man/*')" ''
     equal "$(property job MainPID)" "$pid"
 }
 
