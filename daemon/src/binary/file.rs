@@ -1,65 +1,22 @@
 //! Opens and reads a target's files without trusting them, or their file system, to behave.
 
-use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::fs::{File, Metadata, OpenOptions};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, mpsc};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::statfs::{self, FsType};
 
-use crate::lock;
-
-thread_local! {
-    static PATIENCE: Cell<Duration> = const { Cell::new(Duration::from_secs(3)) };
-}
-
-/// Devices with a call that has not come back, and when it was made.
-static STALLED: Mutex<BTreeMap<u64, Instant>> = Mutex::new(BTreeMap::new());
-
-/// How long this thread waits for a file system before it calls it stalled.
-pub(crate) fn set_patience(patience: Duration) {
-    PATIENCE.set(patience);
-}
+use super::stall::unless_stalled;
 
 /// Each file that a target maps takes a descriptor.
 pub(crate) fn allow_many_files() -> io::Result<()> {
     let (_, highest) = getrlimit(Resource::RLIMIT_NOFILE)?;
     Ok(setrlimit(Resource::RLIMIT_NOFILE, highest, highest)?)
-}
-
-/// Runs `call` on a thread of its own, which a dead NFS or FUSE server may keep for ever.
-fn unless_stalled<T: Send + 'static>(
-    device: u64,
-    call: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    let started = Instant::now();
-    let since = lock(&STALLED).get(&device).copied().unwrap_or(started);
-    let patience = PATIENCE.get().checked_sub(since.elapsed());
-    let patience = patience.ok_or(io::ErrorKind::TimedOut)?;
-    let (sender, receiver) = mpsc::channel();
-    std::thread::Builder::new().spawn(move || {
-        let result = call();
-        let mut stalled = lock(&STALLED);
-        stalled.remove(&device);
-        let unwanted = sender.send(result);
-        // Closing a file that came too late can stall as well.
-        drop(stalled);
-        drop(unwanted);
-    })?;
-    receiver.recv_timeout(patience).unwrap_or_else(|_| {
-        let mut stalled = lock(&STALLED);
-        receiver.try_recv().unwrap_or_else(|_| {
-            stalled.entry(device).or_insert(started);
-            Err(io::ErrorKind::TimedOut.into())
-        })
-    })
 }
 
 /// A process's root directory. It outlives the process, so a short one's files can be found.

@@ -2,6 +2,7 @@
 //!
 //! Files are read with `pread`, never mapped, because one that shrinks would raise SIGBUS.
 
+mod by_address;
 mod cache;
 mod callers;
 mod cpython;
@@ -15,6 +16,7 @@ mod functions;
 mod fuzz;
 mod go;
 mod names;
+mod stall;
 mod symbols;
 
 use std::cell::Cell;
@@ -25,12 +27,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 pub(crate) use cache::{Modules, Unopened};
 pub(crate) use cpython::CPython;
 pub(crate) use demangle::{demangle, demangle_fully, demangle_with_arguments};
-pub(crate) use file::{Root, allow_many_files, set_patience};
+pub(crate) use file::{Root, allow_many_files};
 pub(crate) use functions::{Found, functions_among};
 use profd_trace::model::Frame;
 use profd_unwind::Memory;
 use profd_unwind::native::{self, Rule, UnwindTable};
 use rustc_hash::FxHashMap;
+pub(crate) use stall::set_patience;
 pub(crate) use symbols::{Symbol, Table};
 
 use self::elf::Elf;

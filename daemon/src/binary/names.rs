@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use profd_trace::model::{Frame, FrameKind};
 
+use super::by_address::Functions;
 use super::dwarf::Dwarf;
 use super::elf::Elf;
-use super::symbols::{Functions, Table};
+use super::symbols::Table;
 use super::{Module, debug_file, demangle};
 
 pub(super) struct Names {

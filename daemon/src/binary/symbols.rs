@@ -1,21 +1,16 @@
 //! Symbol tables, streamed in blocks: libtorch's names alone are over 70 MB.
 
-use std::sync::Arc;
-
 use memchr::{memchr, memmem, memrchr};
 use object::LittleEndian as LE;
 use object::elf::{self, Sym64};
 use profd_unwind::Memory;
 
 use super::elf::{Elf, Section};
-use super::{Memo, demangle};
 
 const BLOCK: usize = 24 << 13;
-const LONGEST_NAME: usize = 64 << 10;
 /// Of either half of a table. A file that claims more is cut off here.
-const LARGEST_TABLE: u64 = 1 << 30;
+pub(super) const LARGEST_TABLE: u64 = 1 << 30;
 const MOST_MATCHES: usize = 200_000;
-const MOST_FUNCTIONS: usize = 4_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Table {
@@ -34,25 +29,9 @@ pub(crate) struct Symbol {
     pub is_resolver: bool,
 }
 
-/// Sixteen bytes, as there can be millions.
-#[derive(Clone, Copy)]
-struct Function {
-    address: u64,
-    size: u32,
-    name: u32,
-}
-
-/// A table's functions by address. Their names stay in the file.
-pub(super) struct Functions {
-    sorted: Vec<Function>,
-    names_offset: u64,
-    /// By start.
-    demangled: Memo<Option<Arc<str>>>,
-}
-
 impl Elf {
     /// The table's symbols and its names.
-    fn table(&self, table: Table) -> Option<(&Section, &Section)> {
+    pub(super) fn table(&self, table: Table) -> Option<(&Section, &Section)> {
         let kind = match table {
             Table::Full => elf::SHT_SYMTAB,
             Table::Dynamic => elf::SHT_DYNSYM,
@@ -87,13 +66,13 @@ impl Elf {
         }
     }
 
-    /// Visits each defined symbol, with the offset of its name.
-    fn each_symbol(&self, symbols: &Section, mut visit: impl FnMut(Symbol, u32)) {
-        self.stream(symbols, |block, _| {
+    /// Visits each defined symbol, with the offset of its name and its place in the table.
+    pub(super) fn each_symbol(&self, symbols: &Section, mut visit: impl FnMut(Symbol, u32, u32)) {
+        self.stream(symbols, |block, offset| {
             let whole = block.len() - block.len() % size_of::<Sym64<LE>>();
             let entries: &[Sym64<LE>] =
                 object::slice_from_all_bytes(&block[..whole]).unwrap_or(&[]);
-            for entry in entries {
+            for (entry, place) in entries.iter().zip(offset / size_of::<Sym64<LE>>() as u32..) {
                 let index = usize::from(entry.st_shndx.get(LE).0);
                 let Some(section) = self.sections.get(index).filter(|_| index != 0) else {
                     continue;
@@ -113,7 +92,7 @@ impl Elf {
                     is_code,
                     is_resolver: entry.st_type() == elf::STT_GNU_IFUNC,
                 };
-                visit(symbol, entry.st_name.get(LE));
+                visit(symbol, entry.st_name.get(LE), place);
             }
             whole
         });
@@ -187,7 +166,7 @@ impl Elf {
         let mut found = Vec::new();
         if !strings.is_empty() {
             // A linker may store a name as the end of a longer one.
-            self.each_symbol(symbols, |symbol, name| {
+            self.each_symbol(symbols, |symbol, name, _| {
                 let before = strings.partition_point(|(start, _)| *start <= name);
                 if let Some((start, string)) = strings[..before].last()
                     && let Some(name) = string.get((name - start) as usize..)
@@ -200,32 +179,6 @@ impl Elf {
         }
         found
     }
-
-    pub(super) fn functions(&self, table: Table) -> Option<Functions> {
-        let (symbols, names) = self.table(table)?;
-        let present = self.source.size_from(symbols.sh_offset.get(LE));
-        let count = present.min(symbols.sh_size.get(LE)) as usize / size_of::<Sym64<LE>>();
-        let mut sorted = Vec::with_capacity(count.min(MOST_FUNCTIONS));
-        self.each_symbol(symbols, |symbol, name| {
-            if symbol.is_code && sorted.len() < MOST_FUNCTIONS {
-                let size = symbol.size.try_into().unwrap_or(0);
-                let address = symbol.address;
-                sorted.push(Function {
-                    address,
-                    size,
-                    name,
-                });
-            }
-        });
-        sorted.first()?;
-        sorted.sort_unstable_by_key(|function| function.address);
-        sorted.shrink_to_fit();
-        Some(Functions {
-            sorted,
-            names_offset: names.sh_offset.get(LE),
-            demangled: Memo::default(),
-        })
-    }
 }
 
 fn each_containing(finder: &memmem::Finder, block: &[u8], take: &mut dyn FnMut(usize, &[u8])) {
@@ -237,46 +190,5 @@ fn each_containing(finder: &memmem::Finder, block: &[u8], take: &mut dyn FnMut(u
         let end = memchr(0, &block[from + at..]).map_or(block.len(), |nul| from + at + nul);
         take(start, &block[start..end]);
         from = end + 1;
-    }
-}
-
-impl Functions {
-    /// The name of the function that holds `address`. `elf` is the file that the table came from.
-    /// `reaches` says whether a symbol that states no size, at a given address, extends that far.
-    pub fn name(&self, elf: &Elf, address: u64, reaches: impl Fn(u64) -> bool) -> Option<Arc<str>> {
-        // Entry points and labels can lie inside a function, so look back past a few.
-        const NEIGHBOURS: usize = 8;
-        let before = &self.sorted[..self.sorted.partition_point(|f| f.address <= address)];
-        let nearest = before.last()?.address;
-        let mut candidates = before.iter().rev().take(NEIGHBOURS);
-        let start = candidates
-            .find(|function| address - function.address < u64::from(function.size))
-            .map(|function| function.address)
-            .or_else(|| {
-                let mut aliases = before.iter().rev().take_while(|f| f.address == nearest);
-                (aliases.all(|alias| alias.size == 0) && reaches(nearest)).then_some(nearest)
-            })?;
-        self.demangled.get(start, || {
-            let name = before[before.partition_point(|function| function.address < start)..]
-                .iter()
-                .take_while(|function| function.address == start)
-                .take(NEIGHBOURS)
-                .filter_map(|alias| self.read_name(elf, alias.name))
-                .min_by_key(|name| super::functions::rank(name))?;
-            Some(demangle(&name).into())
-        })
-    }
-
-    fn read_name(&self, elf: &Elf, name: u32) -> Option<String> {
-        let offset = self.names_offset.wrapping_add(name.into());
-        let name = [512, LONGEST_NAME].into_iter().find_map(|length| {
-            let mut bytes = vec![0; length];
-            let read = elf.source.read(offset, &mut bytes);
-            bytes.truncate(memchr(0, &bytes[..read])?);
-            Some(bytes)
-        })?;
-        // A full table can hold `name@VERSION`.
-        let name = name.split(|&byte| byte == b'@').next()?;
-        (!name.is_empty()).then(|| String::from_utf8_lossy(name).into_owned())
     }
 }

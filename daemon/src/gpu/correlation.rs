@@ -1,9 +1,5 @@
 //! Widens CUPTI's correlation ids, which wrap at 32 bits and may restart with each window.
 
-use std::hash::{BuildHasher, Hasher};
-
-use rustc_hash::FxBuildHasher;
-
 #[derive(Clone, Copy, Default)]
 pub(super) struct Correlations {
     highest: u64,
@@ -32,26 +28,6 @@ impl Correlations {
         self.is_new_window = false;
         self.highest = self.highest.max(wide);
         wide
-    }
-}
-
-/// Hashes ids so that 16 in a row lie together in a table. They are used in order, and a table of a
-/// million would otherwise miss the cache for each.
-#[derive(Default)]
-pub(super) struct Neighbourly(u64);
-
-impl Hasher for Neighbourly {
-    fn write(&mut self, _: &[u8]) {
-        unreachable!("an id is a u64");
-    }
-
-    fn write_u64(&mut self, id: u64) {
-        // The low bits choose the slot, and the top seven tell the entries of a group apart.
-        self.0 = (FxBuildHasher.hash_one(id >> 4) << 4 | id & 15) ^ id << 57;
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
     }
 }
 

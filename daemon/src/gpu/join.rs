@@ -3,17 +3,15 @@
 //! The library's own record of a launch always comes first. Where there is none, the operation and
 //! CUPTI's record of the call may come in either order.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
-use std::hash::BuildHasherDefault;
 use std::sync::Arc;
 
 use profd_inject_abi::Expected;
 use rustc_hash::FxHashMap;
 
-use super::correlation::Neighbourly;
+use super::earliest::Earliest;
 use super::event::{Allocation, LaunchStack, Operation, Records, Wait};
 use super::graphs::Graphs;
+use super::id_map::IdMap;
 use crate::SECOND;
 
 /// How long a launch is expected to give an operation once CUPTI holds no buffer that could have
@@ -46,9 +44,9 @@ struct Origin {
 
 #[derive(Default)]
 pub(super) struct Join {
-    origins: HashMap<u64, Origin, BuildHasherDefault<Neighbourly>>,
-    /// Launches by their start. Those that have been answered leave when they reach the top.
-    awaited: BinaryHeap<Reverse<(u64, u64)>>,
+    origins: IdMap<Origin>,
+    /// Launches by their start. Those that have been answered leave when they reach the front.
+    awaited: Earliest<(u64, u64)>,
     graphs: Graphs,
     /// Records whose call may yet come, each with a time by which that call had begun.
     parked: FxHashMap<u64, Vec<(u64, Dependent)>>,
@@ -86,7 +84,7 @@ impl Join {
             is_graph: expected == Expected::Graph,
         };
         if is_awaited {
-            self.awaited.push(Reverse((start_ns, correlation)));
+            self.awaited.push((start_ns, correlation));
         }
     }
 
@@ -116,7 +114,7 @@ impl Join {
             Dependent::Wait(wait) => self.graphs.wait_ended(wait),
             Dependent::Allocation(_) => {}
         }
-        let origin = self.origins.get(&correlation);
+        let origin = self.origins.get(correlation);
         if origin.is_some_and(|origin| origin.tid != 0 || !matches!(record, Dependent::Wait(_))) {
             return self.release(correlation, record);
         }
@@ -132,7 +130,7 @@ impl Join {
 
     /// Notes that a launch has had an operation, be it one that cannot be delivered.
     pub fn answer(&mut self, correlation: u64, operation: Option<&Operation>, now_ns: u64) {
-        match self.origins.get_mut(&correlation) {
+        match self.origins.get_mut(correlation) {
             Some(origin) if origin.is_graph && origin.is_awaited => {
                 self.graphs.node(correlation, operation, now_ns)
             }
@@ -144,7 +142,7 @@ impl Join {
 
     /// Returns whether the launch was awaited.
     pub fn withdraw(&mut self, correlation: u64) -> bool {
-        let origin = self.origins.get_mut(&correlation);
+        let origin = self.origins.get_mut(correlation);
         origin.is_some_and(|origin| std::mem::take(&mut origin.is_awaited))
     }
 
@@ -162,9 +160,9 @@ impl Join {
             self.swept_at_ns = now_ns;
             let oldest_ns = watermark_ns.saturating_sub(MEMORY_NS);
             self.origins
-                .retain(|_, origin| origin.start_ns >= oldest_ns || origin.is_awaited);
+                .retain(|origin| origin.start_ns >= oldest_ns || origin.is_awaited);
         }
-        while let Some(&Reverse((start_ns, correlation))) = self.awaited.peek() {
+        while let Some((start_ns, correlation)) = self.awaited.peek() {
             let is_hopeless = start_ns < watermark_ns
                 && match self.graphs.heard_ns(correlation) {
                     Some(heard_ns) => heard_ns + PATIENCE_NS < now_ns,
@@ -173,7 +171,7 @@ impl Join {
                             || start_ns < self.last_loss_ns
                     }
                 };
-            let origin = self.origins.get(&correlation);
+            let origin = self.origins.get(correlation);
             if origin.is_some_and(|origin| origin.is_awaited) && !is_hopeless {
                 return start_ns.min(watermark_ns);
             }
@@ -186,14 +184,14 @@ impl Join {
         while self
             .awaited
             .peek()
-            .is_some_and(|&Reverse((start_ns, _))| start_ns < time_ns)
+            .is_some_and(|(start_ns, _)| start_ns < time_ns)
         {
             self.stop_awaiting_first();
         }
     }
 
     fn stop_awaiting_first(&mut self) {
-        if let Some(Reverse((_, correlation))) = self.awaited.pop() {
+        if let Some((_, correlation)) = self.awaited.pop() {
             let was_awaited = self.withdraw(correlation);
             match self.graphs.give_up(correlation) {
                 Some(has_ended) => self.unconfirmed += u64::from(!has_ended),
@@ -216,7 +214,7 @@ impl Join {
     }
 
     fn release(&mut self, correlation: u64, record: Dependent) {
-        let origin = self.origins.get(&correlation);
+        let origin = self.origins.get(correlation);
         let stack = origin.and_then(|origin| origin.stack.clone());
         // Ids count up, so this one's call came before any that was traced. Placed by its start,
         // the operation could land in a later step than the one that launched it.
@@ -253,7 +251,7 @@ impl Join {
             self.lowest_correlation
                 .map_or(correlation, |lowest| lowest.min(correlation)),
         );
-        self.origins.entry(correlation).or_default()
+        self.origins.get_or_default(correlation)
     }
 
     /// Forgets the older half of the calls, sparing awaited launches unless they fill the table.
@@ -261,14 +259,13 @@ impl Join {
         while self.awaited.len() > MAX_ORIGINS * 3 / 4 {
             self.stop_awaiting_first();
         }
-        let spare = self.origins.iter().filter(|(_, origin)| !origin.is_awaited);
-        let mut spare =
-            Vec::from_iter(spare.map(|(&correlation, origin)| (origin.start_ns, correlation)));
-        let half = spare.len() / 2;
+        let spare = self.origins.values().filter(|origin| !origin.is_awaited);
+        let mut starts = Vec::from_iter(spare.map(|origin| origin.start_ns));
+        let half = starts.len() / 2;
         if half > 0 {
-            for (_, correlation) in spare.select_nth_unstable(half).0 {
-                self.origins.remove(correlation);
-            }
+            let middle_ns = *starts.select_nth_unstable(half).1;
+            self.origins
+                .retain(|origin| origin.start_ns > middle_ns || origin.is_awaited);
         }
     }
 }

@@ -6,11 +6,13 @@ mod channel;
 mod clock;
 mod correlation;
 mod counts;
+mod earliest;
 mod environment;
 mod event;
 #[cfg(test)]
 mod fuzz;
 mod graphs;
+mod id_map;
 mod join;
 mod library;
 mod link;

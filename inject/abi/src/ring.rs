@@ -23,7 +23,8 @@ const CONSUMED: usize = 8;
 const LOST: usize = 16;
 const COUNTER_WORDS: usize = 512;
 
-const PIECE_WORDS: usize = 1 << 15;
+/// Small enough that the allocator reuses its memory, and maps none for it.
+const PIECE_WORDS: usize = 1 << 13;
 const LARGEST_BACKLOG_WORDS: usize = (256 << 20) / 8;
 
 struct Mapping {

@@ -32,6 +32,7 @@ pub struct Encoder {
     records: Vec<Vec<u8>>,
     tables: [TableWriter; rows::TABLES],
     event_bytes: usize,
+    compressor: zstd::bulk::Compressor<'static>,
 }
 
 impl Encoder {
@@ -156,7 +157,7 @@ impl Encoder {
         if self.sequence == 0 {
             framing::write_file_header(&mut self.sealed);
         }
-        framing::write_chunk(&mut self.sealed, self.sequence, chunk);
+        framing::write_chunk(&mut self.sealed, &mut self.compressor, self.sequence, chunk);
         self.sequence += 1;
     }
 }

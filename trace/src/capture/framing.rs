@@ -12,15 +12,20 @@ const SYNC: [u8; 4] = *b"\xf5CHK";
 const ENVELOPE_BYTES: usize = 24;
 /// The limit on a payload, compressed or not.
 pub const MAX_CHUNK_BYTES: usize = 8 << 20;
-const COMPRESSION_LEVEL: i32 = 3;
 
 pub fn write_file_header(out: &mut Vec<u8>) {
     out.extend(MAGIC);
     out.extend(VERSION.to_le_bytes());
 }
 
-pub fn write_chunk(out: &mut Vec<u8>, sequence: u64, payload: &[u8]) {
-    let compressed = zstd::bulk::compress(payload, COMPRESSION_LEVEL)
+pub fn write_chunk(
+    out: &mut Vec<u8>,
+    compressor: &mut zstd::bulk::Compressor,
+    sequence: u64,
+    payload: &[u8],
+) {
+    let compressed = compressor
+        .compress(payload)
         .expect("compressing into memory at a valid level cannot fail");
     let start = out.len();
     out.extend(SYNC);

@@ -32,7 +32,7 @@ struct ColumnWriter {
 }
 
 impl ColumnWriter {
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, cell: Cell) {
         self.is_delta = matches!(cell, Delta(_));
         let stored = match cell {
@@ -49,15 +49,22 @@ impl ColumnWriter {
 }
 
 impl TableWriter {
-    /// Returns the number of cells.
+    /// Returns the number of cells, which `row` must know beforehand.
     pub fn push(&mut self, row: impl IntoIterator<Item = Cell>) -> usize {
-        row.into_iter().fold(0, |index, cell| {
-            if index == self.columns.len() {
-                self.columns.push(ColumnWriter::default());
-            }
-            self.columns[index].push(cell);
-            index + 1
-        })
+        let row = row.into_iter();
+        let cells = row.size_hint().0;
+        if self.columns.is_empty() {
+            self.columns.resize_with(cells, ColumnWriter::default);
+        }
+        let columns = &mut self.columns[..];
+        row.fold(
+            0,
+            #[inline(always)]
+            |index, cell| {
+                columns[index].push(cell);
+                index + 1
+            },
+        )
     }
 
     /// Appends the table to a message as this field, and starts a new one.

@@ -1,0 +1,86 @@
+//! Makes calls to a file system on another thread, which a dead NFS or FUSE server may keep for ever.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Mutex, mpsc};
+use std::time::{Duration, Instant};
+
+use crate::lock;
+
+/// A thread that runs what it is sent, and ends when this is dropped.
+type Helper = mpsc::Sender<Box<dyn FnOnce() + Send>>;
+
+thread_local! {
+    static PATIENCE: Cell<Duration> = const { Cell::new(Duration::from_secs(3)) };
+    static IDLE_HELPER: Cell<Option<Helper>> = const { Cell::new(None) };
+}
+
+/// Devices with a call that has not come back, and when it was made.
+static STALLED: Mutex<BTreeMap<u64, Instant>> = Mutex::new(BTreeMap::new());
+
+/// How long this thread waits for a file system before it calls it stalled.
+pub(crate) fn set_patience(patience: Duration) {
+    PATIENCE.set(patience);
+}
+
+fn start_helper() -> io::Result<Helper> {
+    let (helper, calls): (Helper, _) = mpsc::channel();
+    let thread = std::thread::Builder::new().name("files".into());
+    thread.spawn(move || calls.into_iter().for_each(|call| call()))?;
+    Ok(helper)
+}
+
+pub(super) fn unless_stalled<T: Send + 'static>(
+    device: u64,
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let started = Instant::now();
+    let since = lock(&STALLED).get(&device).copied().unwrap_or(started);
+    let patience = PATIENCE.get().checked_sub(since.elapsed());
+    let patience = patience.ok_or(io::ErrorKind::TimedOut)?;
+    let helper = IDLE_HELPER.take().map_or_else(start_helper, Ok)?;
+    let (sender, receiver) = mpsc::sync_channel(1);
+    // A helper is kept only if it has answered, so it is there to receive this.
+    let _ = helper.send(Box::new(move || {
+        let result = call();
+        let mut stalled = lock(&STALLED);
+        stalled.remove(&device);
+        let unwanted = sender.send(result);
+        // Closing a file that came too late can stall as well.
+        drop(stalled);
+        drop(unwanted);
+    }));
+    let result = receiver.recv_timeout(patience).or_else(|_| {
+        let mut stalled = lock(&STALLED);
+        receiver.try_recv().map_err(|_| {
+            stalled.entry(device).or_insert(started);
+            io::ErrorKind::TimedOut
+        })
+    })?;
+    IDLE_HELPER.set(Some(helper));
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_helper_serves_until_it_stalls_and_then_only_its_device_is_shunned() {
+        let (dead, healthy) = (u64::MAX, u64::MAX - 1);
+        let helper_of = |device| unless_stalled(device, || Ok(std::thread::current().id()));
+        set_patience(Duration::from_secs(60));
+        let first = helper_of(healthy).unwrap();
+        assert_eq!(helper_of(healthy).unwrap(), first);
+
+        let (_never, held) = mpsc::channel::<()>();
+        set_patience(Duration::from_millis(1));
+        let stalled = unless_stalled(dead, move || Ok(held.recv()));
+        assert_eq!(stalled.unwrap_err().kind(), io::ErrorKind::TimedOut);
+        assert_eq!(helper_of(dead).unwrap_err().kind(), io::ErrorKind::TimedOut);
+
+        set_patience(Duration::from_secs(60));
+        assert_ne!(helper_of(healthy).unwrap(), first);
+    }
+}
