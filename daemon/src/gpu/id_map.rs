@@ -110,7 +110,7 @@ mod tests {
             map.retain(|value| value % 5 != round);
             model.retain(|_, value| *value % 5 != round);
             assert_eq!(map.len(), model.len());
-            assert_eq!(map.values().sum::<u64>(), model.values().sum());
+            assert_eq!(map.values().sum::<u64>(), model.values().sum::<u64>());
             for id in (0..701).map(id_of) {
                 assert_eq!(map.get(id), model.get(&id));
                 assert_eq!(map.get_mut(id), model.get_mut(&id));

@@ -85,6 +85,30 @@ fn a_job_in_a_container_that_cannot_see_our_files_is_attached_to() {
 }
 
 #[test]
+fn another_users_job_is_attached_to_without_overriding_file_permissions() {
+    let rig = Rig::default();
+    // The job's one capability lets it read its own program, wherever that was built.
+    let job = start(
+        Command::new("setpriv")
+            .args(["--reuid=65534", "--regid=65534", "--clear-groups"])
+            .args(["--inh-caps", "--ambient-caps"].map(|set| format!("{set}=+dac_read_search")))
+            .arg(rig.standin.built("scenes"))
+            .args(["ready", "0", "line", "0"])
+            .envs(rig.standin.variables())
+            .env_remove("STANDIN_TRUTH"),
+    );
+    Job::start(
+        Command::new("setpriv")
+            .arg("--bounding-set=-dac_override")
+            .arg(profd_tests::program("profctl"))
+            .args(["record", "--embedded", "--attach", "--duration=30s"])
+            .arg(format!("--pid={}", job.pid()))
+            .current_dir(rig.scratch.path("")),
+    )
+    .expect_message("was loaded into it");
+}
+
+#[test]
 fn seccomp_that_would_kill_or_refuse_leaves_the_job_as_it_was() {
     for (action, cause) in [
         (1, "seccomp filter could kill it"),

@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::mem::offset_of;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use bytemuck::Zeroable;
+use nix::unistd::setfsuid;
 use profd_inject_abi::{ATTACH_FUNCTION, SONAME};
 
 use super::symbols::Libc;
@@ -23,11 +24,7 @@ pub(super) fn load(pid: u32, libc: &Libc) -> anyhow::Result<()> {
     libc.check_is_still_in(thread.tid())?;
     super::seccomp::check(thread.tid())?;
     check_file_size_limit(pid)?;
-    let memory = File::options()
-        .read(true)
-        .write(true)
-        .open(format!("/proc/{}/mem", thread.tid()))
-        .context("cannot open its memory")?;
+    let memory = open_memory(thread.tid()).context("cannot open its memory")?;
 
     // The new thread's code and data stay mapped, as nothing tells when it has left them.
     let code = map(&mut thread, 2 * PAGE)?;
@@ -58,6 +55,16 @@ pub(super) fn load(pid: u32, libc: &Libc) -> anyhow::Result<()> {
         bail!("{}", String::from_utf8_lossy(message));
     }
     Ok(())
+}
+
+/// As the file's owner, since the service has no CAP_DAC_OVERRIDE. `process_vm_writev` would need
+/// neither, but could write into another program after an exec.
+fn open_memory(tid: u32) -> std::io::Result<File> {
+    let path = format!("/proc/{tid}/mem");
+    let own_user = setfsuid(std::fs::metadata(&path)?.uid().into());
+    let memory = File::options().read(true).write(true).open(path);
+    setfsuid(own_user);
+    memory
 }
 
 fn map(thread: &mut Borrowed, bytes: u64) -> anyhow::Result<u64> {
