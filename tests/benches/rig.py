@@ -110,6 +110,11 @@ class Daemon:
     def megabytes(self, name: str) -> float:
         return int((self.proc / "status").read_text().split(f"{name}:")[1].split()[0]) * 1024 / 1e6
 
+    def bpf_objects(self) -> int:
+        """The maps, programs and links that it holds."""
+        targets = (os.readlink(descriptor) for descriptor in (self.proc / "fd").iterdir())
+        return sum(target.startswith("anon_inode:bpf") for target in targets)
+
     def forget_peak(self) -> None:
         (self.proc / "clear_refs").write_text("5")
 

@@ -67,6 +67,7 @@ def sessions(rig: Rig) -> Iterator[Row]:
             time.sleep(3)
             return {
                 "descriptors": len(os.listdir(daemon.proc / "fd")),
+                "BPF objects": daemon.bpf_objects(),
                 "threads": len(os.listdir(daemon.proc / "task")),
                 "memory": daemon.megabytes("VmRSS"),
             }
@@ -74,7 +75,8 @@ def sessions(rig: Rig) -> Iterator[Row]:
         # The first sessions read the kernel's symbols, and touch the code for the first time.
         count = len(rig.rounds(1000))
         before, later = after(100), after(count)
-    for name, unit, most in [("descriptors", "", 0), ("threads", "", 0), ("memory", "MB", 1)]:
+    for name in before:
+        unit, most = ("MB", 1) if name == "memory" else ("", 0)
         growth = single(later[name] - before[name], unit)
         beside = {"from": single(before[name], unit)}
         yield Row(f"{count:,} sessions: growth in {name}", growth, beside, at_most=most)

@@ -1,6 +1,6 @@
 .PHONY: test-deploy test-manifests test-package test-slurm test-node setup-guest
 
-AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=PROFD_TEST_CACHE,GUEST,CHECKS env "PATH=$(PATH)")
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=PROFD_TEST_CACHE,GUEST,CHECKS,FILTER env "PATH=$(PATH)")
 KERNEL ?= 6.1
 
 test-deploy: test-manifests test-package test-slurm test-node
