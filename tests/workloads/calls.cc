@@ -218,6 +218,8 @@ int main(int count, char **arguments)
 	wait_for_go();
 	if (!strcmp(scene, "processes"))
 		processes();
+	if (!strcmp(scene, "many"))
+		leaves(100000);
 	if (!strcmp(scene, "exceptions"))
 		exceptions();
 	if (!strcmp(scene, "awkward"))

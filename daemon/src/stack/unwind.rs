@@ -60,7 +60,16 @@ pub(crate) fn unwind(process: &Process, codes: &mut Codes, tid: u32, stack: &Sta
         process,
         live: LiveMemory(tid),
     };
-    let walk = native::walk(&code, &stack.copy, registers, stack.initial_sp);
+    let walk_from = |registers| native::walk(&code, &stack.copy, registers, stack.initial_sp);
+    let mut walk = walk_from(registers);
+    if walk.recovered
+        && let Some(registers) = registers.before_breakpoint(&stack.kernel)
+    {
+        let again = walk_from(registers);
+        if again.failure.is_none() {
+            walk = again;
+        }
+    }
     let python = process.python();
     let is_evaluator = |address| process.image.space.is_evaluator(address);
     let minor = python.as_ref().map_or(0, |(python, _)| python.minor);

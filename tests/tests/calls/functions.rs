@@ -1,4 +1,5 @@
 use profd_tests::{Finished, Job, Scratch};
+use profd_trace::model::{Event, Outcome};
 use serde_json::Value;
 
 use crate::{MILLISECOND, number, row};
@@ -31,6 +32,35 @@ fn a_running_job_is_traced_from_then_on() {
     recorder.finish().succeeded();
     let rows = scratch.results().rows("calls");
     assert_eq!(row(&rows, "counted_leaf")["count"], 1530);
+}
+
+#[test]
+fn a_sample_inside_a_probe_has_its_exact_stack() {
+    let scratch = Scratch::default();
+    // The function starts with a push of one byte, which the trap seems to have passed.
+    let program = scratch.compile(
+        "calls.cc",
+        "-O0 -fno-omit-frame-pointer -fcf-protection=none",
+    );
+    let options = "--trace-fn counted_leaf --frequency 9999 --format folded";
+    scratch.run(options, program, "many").succeeded();
+    let (mut in_probe, mut exact) = (0, 0);
+    for event in scratch.results().events() {
+        let Event::Sample(sample) = event else {
+            continue;
+        };
+        let names = Vec::from_iter(sample.stack.iter().map(|frame| &*frame.function)).join(";");
+        if names.contains("counted_leaf;asm_exc_int3") {
+            let is_right = names.contains("main;leaves;counted_leaf");
+            exact += u32::from(is_right && sample.outcome == Outcome::Complete);
+            in_probe += 1;
+        }
+    }
+    // The rest fell between the two writes with which the kernel emulates the push.
+    assert!(
+        in_probe >= 50 && exact * 100 >= in_probe * 95,
+        "{exact} of {in_probe}"
+    );
 }
 
 #[test]

@@ -60,6 +60,14 @@ impl Registers {
         self.values[usize::from(SP)]
     }
 
+    /// As they were at a breakpoint that has just trapped, if that is what `kernel` handles. The CPU
+    /// leaves the instruction pointer a byte further, until the kernel takes it back.
+    pub fn before_breakpoint(mut self, kernel: &[impl AsRef<str>]) -> Option<Self> {
+        self.set(IP, self.ip().checked_sub(1));
+        let mut functions = kernel.iter().map(AsRef::as_ref);
+        functions.any(|name| name == "asm_exc_int3").then_some(self)
+    }
+
     /// The first argument of a call or system call that has just been made.
     pub fn first_argument(&self) -> Option<u64> {
         self.get(5)
