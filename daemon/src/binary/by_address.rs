@@ -40,6 +40,8 @@ pub(super) struct Functions {
     base: u64,
     symbols_offset: u64,
     names_offset: u64,
+    /// By place.
+    sizes: Memo<Option<u64>>,
     /// By start.
     demangled: Memo<Option<Arc<str>>>,
 }
@@ -66,6 +68,7 @@ impl Elf {
             base,
             symbols_offset: symbols.sh_offset.get(LE),
             names_offset: names.sh_offset.get(LE),
+            sizes: Memo::default(),
             demangled: Memo::default(),
         })
     }
@@ -81,7 +84,10 @@ impl Functions {
         let before = &self.sorted[..self.sorted.partition_point(|f| f.start() <= sought)];
         let nearest = before.last()?.start();
         let neighbours = || before.iter().rev().take(NEIGHBOURS);
-        let size = |function: &Function| Some(self.symbol(elf, *function)?.st_size.get(LE));
+        let size = |function: &Function| {
+            let read = || Some(self.symbol(elf, *function)?.st_size.get(LE));
+            self.sizes.get(function.place(), read)
+        };
         let start = neighbours()
             .find(|function| Some(sought - function.start()) < size(function))
             .map(|function| function.start())

@@ -24,7 +24,8 @@ pub(super) fn load(pid: u32, libc: &Libc) -> anyhow::Result<()> {
     libc.check_is_still_in(thread.tid())?;
     super::seccomp::check(thread.tid())?;
     check_file_size_limit(pid)?;
-    let memory = open_memory(thread.tid()).context("cannot open its memory")?;
+    let memory = open_memory(thread.tid())
+        .context("cannot open its memory; for another user's job that takes CAP_SETUID")?;
 
     // The new thread's code and data stay mapped, as nothing tells when it has left them.
     let code = map(&mut thread, 2 * PAGE)?;
