@@ -84,7 +84,8 @@ def throughput(rig: Rig) -> Throughput:
 def records(rig: Rig) -> Iterator[Row]:
     rounds = [throughput(rig) for _ in rig.rounds(5)]
     rate = spread((each.records_per_cpu_s / 1e6 for each in rounds), "M/s")
-    yield Row("GPU records a core of the daemon (stand-in)", rate, at_least=2)
+    beside = {"counting their calls too": single(2 * rate.value, "M/s")}
+    yield Row("GPU records a core of the daemon (stand-in)", rate, beside, at_least=2)
     size = spread((each.capture_bytes_per_event for each in rounds), "B")
     yield Row("  capture size, an event", size, at_most=8)
     yield Row("  lost", single(sum(each.lost for each in rounds)), at_most=0)

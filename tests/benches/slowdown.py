@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from statistics import quantiles
 from typing import Callable, ContextManager, Iterator
 
 from recording import seconds_after_last_step
 from rig import Rig, losses, recording
-from table import Row, interval, single, spread
+from table import Figure, Row, interval, single, spread
 from training import Training, training
 
 PERIOD_S = 0.7
+UNPROFILED = "unprofiled"
 Profiler = Callable[[], ContextManager]
 
 
@@ -33,6 +35,7 @@ class Trials:
         self.first_second: dict[str, list[float]] = defaultdict(list)
         self.steady: dict[str, list[float]] = defaultdict(list)
         self.ended: dict[str, list[float]] = defaultdict(list)
+        self.steps_s: dict[str, list[float]] = defaultdict(list)
 
     def add(self, name: str, profiler: Profiler) -> None:
         before = period(PERIOD_S)
@@ -48,6 +51,14 @@ class Trials:
         self.first_second[name].append(100 * (first_s / before_s - 1))
         self.steady[name].append(100 * (2 * during_s / (before_s + after_s) - 1))
         self.ended[name].append(100 * (after_s / before_s - 1))
+        self.steps_s[UNPROFILED] += self.job.whole_steps_s(*before)
+        self.steps_s[name] += self.job.whole_steps_s(*during)
+        self.steps_s[f"after {name}"] += self.job.whole_steps_s(*periods[-1])
+
+    def undisturbed(self, name: str) -> Figure:
+        """The same of all rounds' fifth percentile, as a host's other guests only ever add time."""
+        slow, plain = (quantiles(self.steps_s[each], n=20)[0] for each in (name, UNPROFILED))
+        return single(100 * (slow / plain - 1), "%")
 
 
 def slowdown(rig: Rig) -> Iterator[Row]:
@@ -67,6 +78,8 @@ def slowdown(rig: Rig) -> Iterator[Row]:
         return Row(what, figures.pop("profd"), figures, **target)
 
     yield row("slowdown of a step, default settings", trials.steady, at_most=2)
+    fastest = {name: trials.undisturbed(name) for name in [*trials.steady, "after profd"]}
+    yield Row("  of the fastest steps", fastest.pop("profd"), fastest, at_most=2)
     yield row("  in a session's first second", trials.first_second)
     yield row("  once it has ended", trials.ended, is_none=True)
     yield Row("  lost or truncated", single(lost), at_most=0)
@@ -102,6 +115,8 @@ def operators(rig: Rig) -> Iterator[Row]:
             beside["record_shapes alone"] = steady["record_shapes"]
         what = f"slowdown of a step, {options or 'default settings'}"
         yield Row(what, steady[options], beside, at_most=steady[features].value if options else 2)
+        ours, theirs = trials.undisturbed(options), trials.undisturbed(features)
+        yield Row("  of the fastest steps", ours, {peer: theirs}, theirs.value if options else 2)
         ours, theirs = spread(tables[options], "s"), spread(tables[features], "s")
         yield Row("  last of 20 steps to the table", ours, {peer: theirs}, theirs.value / 10)
     yield Row("lost or truncated", single(lost), at_most=0)

@@ -37,6 +37,10 @@ class Training:
 
         return (end - start) / (progress(end) - progress(start))
 
+    def whole_steps_s(self, start: float, end: float) -> list[float]:
+        ends = [moment for moment in self.step_ends(past=end) if start <= moment <= end]
+        return [late - early for early, late in zip(ends, ends[1:])]
+
     def torch_table_s(self, steps: int, features: str) -> float:
         return float(answer(self.process, f"table {steps} {features}"))
 
