@@ -103,7 +103,7 @@ an_interrupted_plugin_ends_the_recording_and_brings_it() {
     start_pod team train-3
     kubectl-profd team/train-3 out -F 99 2>messages &
     plugin=$!
-    eventually grep -qi recording messages
+    eventually grep -q '^profctl: active' messages
     sleep 20
     kill $plugin
     wait $plugin

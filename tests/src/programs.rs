@@ -98,7 +98,7 @@ impl Scratch {
         let compiler = if source.ends_with(".cc") { "c++" } else { "cc" };
         self.shell(&format!(
             "{compiler} -O2 -fomit-frame-pointer -fno-optimize-sibling-calls -Wall -Wextra -Werror \
-             -pthread -o {name} \"$W/{source}\" {flags}"
+             -pthread $CPPFLAGS -o {name} \"$W/{source}\" {flags}"
         ));
         self.path(name)
     }

@@ -9,6 +9,10 @@
 #define FRAME __attribute__((noipa))
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 
+#ifndef BURN_SCALE
+#define BURN_SCALE 1
+#endif
+
 ALWAYS_INLINE long long clock_ns(clockid_t clock)
 {
 	struct timespec now;
@@ -21,7 +25,7 @@ ALWAYS_INLINE long long clock_ns(clockid_t clock)
 ALWAYS_INLINE void burn_ms(double ms)
 {
 	const long long leap = 2000000;
-	long long left = ms * 1e6, before = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+	long long left = ms * BURN_SCALE * 1e6, before = clock_ns(CLOCK_THREAD_CPUTIME_ID);
 	while (left > 0) {
 		for (int i = 0; i < 100000; i++)
 			__asm__ volatile("");
