@@ -47,7 +47,7 @@ FRAME void realigned(void)
 
 FRAME void vdso(void)
 {
-	long long end = clock_ns(CLOCK_THREAD_CPUTIME_ID) + MS * 1000000LL;
+	long long end = clock_ns(CLOCK_THREAD_CPUTIME_ID) + MS * BURN_SCALE * 1000000LL;
 	while (clock_ns(CLOCK_THREAD_CPUTIME_ID) < end)
 		for (int i = 0; i < 10000; i++)
 			clock_ns(CLOCK_MONOTONIC);
