@@ -22,10 +22,10 @@ fn assert_operators(mut job: Command, names: &[&str]) {
 
 #[test]
 fn tensorflow() {
-    assert_operators(
-        script("tensorflow", "keras_fit.py dataset 400"),
-        &["FusedMatMulOp", "BaseBatchMatMulOp", "BinaryOp"],
-    );
+    let mut job = script("tensorflow", "keras_fit.py dataset 400");
+    // On some CPUs it would choose oneDNN's kernels, which have other names.
+    job.env("TF_ENABLE_ONEDNN_OPTS", "0");
+    assert_operators(job, &["FusedMatMulOp", "BaseBatchMatMulOp", "BinaryOp"]);
 }
 
 #[test]
