@@ -1,11 +1,15 @@
 //! C++ and Rust symbol names, as their authors wrote them.
 
 use std::fmt::Write;
+use std::time::Duration;
 
 use cpp_demangle::DemangleOptions;
 
+use super::expiring::parse_within;
+
 /// Substitutions let a short symbol expand without limit.
 const LONGEST_NAME: usize = 256 << 10;
+const LONGEST_PARSE: Duration = Duration::from_millis(20);
 
 /// Without arguments, return type, or the suffix of a compiler's clone such as `.cold`.
 pub(crate) fn demangle(symbol: &str) -> String {
@@ -58,11 +62,17 @@ fn demangle_cpp(symbol: &[u8], options: DemangleOptions, most_bytes: usize) -> O
     symbol.starts_with(b"_Z").then_some(())?;
     // Template libraries such as CUTLASS nest deeper than the demangler allows by default.
     let parse = cpp_demangle::ParseOptions::default().recursion_limit(256);
-    let parsed = cpp_demangle::Symbol::new_with_options(symbol, &parse).ok()?;
-    let mut name = Bounded(String::new(), most_bytes);
     let options = options.recursion_limit(512);
-    parsed.structured_demangle(&mut name, &options).ok()?;
-    Some(name.0)
+    let attempt = |_| {
+        parse_within(LONGEST_PARSE, symbol, |symbol| {
+            let parsed = cpp_demangle::Symbol::new_with_options(symbol, &parse).ok()?;
+            let mut name = Bounded(String::new(), most_bytes);
+            parsed.structured_demangle(&mut name, &options).ok()?;
+            Some(name.0)
+        })
+    };
+    // A virtual machine that stalls may be charged for the time.
+    (0..2).find_map(attempt)?
 }
 
 struct Bounded(String, usize);
@@ -99,5 +109,13 @@ mod tests {
         }
         let full = demangle_with_arguments("_ZN2ns4stepEi");
         assert_eq!(full.as_deref(), Some("ns::step(int)"));
+    }
+
+    #[test]
+    fn a_name_that_makes_the_demangler_backtrack_is_left_as_it_is() {
+        let nested = format!("_Z1fI{}i", "St6vectorI".repeat(40));
+        assert_eq!(demangle(&nested), nested);
+        let whole = format!("{nested}{}vv", "E".repeat(41));
+        assert_eq!(demangle(&whole).matches("std::vector<").count(), 40);
     }
 }

@@ -10,6 +10,7 @@ mod debug_file;
 mod demangle;
 mod dwarf;
 mod elf;
+mod expiring;
 mod file;
 mod functions;
 #[cfg(test)]
