@@ -6,18 +6,17 @@ effect.
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import defaultdict
-from statistics import quantiles
 from typing import Callable, ContextManager, Iterator
 
 from recording import seconds_after_last_step
-from rig import Rig, losses, recording
+from rig import Rig, losses, recording, run
 from table import Figure, Row, interval, single, spread
 from training import Training, training
 
 PERIOD_S = 0.7
-UNPROFILED = "unprofiled"
 Profiler = Callable[[], ContextManager]
 
 
@@ -35,7 +34,6 @@ class Trials:
         self.first_second: dict[str, list[float]] = defaultdict(list)
         self.steady: dict[str, list[float]] = defaultdict(list)
         self.ended: dict[str, list[float]] = defaultdict(list)
-        self.steps_s: dict[str, list[float]] = defaultdict(list)
 
     def add(self, name: str, profiler: Profiler) -> None:
         before = period(PERIOD_S)
@@ -51,23 +49,37 @@ class Trials:
         self.first_second[name].append(100 * (first_s / before_s - 1))
         self.steady[name].append(100 * (2 * during_s / (before_s + after_s) - 1))
         self.ended[name].append(100 * (after_s / before_s - 1))
-        self.steps_s[UNPROFILED] += self.job.whole_steps_s(*before)
-        self.steps_s[name] += self.job.whole_steps_s(*during)
-        self.steps_s[f"after {name}"] += self.job.whole_steps_s(*periods[-1])
 
-    def undisturbed(self, name: str) -> Figure:
-        """The same of all rounds' fifth percentile, as a host's other guests only ever add time."""
-        slow, plain = (quantiles(self.steps_s[each], n=20)[0] for each in (name, UNPROFILED))
-        return single(100 * (slow / plain - 1), "%")
+
+def switched(rig: Rig, job: Training) -> Figure:
+    """A session pauses and resumes every few steps, which outruns a drift that the trials cannot."""
+    with rig.daemon() as daemon:
+        profctl = [rig.profctl, "--socket", daemon.socket]
+        session = run([*profctl, "record", "--pid", job.pid, "--detach"]).strip()
+        time.sleep(1)
+
+        def steps_s(verb: str) -> float:
+            run([*profctl, verb, session])
+            return job.next_steps_s(2)
+
+        paused, recorded = [steps_s("pause")], []
+        for _ in rig.rounds(300):
+            recorded.append(steps_s("resume"))
+            paused.append(steps_s("pause"))
+    rounds = zip(paused, recorded, paused[1:])
+    return interval((100 * (2 * on / (early + late) - 1) for early, on, late in rounds), "%")
 
 
 def slowdown(rig: Rig) -> Iterator[Row]:
     lost = 0
     with training(rig) as job:
+        yield Row("slowdown of a step, default settings", switched(rig, job), at_most=2)
         trials = Trials(job)
         for index in rig.rounds(42):
             trials.add("profd", lambda: recording(rig.record(job.pid)))
             lost += losses(rig.quality())
+            if index % 2 == 0:
+                trials.add("no profiler", contextlib.nullcontext)
             if index % 7 == 0:
                 trials.add("perf", lambda: recording(job.perf(499)))
                 trials.add("py-spy at 100 Hz", lambda: recording(job.py_spy(100)))
@@ -77,9 +89,7 @@ def slowdown(rig: Rig) -> Iterator[Row]:
         figures = {name: interval(values, "%") for name, values in rounds.items()}
         return Row(what, figures.pop("profd"), figures, **target)
 
-    yield row("slowdown of a step, default settings", trials.steady, at_most=2)
-    fastest = {name: trials.undisturbed(name) for name in [*trials.steady, "after profd"]}
-    yield Row("  of the fastest steps", fastest.pop("profd"), fastest, at_most=2)
+    yield row("  in whole sessions, beside the peers", trials.steady)
     yield row("  in a session's first second", trials.first_second)
     yield row("  once it has ended", trials.ended, is_none=True)
     yield Row("  lost or truncated", single(lost), at_most=0)
@@ -92,11 +102,13 @@ def operators(rig: Rig) -> Iterator[Row]:
     report = [rig.profctl, "report", "--view", "ops", rig.out]
     lost = 0
     with training(rig) as job:
+        default = switched(rig, job)
         trials = Trials(job)
         for index in rig.rounds(24):
             for options, features in modes.items():
-                trials.add(options, lambda: recording(rig.record(job.pid, options)))
-                lost += losses(rig.quality())
+                if options:
+                    trials.add(options, lambda: recording(rig.record(job.pid, options)))
+                    lost += losses(rig.quality())
                 if index % 2 == 0:
                     trials.add(features, lambda: job.torch_profiler(features))
             if index % 2 == 0:
@@ -108,6 +120,7 @@ def operators(rig: Rig) -> Iterator[Row]:
                 tables[features].append(job.torch_table_s(20, features))
 
     steady = {name: interval(values, "%") for name, values in trials.steady.items()}
+    steady[""] = default
     for options, features in modes.items():
         peer = f"torch.profiler {features}"
         beside = {peer: steady[features]}
@@ -115,8 +128,6 @@ def operators(rig: Rig) -> Iterator[Row]:
             beside["record_shapes alone"] = steady["record_shapes"]
         what = f"slowdown of a step, {options or 'default settings'}"
         yield Row(what, steady[options], beside, at_most=steady[features].value if options else 2)
-        ours, theirs = trials.undisturbed(options), trials.undisturbed(features)
-        yield Row("  of the fastest steps", ours, {peer: theirs}, theirs.value if options else 2)
         ours, theirs = spread(tables[options], "s"), spread(tables[features], "s")
         yield Row("  last of 20 steps to the table", ours, {peer: theirs}, theirs.value / 10)
     yield Row("lost or truncated", single(lost), at_most=0)

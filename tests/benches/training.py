@@ -37,9 +37,12 @@ class Training:
 
         return (end - start) / (progress(end) - progress(start))
 
-    def whole_steps_s(self, start: float, end: float) -> list[float]:
-        ends = [moment for moment in self.step_ends(past=end) if start <= moment <= end]
-        return [late - early for early, late in zip(ends, ends[1:])]
+    def next_steps_s(self, count: int) -> float:
+        """How long that many take, from the end of the one that is under way."""
+        now = time.time()
+        ends = self.step_ends(past=now, count=count + 1)
+        first = bisect.bisect(ends, now)
+        return ends[first + count] - ends[first]
 
     def torch_table_s(self, steps: int, features: str) -> float:
         return float(answer(self.process, f"table {steps} {features}"))
