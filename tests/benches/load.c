@@ -34,10 +34,11 @@ __attribute__((noipa)) static int descend(int frames, unsigned seed) {
     volatile char locals[96] = {0};
     if (frames > 1)
         return descend(frames - 1, seed) + locals[0];
-    for (;;) {
+    while (workers) {
         usleep(rand_r(&seed) % (2 * (2 * workers - 1) * SLICE_US));
         works[rand_r(&seed) % (libraries ?: 1)]();
     }
+    return 0;
 }
 
 static void *worker(void *number) { return (void *)(intptr_t)descend(depth, (intptr_t)number); }

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Iterator
 
-from rig import WORKLOADS, Daemon, Rig, answer, losses, run, started
+from rig import WORKLOADS, Daemon, Rig, losses, run, started
 from table import Row, single, spread
 from training import training
 
@@ -48,9 +49,9 @@ def always_on(rig: Rig) -> Iterator[Row]:
 
 def sessions(rig: Rig) -> Iterator[Row]:
     program = rig.compile(WORKLOADS / "steps.c", "steps")
-    with rig.daemon() as daemon, started([program, 10**8, 2]) as job:
-        answer(job)
-        print(file=job.stdin)
+    # It logs each step, and would stop at a full pipe.
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
+    with rig.daemon() as daemon, started([program, 10**8, 2], **streams) as job:
         profctl = f"'{rig.profctl}' --socket '{daemon.socket}'"
         record = f"{profctl} record --pid {job.pid} --step-on symbol:train_step"
         record += " --warmup 1 --active 5"
