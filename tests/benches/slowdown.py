@@ -52,7 +52,7 @@ class Trials:
 
 
 def switched(rig: Rig, job: Training) -> Figure:
-    """A session pauses and resumes every few steps, which outruns a drift that the trials cannot."""
+    """A session pauses and resumes every few steps, faster than the machine's speed drifts."""
     with rig.daemon() as daemon:
         profctl = [rig.profctl, "--socket", daemon.socket]
         session = run([*profctl, "record", "--pid", job.pid, "--detach"]).strip()
