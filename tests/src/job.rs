@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 
-use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::signal::{SigHandler, Signal, kill, killpg, signal};
 use nix::unistd::Pid;
 
 use crate::time::PATIENCE;
@@ -66,6 +66,9 @@ pub struct Finished {
 
 impl Job {
     pub fn start(command: &mut Command) -> Self {
+        // Tests that a script starts in the background ignore SIGINT, and so would their jobs.
+        // SAFETY: no handler is installed.
+        unsafe { signal(Signal::SIGINT, SigHandler::SigDfl) }.unwrap();
         command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
