@@ -91,7 +91,10 @@ fn a_quota_is_told_from_a_busy_machine() {
     let mut jobs = Jobs::new();
     let pid = jobs.start("healthy_transformer");
     std::fs::write(cgroup.path().join("cgroup.procs"), &pid).unwrap();
-    let outcome = blames(&record(&pid).results(), "throttled", &[]);
+    let scratch = record(&pid);
+    let blames_as = |kind| blames(&scratch.results(), kind, &["cgroup's CPU quota".into()]);
+    // On a fast CPU a step fits in the quota, and only every other one is throttled.
+    let outcome = blames_as("throttled").or_else(|_| blames_as("odd_step"));
     jobs.0.finish();
     check_all([("quota", outcome)]);
 }
