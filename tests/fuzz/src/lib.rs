@@ -83,7 +83,7 @@ impl Target {
             coverage.edges(),
         );
         trial.finish();
-        assert!(percent >= LEAST_PERCENT_ACCEPTED / seconds.map_or(1, |_| 2));
+        assert!(percent >= LEAST_PERCENT_ACCEPTED);
     }
 }
 
