@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use profd_capture::model::{Event, StepPosition};
 use profd_capture::proto::record::Kind;
-use profd_capture::proto::{End, Header, Marker, Note, Process, Step, Thread, Window};
+use profd_capture::proto::{Device, End, Gpu, Header, Marker, Note, Process, Step, Thread, Window};
 use profd_capture::{CounterTotals, Encoder, Reader};
 
 use crate::Error;
@@ -27,7 +27,9 @@ pub struct Capture {
     pub processes: BTreeMap<u32, Process>,
     pub threads: BTreeMap<u32, Thread>,
     /// By process and index.
-    pub devices: BTreeMap<(u32, u32), String>,
+    pub devices: BTreeMap<(u32, u32), Device>,
+    /// The host's GPUs of which there are readings, by index.
+    pub gpus: BTreeMap<u32, Gpu>,
     pub marker: Option<Marker>,
     /// By number and process.
     pub steps: BTreeMap<(u64, u32), Step>,
@@ -105,10 +107,8 @@ impl Capture {
                 self.processes.insert(process.id, process);
             }
             Kind::Thread(thread) => _ = self.threads.insert(thread.id, thread),
-            Kind::Device(device) => {
-                self.devices
-                    .insert((device.process, device.index), device.name);
-            }
+            Kind::Device(device) => _ = self.devices.insert((device.process, device.index), device),
+            Kind::Gpu(gpu) => _ = self.gpus.insert(gpu.index, gpu),
             Kind::Marker(marker) => self.marker = Some(marker),
             Kind::Step(step) => _ = self.steps.insert((step.number, step.process), step),
             Kind::Window(window) => self.windows.push(window),

@@ -1,7 +1,7 @@
 //! The numbers that stand for the model's enums in a file. They are kept for good.
 
 use crate::model::{
-    Api, CallKind, CopyDirection, FrameKind, MemoryKind, Outcome, SyncKind, WaitState,
+    Api, CallKind, CopyDirection, FrameKind, Gauge, MemoryKind, Outcome, SyncKind, WaitState,
 };
 use crate::table::Cell;
 
@@ -41,5 +41,9 @@ coded!(MemoryKind {
     Unknown = 0, Pageable = 1, Pinned = 2, Device = 3, Array = 4, Managed = 5, Host = 6
 } else Unknown);
 coded!(SyncKind {
-    Unknown = 0, Event = 1, StreamWaitsForEvent = 2, Stream = 3, Context = 4
+    Unknown = 0, Event = 1, StreamWaitsForEvent = 2, Stream = 3, Context = 4, LaunchQueueFull = 5,
+    LazyLoading = 6, Jit = 7
+} else Unknown);
+coded!(Gauge {
+    Unknown = 0, ClockMhz = 1, Milliwatts = 2, MemoryBytes = 3, ClockReasons = 4
 } else Unknown);

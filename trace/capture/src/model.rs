@@ -169,6 +169,21 @@ pub enum Metric {
     ResidentBytes,
     /// What it added, since its last reading, to the one of `PerfEvents` with this index.
     PerfEvent(u32),
+    /// The state of the `Gpu` with this index, which the process uses.
+    Gpu(u32, Gauge),
+}
+
+/// What NVML says of a whole GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Gauge {
+    /// The clock of its multiprocessors.
+    ClockMhz,
+    Milliwatts,
+    /// The memory in use, by all processes.
+    MemoryBytes,
+    /// Why the clock is held down, as NVML's bits (`nvmlClocksEventReasons`).
+    ClockReasons,
+    Unknown,
 }
 
 /// A measurement of a whole process.
@@ -254,6 +269,22 @@ pub struct GraphNode {
     pub node: u64,
 }
 
+/// The exchange between ranks that a kernel carries out.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Collective {
+    /// Such as `allreduce`, `allgather`, `reduce_scatter`, `broadcast` or `send`. Empty if it is not known.
+    pub name: Arc<str>,
+    /// The name of its process group, which is the same on each rank of the group. Empty if it is not known.
+    pub group: Arc<str>,
+    /// The job's ranks that are in the group, such as `[0, 1]`. Empty if only their number is known.
+    pub ranks: Arc<str>,
+    /// How many ranks the group has. 0 if that is not known.
+    pub size: u32,
+    /// The larger of one rank's input and output, from which nccl-tests works out bandwidth. For an
+    /// all-gather that is the output, with the parts of all ranks.
+    pub bytes: Option<u64>,
+}
+
 /// A kernel, copy or memset. These arrive late and in any order.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GpuOp {
@@ -266,6 +297,7 @@ pub struct GpuOp {
     pub correlation: u64,
     pub work: GpuWork,
     pub graph: Option<GraphNode>,
+    pub collective: Option<Arc<Collective>>,
     /// The stack that launched it, or its graph. The leaf is the CUDA call. Empty if none was
     /// taken.
     pub launch_stack: Stack,
@@ -284,7 +316,21 @@ pub enum SyncKind {
     Event,
     /// The stream waits for a CUDA event, and the thread goes on.
     StreamWaitsForEvent,
+    /// The thread waits for room in the driver's queue of launches.
+    LaunchQueueFull,
+    /// The thread waits while the driver loads a kernel or a module on its first use.
+    LazyLoading,
+    /// The thread waits while the driver compiles PTX for this GPU.
+    Jit,
     Unknown,
+}
+
+/// Where a CUDA event was recorded. It completes with the work that was on the stream by then.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct EventRecord {
+    pub stream: u32,
+    /// That of the call that recorded it, such as `cudaEventRecord`.
+    pub correlation: u64,
 }
 
 /// A synchronisation. It shares its correlation with the `ApiCall` that made it.
@@ -297,6 +343,8 @@ pub struct Synchronization {
     pub context: u32,
     pub stream: Option<u32>,
     pub cuda_event: Option<u32>,
+    /// For a wait for a CUDA event, if its recording was seen.
+    pub awaited: Option<EventRecord>,
     pub correlation: u64,
     pub place: StepPosition,
 }

@@ -1,12 +1,14 @@
 //! Each kind of small event as a row of its table, and back. The order of columns is kept for good.
 
+use std::sync::Arc;
+
 use crate::Malformed;
 use crate::codes::Coded;
 use crate::dictionary::Dictionary;
 use crate::interner::Interner;
 use crate::model::{
-    Allocation, ApiCall, Call, Event, GpuOp, GpuWork, GraphNode, MOST_COUNTERS, Metric, Range,
-    Reading, Sample, StepId, StepPosition, Synchronization, Wait,
+    Allocation, ApiCall, Call, Collective, Event, EventRecord, GpuOp, GpuWork, GraphNode,
+    MOST_COUNTERS, Metric, Range, Reading, Sample, StepId, StepPosition, Synchronization, Wait,
 };
 use crate::table::Cell::{self, Delta, Plain};
 use crate::table::RowReader;
@@ -32,6 +34,7 @@ const WORK_COLUMNS: usize = 10;
 
 const RESIDENT_BYTES: u64 = 0;
 const PERF_EVENT: u64 = 1;
+const GPU_GAUGE: u64 = 2;
 
 fn optional(value: Option<u32>) -> Cell {
     Plain(value.map_or(0, |value| u64::from(value) + 1))
@@ -144,6 +147,16 @@ pub fn gpu_op(op: &GpuOp, names: &mut Interner) -> impl Iterator<Item = Cell> + 
             Plain(op.graph.map_or(0, |at| at.graph.into())),
             Delta(op.graph.map_or(0, |at| at.node)),
         ])
+        .chain(op.collective.as_ref().map_or([Plain(0); 5], |collective| {
+            [
+                names.string(&collective.name) + 1,
+                names.string(&collective.group),
+                names.string(&collective.ranks),
+                collective.size.into(),
+                collective.bytes.map_or(0, |bytes| bytes.saturating_add(1)),
+            ]
+            .map(Plain)
+        }))
 }
 
 pub fn synchronization(sync: &Synchronization) -> impl Iterator<Item = Cell> + use<> {
@@ -154,6 +167,8 @@ pub fn synchronization(sync: &Synchronization) -> impl Iterator<Item = Cell> + u
         optional(sync.stream),
         optional(sync.cuda_event),
         Delta(sync.correlation),
+        optional(sync.awaited.map(|record| record.stream)),
+        Delta(sync.awaited.map_or(0, |record| record.correlation)),
     ])
 }
 
@@ -186,12 +201,17 @@ pub fn call(call: &Call, names: &mut Interner) -> impl Iterator<Item = Cell> + u
 }
 
 pub fn reading(reading: &Reading) -> impl Iterator<Item = Cell> + use<> {
-    let (metric, index) = match reading.metric {
-        Metric::ResidentBytes => (RESIDENT_BYTES, 0),
-        Metric::PerfEvent(index) => (PERF_EVENT, index.into()),
+    let (metric, index, gauge) = match reading.metric {
+        Metric::ResidentBytes => (RESIDENT_BYTES, 0, Plain(0)),
+        Metric::PerfEvent(index) => (PERF_EVENT, index.into(), Plain(0)),
+        Metric::Gpu(index, gauge) => (GPU_GAUGE, index.into(), gauge.cell()),
     };
-    common(reading.process, reading.time_ns, 0, reading.place)
-        .chain([metric, index, reading.value].map(Plain))
+    common(reading.process, reading.time_ns, 0, reading.place).chain([
+        Plain(metric),
+        Plain(index),
+        Plain(reading.value),
+        gauge,
+    ])
 }
 
 /// `None` for a kind of event that only a newer profd knows.
@@ -249,6 +269,15 @@ pub fn decode(
             let work = std::array::from_fn(|_| row.u64());
             let launch_stack = names.stack(row.u64())?;
             let (graph, node) = (row.u32(), row.u64());
+            let collective = row.u64().checked_sub(1).map(|name| {
+                Arc::new(Collective {
+                    name: names.string(name),
+                    group: names.string(row.u64()),
+                    ranks: names.string(row.u64()),
+                    size: row.u32(),
+                    bytes: row.u64().checked_sub(1),
+                })
+            });
             decode_work(work, names).map(|work| {
                 Event::GpuOp(GpuOp {
                     process: owner,
@@ -260,6 +289,7 @@ pub fn decode(
                     correlation,
                     work,
                     graph: (graph != 0).then_some(GraphNode { graph, node }),
+                    collective,
                     launch_stack,
                     place,
                 })
@@ -274,6 +304,10 @@ pub fn decode(
             stream: row.optional_u32(),
             cuda_event: row.optional_u32(),
             correlation: row.u64(),
+            awaited: row.optional_u32().map(|stream| EventRecord {
+                stream,
+                correlation: row.u64(),
+            }),
             place,
         })),
         CALL => Some(Event::Call(Call {
@@ -292,16 +326,18 @@ pub fn decode(
             place,
         })),
         READING => {
-            let metric = match (row.u64(), row.u32()) {
-                (RESIDENT_BYTES, _) => Metric::ResidentBytes,
-                (PERF_EVENT, index) => Metric::PerfEvent(index),
+            let (metric, index, value) = (row.u64(), row.u32(), row.u64());
+            let metric = match metric {
+                RESIDENT_BYTES => Metric::ResidentBytes,
+                PERF_EVENT => Metric::PerfEvent(index),
+                GPU_GAUGE => Metric::Gpu(index, Coded::from_code(row.u64())),
                 _ => return Ok(None),
             };
             Some(Event::Reading(Reading {
                 process: owner,
                 time_ns: start_ns,
                 metric,
-                value: row.u64(),
+                value,
                 place,
             }))
         }

@@ -136,6 +136,7 @@ impl<'a> Events<'a> {
                     context: setting.context,
                     stream: setting.stream,
                     cuda_event: setting.cuda_event,
+                    awaited: None,
                     correlation: row.correlation,
                     place,
                 })
@@ -169,6 +170,7 @@ impl<'a> Events<'a> {
                     correlation: row.correlation,
                     work: work(row, name, setting),
                     graph: setting.graph,
+                    collective: None,
                     launch_stack: self.nesting.stack(thread),
                     place,
                 })

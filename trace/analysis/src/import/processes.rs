@@ -107,6 +107,7 @@ impl ImportedProcesses {
                     process: process.id,
                     index,
                     name: texts[name as usize].to_string(),
+                    ..Device::default()
                 })
             }));
         }

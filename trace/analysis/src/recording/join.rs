@@ -160,11 +160,10 @@ impl Ids {
                 ..thread.clone()
             }))?;
         }
-        for (&(process, index), name) in &file.devices {
+        for device in file.devices.values() {
             write(Kind::Device(Device {
-                process: mapping.process(process),
-                index,
-                name: name.clone(),
+                process: mapping.process(device.process),
+                ..device.clone()
             }))?;
         }
         let (start_ns, end_ns) = file.extent.unwrap_or_default();

@@ -126,6 +126,9 @@ impl Slice {
             SyncKind::Stream => "Stream Sync",
             SyncKind::Event => "Event Sync",
             SyncKind::StreamWaitsForEvent => "Stream Wait Event",
+            SyncKind::LaunchQueueFull => "Launch Queue Full",
+            SyncKind::LazyLoading => "Lazy Loading",
+            SyncKind::Jit => "JIT Compilation",
             SyncKind::Unknown => "Unknown Sync",
         };
         let slice = Self::new(name.into(), "cuda_sync").with("context", sync.context);

@@ -137,7 +137,8 @@ impl<S: Sink> Walk<'_, '_, S> {
             Event::GpuOp(op) => {
                 let process = self.identities.process(capture, Some(op.process));
                 let flow = flow_id(process.pid, op.correlation);
-                let device_name = capture.devices.get(&(op.process, op.device));
+                let device_name =
+                    (capture.devices.get(&(op.process, op.device))).map(|device| &device.name);
                 let track = Track::Stream {
                     process,
                     device: op.device,

@@ -152,6 +152,7 @@ pub fn gpu(
         correlation,
         work,
         graph: None,
+        collective: None,
         launch_stack: Stack::default(),
         place,
     })

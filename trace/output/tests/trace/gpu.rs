@@ -1,5 +1,7 @@
 //! What the GPU side adds to a capture.
 
+use std::sync::Arc;
+
 use profd_capture::Reader;
 use profd_capture::model::*;
 
@@ -27,6 +29,13 @@ pub fn details(place: StepPosition) -> [Event; 4] {
                 graph: 9,
                 node: 9 << 32,
             }),
+            collective: Some(Arc::new(Collective {
+                name: "send".into(),
+                group: "3".into(),
+                ranks: "[0, 2]".into(),
+                size: 2,
+                bytes: Some(0),
+            })),
             launch_stack: stack.clone(),
             place,
         }),
@@ -46,6 +55,10 @@ pub fn details(place: StepPosition) -> [Event; 4] {
             context: 4,
             stream: Some(0),
             cuda_event: None,
+            awaited: Some(EventRecord {
+                stream: 0,
+                correlation: 4,
+            }),
             correlation: 5,
             place,
         }),

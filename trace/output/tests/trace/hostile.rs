@@ -122,6 +122,7 @@ fn recording(folder: &Folder) -> (Recording, Vec<String>) {
             process,
             index: 0,
             name: name(),
+            ..Device::default()
         }),
     ];
     events.extend(records.map(Event::Record));

@@ -124,6 +124,7 @@ fn holistic_trace_analysis_agrees_with_the_report() {
             context: 1,
             stream: Some(7),
             cuda_event: None,
+            awaited: None,
             correlation: 2,
             place: in_step(7),
         }),

@@ -113,6 +113,7 @@ impl Gpu {
                         process,
                         index,
                         name,
+                        ..Device::default()
                     }));
                 }
             }

@@ -44,6 +44,7 @@ pub(super) fn write(
                 correlation: op.correlation,
                 work: op.work,
                 graph: op.graph,
+                collective: None,
                 launch_stack: Stack::default(),
                 place,
             })
@@ -104,6 +105,7 @@ pub(super) fn write(
                 context: wait.context,
                 stream: wait.stream,
                 cuda_event: wait.cuda_event,
+                awaited: None,
                 correlation: wait.correlation,
                 place,
             })

@@ -26,7 +26,9 @@ pub fn write_rank(recording: &Recording, out: &mut impl Write) -> io::Result<()>
 /// TensorBoard's plugin finds a device by its position, so none may be left out.
 pub fn write_devices(recording: &Recording, out: &mut impl Write) -> io::Result<()> {
     let devices = recording.captures.iter().flat_map(|one| &one.devices);
-    let names: FxHashMap<_, _> = devices.map(|(&(_, index), name)| (index, name)).collect();
+    let names: FxHashMap<_, _> = devices
+        .map(|(&(_, index), device)| (index, &device.name))
+        .collect();
     let count = names.keys().max().map_or(0, |last| last.saturating_add(1));
     let devices = (0..count.min(MAX_DEVICES)).map(|index| {
         let name = Quoted(names.get(&index).map_or("", |name| name));
