@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use profd_capture::model::{Event, StepPosition};
 use profd_capture::proto::record::Kind;
@@ -12,7 +11,6 @@ use profd_capture::proto::{Device, End, Gpu, Header, Marker, Note, Process, Step
 use profd_capture::{CounterTotals, Encoder, Reader};
 
 use crate::Error;
-use crate::collectives::Collectives;
 use crate::error::unreadable;
 use crate::spool::{Spool, Tape};
 
@@ -44,7 +42,6 @@ pub struct Capture {
     pub has_samples: bool,
     /// It is another profiler's trace. Its events are in order of their starts, outer ones first.
     pub is_imported: bool,
-    pub collectives: Arc<Collectives>,
     /// How many operators, labels and GPU calls each of `steps` has. It is filled in only for a
     /// trace that does not say which steps are partial.
     pub calls_by_step: BTreeMap<(u64, u32), u64>,

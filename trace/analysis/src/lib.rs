@@ -25,7 +25,6 @@ pub mod aggregates;
 pub mod analyses;
 pub mod anatomy;
 pub mod capture;
-pub mod collectives;
 pub mod diagnosis;
 pub mod diff;
 mod error;

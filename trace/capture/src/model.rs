@@ -152,6 +152,10 @@ pub struct Call {
     pub name: Arc<str>,
     /// The sizes of an operator's arguments, such as `[[8,3],[]]` or `float32[8, 3]`, or empty.
     pub shapes: Arc<str>,
+    /// The types of an operator's arguments, such as `["float","Scalar"]`, or empty.
+    pub types: Arc<str>,
+    /// The values of those that are not tensors, such as `["","[2, 2]","True"]`, or empty.
+    pub values: Arc<str>,
     /// Autograd's number, which a backward node shares with the operator that made it.
     pub sequence: Option<u64>,
     /// The Python frames that led to an operator. Empty if none were taken.
@@ -283,6 +287,10 @@ pub struct Collective {
     /// The larger of one rank's input and output, from which nccl-tests works out bandwidth. For an
     /// all-gather that is the output, with the parts of all ranks.
     pub bytes: Option<u64>,
+    /// How many elements one rank puts in and gets out, where the framework says so.
+    pub elements: [Option<u64>; 2],
+    /// Their type in PyTorch's words, such as `Float`. Empty if it is not known.
+    pub element_type: Arc<str>,
 }
 
 /// A kernel, copy or memset. These arrive late and in any order.

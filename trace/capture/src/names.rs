@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{CopyDirection, Frame, FrameKind, GpuWork, MemoryKind};
+use crate::model::{CopyDirection, Frame, FrameKind, GpuWork, MemoryKind, SyncKind};
 
 pub fn base_name(path: &str) -> &str {
     path.rsplit_once('/').map_or(path, |(_, name)| name)
@@ -85,6 +85,27 @@ const MEMORIES: [(MemoryKind, &str); 6] = [
     (MemoryKind::Managed, "Managed"),
     (MemoryKind::Host, "Host"),
 ];
+
+/// The first four are Kineto's names.
+const SYNCS: [(SyncKind, &str); 8] = [
+    (SyncKind::Context, "Context Sync"),
+    (SyncKind::Stream, "Stream Sync"),
+    (SyncKind::Event, "Event Sync"),
+    (SyncKind::StreamWaitsForEvent, "Stream Wait Event"),
+    (SyncKind::LaunchQueueFull, "Launch Queue Full"),
+    (SyncKind::LazyLoading, "Lazy Loading"),
+    (SyncKind::Jit, "JIT Compilation"),
+    (SyncKind::Unknown, "Unknown Sync"),
+];
+
+pub fn sync(kind: SyncKind) -> &'static str {
+    spelling(&SYNCS, kind)
+}
+
+pub fn parse_sync(name: &[u8]) -> SyncKind {
+    let entry = SYNCS.iter().find(|(_, known)| known.as_bytes() == name);
+    entry.map_or(SyncKind::Unknown, |&(kind, _)| kind)
+}
 
 fn spelling<T: PartialEq>(table: &[(T, &'static str)], value: T) -> &'static str {
     let entry = table.iter().find(|(known, _)| *known == value);

@@ -40,6 +40,19 @@ fn optional(value: Option<u32>) -> Cell {
     Plain(value.map_or(0, |value| u64::from(value) + 1))
 }
 
+fn optional_number(value: Option<u64>) -> u64 {
+    value.map_or(0, |value| value.saturating_add(1))
+}
+
+/// For a column that older captures lack, where 0 must mean no text.
+fn optional_text(text: &str, names: &mut Interner) -> u64 {
+    optional_number((!text.is_empty()).then(|| names.string(text)))
+}
+
+fn decode_optional_text(cell: u64, names: &Dictionary) -> Arc<str> {
+    (cell.checked_sub(1)).map_or_else(Default::default, |index| names.string(index))
+}
+
 /// The columns that every table starts with.
 fn common(
     owner: u32,
@@ -86,11 +99,7 @@ pub fn range(range: &Range, names: &mut Interner) -> impl Iterator<Item = Cell> 
     let length_ns = range.end_ns.saturating_sub(range.start_ns);
     common(range.thread, range.start_ns, length_ns, range.place).chain([
         Plain(names.string(&range.name)),
-        Plain(if range.domain.is_empty() {
-            0
-        } else {
-            names.string(&range.domain) + 1
-        }),
+        Plain(optional_text(&range.domain, names)),
     ])
 }
 
@@ -147,13 +156,16 @@ pub fn gpu_op(op: &GpuOp, names: &mut Interner) -> impl Iterator<Item = Cell> + 
             Plain(op.graph.map_or(0, |at| at.graph.into())),
             Delta(op.graph.map_or(0, |at| at.node)),
         ])
-        .chain(op.collective.as_ref().map_or([Plain(0); 5], |collective| {
+        .chain(op.collective.as_ref().map_or([Plain(0); 8], |collective| {
             [
                 names.string(&collective.name) + 1,
                 names.string(&collective.group),
                 names.string(&collective.ranks),
                 collective.size.into(),
-                collective.bytes.map_or(0, |bytes| bytes.saturating_add(1)),
+                optional_number(collective.bytes),
+                optional_number(collective.elements[0]),
+                optional_number(collective.elements[1]),
+                optional_text(&collective.element_type, names),
             ]
             .map(Plain)
         }))
@@ -192,12 +204,13 @@ pub fn call(call: &Call, names: &mut Interner) -> impl Iterator<Item = Cell> + u
             call.kind.cell(),
             Plain(names.string(&call.name)),
             Plain(names.string(&call.shapes)),
-            Plain(call.sequence.map_or(0, |number| number.saturating_add(1))),
+            Plain(optional_number(call.sequence)),
             Plain(names.stack(&call.callers)),
             Plain(call.is_cut.into()),
             Plain(call.counts.len() as u64),
         ])
         .chain(counts)
+        .chain([&call.types, &call.values].map(|text| Plain(optional_text(text, names))))
 }
 
 pub fn reading(reading: &Reading) -> impl Iterator<Item = Cell> + use<> {
@@ -250,8 +263,7 @@ pub fn decode(
             start_ns,
             end_ns,
             name: names.string(row.u64()),
-            domain: (row.u64().checked_sub(1))
-                .map_or_else(Default::default, |index| names.string(index)),
+            domain: decode_optional_text(row.u64(), names),
             place,
         })),
         API_CALL => Some(Event::ApiCall(ApiCall {
@@ -276,6 +288,8 @@ pub fn decode(
                     ranks: names.string(row.u64()),
                     size: row.u32(),
                     bytes: row.u64().checked_sub(1),
+                    elements: [(); 2].map(|()| row.u64().checked_sub(1)),
+                    element_type: decode_optional_text(row.u64(), names),
                 })
             });
             decode_work(work, names).map(|work| {
@@ -320,9 +334,12 @@ pub fn decode(
             sequence: row.u64().checked_sub(1),
             callers: names.stack(row.u64())?,
             is_cut: row.u64() != 0,
-            counts: (0..row.u64().min(MOST_COUNTERS as u64))
-                .map(|_| row.u64())
-                .collect(),
+            counts: {
+                let used = row.u64().min(MOST_COUNTERS as u64) as usize;
+                [(); MOST_COUNTERS].map(|()| row.u64())[..used].to_vec()
+            },
+            types: decode_optional_text(row.u64(), names),
+            values: decode_optional_text(row.u64(), names),
             place,
         })),
         READING => {

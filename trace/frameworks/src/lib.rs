@@ -19,6 +19,7 @@
 //! assert!(!traits.is_users);
 //! ```
 
+pub mod arguments;
 pub mod cause;
 pub mod code;
 pub mod command_line;

@@ -337,13 +337,16 @@ impl FirstPass<'_, '_> {
         let (name, ns): (Arc<str>, _) = (names::gpu_work(&op.work), op.end_ns - op.start_ns);
         if let Some(&period) = self.steppers[stepper].period_of(op.place, op.start_ns) {
             if communicates(&op.work) {
-                let known = &self.capture.collectives;
-                let alone = known
-                    .has_unknown_peer(&op)
-                    .then_some(self.first_stepper + stepper);
+                let known = op.collective.as_deref();
+                let group = known.map_or(("", ""), |one| (&*one.group, &*one.ranks));
+                // No record names the peer of a transfer between two ranks of a larger group.
+                let has_unknown_peer = known.is_some_and(|one| {
+                    (one.name.starts_with("send") || one.name.starts_with("recv")) && one.size != 2
+                });
+                let alone = has_unknown_peer.then_some(self.first_stepper + stepper);
                 self.collectives.push(Collective {
                     step: period.number,
-                    name: FxBuildHasher.hash_one((&name, known.group_of(&op), alone)) | 1,
+                    name: FxBuildHasher.hash_one((&name, group, alone)) | 1,
                     stepper: (self.first_stepper + stepper) as u64,
                     order: op.correlation,
                     start_ns: op.start_ns,

@@ -1,5 +1,7 @@
 //! Reads a whole trace file, in one pass, into rows and tables.
 
+use profd_capture::proto::Device;
+
 use super::fields::Fields;
 use super::json::{Cursor, Stop};
 use super::kineto::{self, Meaning, small};
@@ -139,17 +141,33 @@ fn property(tables: &mut Tables, key: &[u8], cursor: &mut Cursor<'_>) -> Result<
             Ok(())
         })?,
         (b"deviceProperties", b'[') => cursor.array(|cursor| {
-            let (mut index, mut name) = (None, None);
+            let (mut device, mut index, mut name) = (Device::default(), None, None);
             cursor.object(|cursor, key| {
                 let value = cursor.value()?;
+                let number = small(value).unwrap_or(0);
                 match key {
                     b"id" => index = small(value),
                     b"name" => name = Some(tables.text(value)),
+                    b"computeMajor" => device.compute_major = number,
+                    b"computeMinor" => device.compute_minor = number,
+                    b"numSms" => device.multiprocessors = number,
+                    b"maxThreadsPerMultiprocessor" => device.threads_per_multiprocessor = number,
+                    b"maxBlocksPerMultiprocessor" => device.blocks_per_multiprocessor = number,
+                    b"regsPerMultiprocessor" => device.registers_per_multiprocessor = number,
+                    b"sharedMemPerMultiprocessor" => {
+                        device.shared_bytes_per_multiprocessor = number
+                    }
+                    b"totalGlobalMem" => {
+                        device.memory_bytes = integer(value).unwrap_or(0).max(0) as u64
+                    }
                     _ => {}
                 }
                 Ok(())
             })?;
-            tables.device_names.extend(index.zip(name));
+            let named = index
+                .zip(name)
+                .map(|(index, name)| (Device { index, ..device }, name));
+            tables.devices.extend(named);
             Ok(())
         })?,
         (b"baseTimeNanoseconds", _) => {

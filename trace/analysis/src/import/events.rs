@@ -2,34 +2,43 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
 use profd_capture::model::{
-    Allocation, Api, ApiCall, Call, CallKind, Event, GpuOp, GpuWork, MemoryKind, Range, Stack,
-    SyncKind, Synchronization,
+    Allocation, Api, ApiCall, Call, CallKind, Collective, Event, GpuOp, GpuWork, MemoryKind, Range,
+    Stack, Synchronization,
 };
 use profd_capture::names;
 use profd_frameworks::communicates;
 use rustc_hash::FxHashMap;
 
-use super::fields::COLLECTIVE_KEYS;
 use super::processes::ImportedProcesses;
-use super::rows::{self, CollectiveTexts, OperatorDetail, RawEvent, Setting};
+use super::rows::{self, NO_THREAD, OperatorDetail, RawEvent, Setting};
+use super::{collectives, kineto};
 use crate::IndexSet;
-use crate::collectives::{Collectives, Message};
 use crate::nesting::{Nesting, python_frame};
 
 pub struct Events<'a> {
     imported: &'a ImportedProcesses,
     texts: &'a [Arc<str>],
     settings: IndexSet<Setting>,
-    /// Shapes and callers.
-    operator_details: Vec<(Arc<str>, Stack)>,
+    /// By setting.
+    collectives: Vec<Option<Arc<Collective>>>,
+    operator_details: Vec<Details>,
     nesting: Nesting,
-    /// By setting, and by an operator's detail.
-    messages: Vec<Option<Message>>,
-    operator_messages: Vec<Option<Message>>,
-    /// By thread: the message of its last operator that has one, and that operator's end.
-    open_messages: FxHashMap<u32, (Message, u64)>,
-    pub collectives: Collectives,
+    /// By thread: the collective of its last operator or label that has one, and when that ends.
+    open_collectives: FxHashMap<u32, (Arc<Collective>, u64)>,
+    /// By thread: the end and the correlation of its last call into CUDA.
+    last_calls: FxHashMap<u32, (u64, u64)>,
+}
+
+/// An `OperatorDetail`, with its texts read.
+#[derive(Clone, Default)]
+struct Details {
+    shapes: Arc<str>,
+    types: Arc<str>,
+    values: Arc<str>,
+    callers: Stack,
+    collective: Option<Arc<Collective>>,
 }
 
 impl<'a> Events<'a> {
@@ -40,37 +49,36 @@ impl<'a> Events<'a> {
         operator_details: IndexSet<OperatorDetail>,
     ) -> Self {
         let mut stacks = FxHashMap::<u32, Stack>::default();
-        let detail = |&OperatorDetail {
-                          shapes, callers, ..
-                      }| {
-            let shapes = texts[shapes as usize].replace([' ', '\t', '\r', '\n', '"'], "");
-            let callers = stacks.entry(callers).or_insert_with(|| {
-                let outermost_first = texts[callers as usize].rsplit(';');
+        let described = |values| collectives::described(values, texts);
+        let details = |detail: &OperatorDetail| {
+            let callers = stacks.entry(detail.callers).or_insert_with(|| {
+                let outermost_first = texts[detail.callers as usize].rsplit(';');
                 (outermost_first
                     .filter(|frame| !frame.is_empty())
                     .map(python_frame))
                 .collect()
             });
-            (shapes.into(), callers.clone())
-        };
-        let message = |collective: Option<CollectiveTexts>| {
-            let values = collective?.map(|text| texts[text as usize].clone());
-            let pairs = COLLECTIVE_KEYS.into_iter().zip(values);
-            Some(pairs.filter(|(_, value)| !value.is_empty()).collect())
+            let shapes = texts[detail.shapes as usize].replace([' ', '\t', '\r', '\n', '"'], "");
+            Details {
+                shapes: shapes.into(),
+                types: compact(&texts[detail.types as usize]),
+                values: compact(&texts[detail.values as usize]),
+                callers: callers.clone(),
+                collective: detail.collective.map(described),
+            }
         };
         Self {
-            messages: settings.iter().map(|one| message(one.collective)).collect(),
-            operator_messages: operator_details
-                .iter()
-                .map(|one| message(one.collective))
-                .collect(),
-            open_messages: FxHashMap::default(),
-            collectives: Collectives::default(),
             imported,
             texts,
+            collectives: settings
+                .iter()
+                .map(|one| one.collective.map(described))
+                .collect(),
             settings,
-            operator_details: operator_details.iter().map(detail).collect(),
+            operator_details: operator_details.iter().map(details).collect(),
             nesting: Nesting::default(),
+            open_collectives: FxHashMap::default(),
+            last_calls: FxHashMap::default(),
         }
     }
 
@@ -91,7 +99,7 @@ impl<'a> Events<'a> {
                 place,
             }),
             rows::PYTHON | rows::OPERATOR => {
-                let (kind, (shapes, callers), sequence) = match row.kind {
+                let (kind, details, sequence) = match row.kind {
                     rows::PYTHON => (CallKind::Python, Default::default(), None),
                     _ => (
                         CallKind::Operator,
@@ -107,9 +115,11 @@ impl<'a> Events<'a> {
                     end_ns,
                     kind,
                     name,
-                    shapes,
+                    shapes: details.shapes,
+                    types: details.types,
+                    values: details.values,
                     sequence,
-                    callers,
+                    callers: details.callers,
                     place,
                 })
             }
@@ -128,16 +138,17 @@ impl<'a> Events<'a> {
             }),
             rows::SYNC => {
                 let setting = &self.settings[row.detail as usize];
+                let (thread, correlation) = self.caller(row, end_ns);
                 Event::Synchronization(Synchronization {
                     thread,
                     start_ns,
                     end_ns,
-                    kind: sync_kind(&name),
+                    kind: kineto::sync_kind(name.as_bytes()),
                     context: setting.context,
                     stream: setting.stream,
                     cuda_event: setting.cuda_event,
-                    awaited: None,
-                    correlation: row.correlation,
+                    awaited: setting.awaited,
+                    correlation,
                     place,
                 })
             }
@@ -160,6 +171,12 @@ impl<'a> Events<'a> {
             }
             _ => {
                 let setting = &self.settings[row.detail as usize];
+                let work = work(row, name, setting);
+                let collective = self.collectives[row.detail as usize].clone().or_else(|| {
+                    let launched_ns = self.imported.times(row.anchor).0;
+                    self.collective_at(thread, launched_ns)
+                        .filter(|_| communicates(&work))
+                });
                 Event::GpuOp(GpuOp {
                     process,
                     device: setting.device,
@@ -168,36 +185,67 @@ impl<'a> Events<'a> {
                     start_ns,
                     end_ns,
                     correlation: row.correlation,
-                    work: work(row, name, setting),
+                    work,
                     graph: setting.graph,
-                    collective: None,
+                    collective,
                     launch_stack: self.nesting.stack(thread),
                     place,
                 })
             }
         };
-        self.note_collective(row, &event);
+        self.open(row, (start_ns, end_ns));
         self.nesting.enter(&event, None);
         event
     }
 
-    /// ROCm describes a collective only on the operator around its launch.
-    fn note_collective(&mut self, row: &RawEvent, event: &Event) {
-        if row.kind == rows::OPERATOR
-            && let Some(message) = &self.operator_messages[row.detail as usize]
-        {
-            let open = (message.clone(), event.times().1);
-            self.open_messages.insert(row.thread, open);
-        }
-        let Event::GpuOp(op) = event else { return };
-        let launched_ns = self.imported.times(row.anchor).0;
-        let open = self.open_messages.get(&row.thread);
-        let around = open.filter(|open| launched_ns < open.1 && communicates(&op.work));
-        let own = self.messages[row.detail as usize].as_ref();
-        if let Some(message) = own.or(around.map(|open| &open.0)) {
-            self.collectives.insert(op, message.clone());
+    /// Notes what a thread's later events may turn out to be inside.
+    fn open(&mut self, row: &RawEvent, (start_ns, end_ns): (u64, u64)) {
+        match row.kind {
+            rows::RUNTIME | rows::DRIVER => {
+                let last = self.last_calls.entry(row.thread).or_default();
+                *last = (end_ns, row.correlation).max(*last);
+            }
+            rows::OPERATOR | rows::RANGE => {
+                let details = &self.operator_details[row.detail as usize];
+                let label = &self.texts[row.name as usize];
+                let collective = details.collective.clone().or_else(|| {
+                    // The operator around a label says more than the label does.
+                    collectives::labelled(label, &details.shapes, &details.types)
+                        .filter(|_| self.collective_at(row.thread, start_ns).is_none())
+                });
+                (self.open_collectives).extend(collective.map(|one| (row.thread, (one, end_ns))));
+            }
+            _ => {}
         }
     }
+
+    fn collective_at(&self, thread: u32, time_ns: u64) -> Option<Arc<Collective>> {
+        let (collective, end_ns) = self.open_collectives.get(&thread)?;
+        (time_ns < *end_ns).then(|| collective.clone())
+    }
+
+    /// The thread and the correlation of a synchronisation. Kineto gives neither for a wait inside
+    /// the driver, so they are those of the call around it, if there is only one.
+    fn caller(&self, row: &RawEvent, end_ns: u64) -> (u32, u64) {
+        if row.thread != NO_THREAD || row.correlation != 0 {
+            return (row.thread, row.correlation);
+        }
+        let around = self.last_calls.iter().filter(|(_, call)| call.0 >= end_ns);
+        match around.exactly_one() {
+            Ok((&thread, &(_, correlation))) => (thread, correlation),
+            Err(_) => (NO_THREAD, 0),
+        }
+    }
+}
+
+/// A list of strings, without the white space between them.
+fn compact(list: &str) -> Arc<str> {
+    let mut is_quoted = false;
+    let kept = list.chars().filter(|&c| {
+        is_quoted ^= c == '"';
+        is_quoted || !c.is_whitespace()
+    });
+    String::from_iter(kept).into()
 }
 
 fn work(row: &RawEvent, name: Arc<str>, setting: &Setting) -> GpuWork {
@@ -221,15 +269,5 @@ fn work(row: &RawEvent, name: Arc<str>, setting: &Setting) -> GpuWork {
             registers_per_thread: setting.registers_per_thread,
             shared_memory_bytes: setting.shared_memory_bytes,
         },
-    }
-}
-
-fn sync_kind(name: &str) -> SyncKind {
-    match name {
-        "Context Sync" => SyncKind::Context,
-        "Stream Sync" => SyncKind::Stream,
-        "Event Sync" => SyncKind::Event,
-        "Stream Wait Event" => SyncKind::StreamWaitsForEvent,
-        _ => SyncKind::Unknown,
     }
 }

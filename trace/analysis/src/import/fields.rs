@@ -2,8 +2,9 @@
 
 use super::json::{Cursor, Stop};
 
-/// What PyTorch says of a collective, on its kernel or on the operator that launches it.
-pub const COLLECTIVE_KEYS: [&str; 7] = [
+/// What PyTorch says of a collective, on its kernel or on the operator that launches it. The
+/// last is from profd's own exports.
+pub const COLLECTIVE_KEYS: [&str; 8] = [
     "Collective name",
     "In msg nelems",
     "Out msg nelems",
@@ -11,6 +12,7 @@ pub const COLLECTIVE_KEYS: [&str; 7] = [
     "dtype",
     "Process Group Name",
     "Process Group Ranks",
+    "Collective bytes",
 ];
 
 /// A member that the event lacks is empty.
@@ -45,7 +47,11 @@ pub struct Arguments<'a> {
     pub from_device: &'a [u8],
     pub to_device: &'a [u8],
     pub cuda_event: &'a [u8],
+    pub awaited_stream: &'a [u8],
+    pub awaited_call: &'a [u8],
     pub shapes: &'a [u8],
+    pub types: &'a [u8],
+    pub values: &'a [u8],
     pub sequence: &'a [u8],
     pub call_stack: &'a [u8],
     pub address: &'a [u8],
@@ -102,6 +108,10 @@ impl<'a> Arguments<'a> {
                 b"toDevice" => self.to_device = value,
                 b"event" | b"wait_on_cuda_event_id" => self.cuda_event = value,
                 b"Input Dims" | b"Input dims" => self.shapes = value,
+                b"wait_on_stream" => self.awaited_stream = value,
+                b"wait_on_cuda_event_record_corr_id" => self.awaited_call = value,
+                b"Input type" => self.types = value,
+                b"Concrete Inputs" => self.values = value,
                 b"Sequence number" => self.sequence = value,
                 b"Call stack" => self.call_stack = value,
                 b"Addr" => self.address = value,

@@ -1,7 +1,8 @@
 //! What each of Kineto's events means, in the schema of 2021 and in today's.
 
 use bytemuck::Zeroable;
-use profd_capture::model::GraphNode;
+use profd_capture::model::{EventRecord, GraphNode, SyncKind};
+use profd_capture::names;
 
 use super::fields::{Arguments, Fields};
 use super::rows::{self, CollectiveTexts, OperatorDetail, RawEvent, Setting, Span};
@@ -28,6 +29,7 @@ pub fn interpret<'a>(event: &Fields<'a>, tables: &mut Tables) -> Result<Meaning,
         (b"X", b"gpu_memcpy" | b"Memcpy") => rows::COPY,
         (b"X", b"gpu_memset" | b"Memset") => rows::MEMSET,
         (b"X", b"cuda_sync") => rows::SYNC,
+        (b"X", b"overhead") if sync_kind(name) != SyncKind::Unknown => rows::SYNC,
         (b"X", b"cuda_runtime" | b"Runtime") => rows::RUNTIME,
         (b"X", b"cuda_driver") => rows::DRIVER,
         (b"X", b"python_function") => rows::PYTHON,
@@ -78,14 +80,10 @@ pub fn interpret<'a>(event: &Fields<'a>, tables: &mut Tables) -> Result<Meaning,
                 });
                 return Ok(Meaning::Nothing);
             }
+            row.detail = operator_detail(name, args, tables);
         }
         rows::OPERATOR => {
-            let detail = OperatorDetail {
-                shapes: tables.text(args.shapes),
-                callers: tables.text(args.call_stack),
-                collective: collective(args, tables),
-            };
-            row.detail = tables.operator_details.insert_full(detail).0 as u32;
+            row.detail = operator_detail(name, args, tables);
             row.amount = integer(args.sequence).unwrap_or(-1);
         }
         rows::RUNTIME | rows::DRIVER => row.correlation = correlation(args)?,
@@ -105,6 +103,31 @@ pub fn interpret<'a>(event: &Fields<'a>, tables: &mut Tables) -> Result<Meaning,
     }
     row.name = tables.text(event.name);
     Ok(Meaning::RawEvent(row))
+}
+
+/// Kineto has the waits inside the driver among CUPTI's overheads, under CUPTI's names.
+pub fn sync_kind(name: &[u8]) -> SyncKind {
+    match name {
+        b"Command Buffer Full" => SyncKind::LaunchQueueFull,
+        b"Lazy Function Loading" | b"Runtime Triggered Module Loading" => SyncKind::LazyLoading,
+        b"Driver Compiler" => SyncKind::Jit,
+        _ => names::parse_sync(name),
+    }
+}
+
+fn operator_detail(name: &[u8], args: &Arguments<'_>, tables: &mut Tables) -> u32 {
+    // Values such as a learning rate differ in each call, and would fill memory. Only those that
+    // decide how much arithmetic an operator does are kept.
+    let has = |word: &[u8]| memchr::memmem::find(name, word).is_some();
+    let keeps_values = !args.values.is_empty() && (has(b"convolution") || has(b"attention"));
+    let detail = OperatorDetail {
+        shapes: tables.text(args.shapes),
+        types: tables.text(args.types),
+        values: tables.text(if keeps_values { args.values } else { b"" }),
+        callers: tables.text(args.call_stack),
+        collective: collective(args, tables),
+    };
+    tables.operator_details.insert_full(detail).0 as u32
 }
 
 /// Also says whether its length is negative, which is how Kineto writes a call that had not ended.
@@ -153,7 +176,8 @@ fn setting(event: &Fields<'_>, tables: &mut Tables) -> Setting {
         device: small(args.device).or_else(|| small(event.pid)).unwrap_or(0),
         context: small(args.context).unwrap_or(0),
         stream: match (args.stream, unquoted(event.category)) {
-            (b"", category) if category != b"cuda_sync" => small(row),
+            (b"", b"cuda_sync" | b"overhead") => None,
+            (b"", _) => small(row),
             (stream, _) => small(stream),
         },
         grid: dimensions(args.grid),
@@ -166,12 +190,19 @@ fn setting(event: &Fields<'_>, tables: &mut Tables) -> Setting {
         }),
         peers: (small(args.from_device).zip(small(args.to_device))).map(Into::into),
         cuda_event: small(args.cuda_event),
+        awaited: small(args.awaited_stream).and_then(|stream| {
+            let correlation = integer(args.awaited_call)?.try_into().ok()?;
+            Some(EventRecord {
+                stream,
+                correlation,
+            })
+        }),
         collective: collective(args, tables),
     }
 }
 
 fn collective(args: &Arguments<'_>, tables: &mut Tables) -> Option<CollectiveTexts> {
-    let [name, .., group, ranks] = args.collective;
+    let [name, .., group, ranks, _] = args.collective;
     let is_collective = [name, group, ranks].iter().any(|value| !value.is_empty());
     is_collective.then(|| args.collective.map(|value| tables.text(value)))
 }

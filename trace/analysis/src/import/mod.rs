@@ -3,6 +3,7 @@
 //! The file is scanned once into rows, which are sorted on disk and then become events in order of
 //! time. Only distinct names and settings stay in memory.
 
+mod collectives;
 mod document;
 mod events;
 mod fields;
@@ -105,7 +106,6 @@ pub(crate) fn read(path: &Path, spool: &Spool) -> Result<Capture, ImportError> {
         let count = |key| (key, calls.get(&key).copied().unwrap_or(0));
         capture.calls_by_step = capture.steps.keys().copied().map(count).collect();
     }
-    capture.collectives = events.collectives.into();
     Ok(capture)
 }
 

@@ -102,12 +102,11 @@ impl ImportedProcesses {
         let mut records = Vec::from_iter(self.processes.iter().cloned().map(Kind::Process));
         records.extend(self.threads.iter().cloned().map(Kind::Thread));
         for process in &self.processes {
-            records.extend(tables.device_names.iter().map(|&(index, name)| {
+            records.extend(tables.devices.iter().map(|(device, name)| {
                 Kind::Device(Device {
                     process: process.id,
-                    index,
-                    name: texts[name as usize].to_string(),
-                    ..Device::default()
+                    name: texts[*name as usize].to_string(),
+                    ..device.clone()
                 })
             }));
         }

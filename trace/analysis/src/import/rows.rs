@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::io;
 
 use bytemuck::{Pod, Zeroable};
-use profd_capture::model::GraphNode;
+use profd_capture::model::{EventRecord, GraphNode};
 
 use super::fields::COLLECTIVE_KEYS;
 use crate::sorter::{Keyed, Sorted, Sorter};
@@ -39,7 +39,8 @@ pub struct RawEvent {
     pub thread: u32,
     /// A text.
     pub name: u32,
-    /// Of GPU work, its `Setting`. Of an operator, its `OperatorDetail`. Of memory, its device.
+    /// Of GPU work, its `Setting`. Of an operator or a label, its `OperatorDetail`. Of memory, its
+    /// device.
     pub detail: u32,
 }
 
@@ -63,6 +64,7 @@ pub struct Setting {
     pub graph: Option<GraphNode>,
     pub peers: Option<[u32; 2]>,
     pub cuda_event: Option<u32>,
+    pub awaited: Option<EventRecord>,
     pub collective: Option<CollectiveTexts>,
 }
 
@@ -73,6 +75,8 @@ pub type CollectiveTexts = [u32; COLLECTIVE_KEYS.len()];
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct OperatorDetail {
     pub shapes: u32,
+    pub types: u32,
+    pub values: u32,
     pub callers: u32,
     pub collective: Option<CollectiveTexts>,
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use profd_capture::proto::Device;
 use rustc_hash::FxHashMap;
 
 use super::rows::{OperatorDetail, Setting, Span};
@@ -31,7 +32,8 @@ pub struct Tables {
     pub operator_details: IndexSet<OperatorDetail>,
     pub process_names: FxHashMap<Id, u32>,
     pub thread_names: FxHashMap<(Id, Id), u32>,
-    pub device_names: Vec<(u32, u32)>,
+    /// Each with the text of its name.
+    pub devices: Vec<(Device, u32)>,
     pub steps: Vec<StepMark>,
     /// The file says of each step whether it is partial, as profd's exports do.
     pub marks_partial_steps: bool,

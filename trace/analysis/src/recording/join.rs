@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::Arc;
 
 use profd_capture::model::{ApiCall, Call, Event, Range, StepId, Synchronization};
 use profd_capture::proto::record::Kind;
@@ -12,7 +11,6 @@ use rustc_hash::FxHashMap;
 
 use crate::Error;
 use crate::capture::{Capture, Spooler};
-use crate::collectives::Collectives;
 use crate::spool::Spool;
 
 /// Keeps the order, with each joined capture in the place of its first file.
@@ -83,7 +81,7 @@ fn concatenate(files: &[Capture], spool: &Spool) -> Result<Capture, Error> {
     whole.notes = Vec::from_iter(files.iter().flat_map(|file| file.notes.clone()));
 
     let mut spooler = Spooler::new(&whole, spool);
-    let (mut ids, mut collectives) = (Ids::default(), Collectives::default());
+    let mut ids = Ids::default();
     let (mut calls_by_step, mut next_number, mut renumbered) = (BTreeMap::new(), 0u64, 0);
     for (cycle, file) in (1..).zip(files) {
         // A profiler that was started again counts from 0 again.
@@ -105,14 +103,7 @@ fn concatenate(files: &[Capture], spool: &Spool) -> Result<Capture, Error> {
         (ids.add(file, &mut mapping, &mut spooler)).map_err(Error::Temporary)?;
         for event in file.steps_and_events(None)? {
             let mut event = event?;
-            let message = match &event {
-                Event::GpuOp(op) => file.collectives.get(op),
-                _ => None,
-            };
             mapping.apply(&mut event);
-            if let (Some(message), Event::GpuOp(op)) = (message, &event) {
-                collectives.insert(op, message.clone());
-            }
             spooler.push(&event).map_err(Error::Temporary)?;
         }
         for (&(number, process), &calls) in &file.calls_by_step {
@@ -121,7 +112,7 @@ fn concatenate(files: &[Capture], spool: &Spool) -> Result<Capture, Error> {
         }
     }
     let mut whole = spooler.finish().map_err(Error::Temporary)?;
-    (whole.collectives, whole.calls_by_step) = (Arc::new(collectives), calls_by_step);
+    whole.calls_by_step = calls_by_step;
     whole.notes.extend((renumbered > 0).then(|| Note {
         kind: "renumbered_steps".into(),
         text: format!(

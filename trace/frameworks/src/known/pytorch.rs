@@ -93,6 +93,22 @@ pub const ITERATOR_WITH_WORKERS: &str = "_MultiProcessingDataLoaderIter";
 /// The node of the backward pass under which reentrant checkpointing runs a forward pass again.
 pub const RECOMPUTING_NODE: &str = "CheckpointFunctionBackward";
 
+/// How the label starts that a process group puts around a collective, as in `nccl:all_reduce`.
+pub const COLLECTIVE_LABEL: &str = "nccl:";
+
+/// The size of an element, by PyTorch's name for its type or by that of C++.
+pub fn element_bytes(element_type: &str) -> Option<u64> {
+    Some(match element_type.trim_start_matches("c10::") {
+        "Byte" | "Char" | "Bool" | "unsigned char" | "signed char" | "bool" => 1,
+        name if name.starts_with("Float8") => 1,
+        "Half" | "BFloat16" | "Short" | "short" | "short int" => 2,
+        "Float" | "Int" | "float" | "int" => 4,
+        "Double" | "Long" | "ComplexFloat" | "double" | "long" | "long int" => 8,
+        "ComplexDouble" => 16,
+        _ => return None,
+    })
+}
+
 /// The function that runs a backward pass. Every release exports it, and no other library does.
 pub const ENGINE: &str = "torch::autograd::Engine::execute";
 /// The functions that open and close a label: from 2.0, in 1.11 to 1.13, and before.

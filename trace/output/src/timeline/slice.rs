@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use profd_capture::model::{
-    Api, ApiCall, Call, CallKind, GpuOp, GpuWork, Range, SyncKind, Synchronization,
+    Api, ApiCall, Call, CallKind, Collective, GpuOp, GpuWork, Range, Synchronization,
 };
 use profd_capture::names;
 use profd_capture::proto::Step;
@@ -24,7 +24,7 @@ pub enum Argument {
     Flag(bool),
     Dimensions([u32; 3]),
     Text(Arc<str>),
-    /// Nested arrays of numbers, as JSON.
+    /// A list with an item for each of an operator's arguments, as JSON.
     Shapes(Arc<str>),
 }
 
@@ -63,13 +63,28 @@ impl Slice {
         }
     }
 
-    pub(super) fn with_texts(self, texts: &[(&'static str, Arc<str>)]) -> Self {
-        texts
-            .iter()
-            .fold(self, |slice, (name, text)| match text.parse::<u64>() {
-                Ok(number) => slice.with(name, number),
-                Err(_) => slice.with_argument(name, Argument::Text(text.clone())),
-            })
+    /// Leaves out an empty text.
+    fn with_text(
+        self,
+        name: &'static str,
+        text: &Arc<str>,
+        kind: fn(Arc<str>) -> Argument,
+    ) -> Self {
+        match text.is_empty() {
+            true => self,
+            false => self.with_argument(name, kind(text.clone())),
+        }
+    }
+
+    fn with_collective(self, collective: &Collective) -> Self {
+        self.with_text("Collective name", &collective.name, Argument::Text)
+            .with_some("In msg nelems", collective.elements[0])
+            .with_some("Out msg nelems", collective.elements[1])
+            .with_some("Group size", Some(collective.size).filter(|&size| size > 0))
+            .with_text("dtype", &collective.element_type, Argument::Text)
+            .with_text("Process Group Name", &collective.group, Argument::Text)
+            .with_text("Process Group Ranks", &collective.ranks, Argument::Text)
+            .with_some("Collective bytes", collective.bytes)
     }
 
     pub(super) fn sampled(name: Arc<str>) -> Self {
@@ -102,10 +117,11 @@ impl Slice {
             CallKind::Function => "traced_function",
         };
         let slice = Self::new(call.name.clone(), category);
-        let mut slice = slice.with_some("Sequence number", call.sequence);
-        if !call.shapes.is_empty() {
-            slice = slice.with_argument("Input Dims", Argument::Shapes(call.shapes.clone()));
-        }
+        let mut slice = slice
+            .with_some("Sequence number", call.sequence)
+            .with_text("Input Dims", &call.shapes, Argument::Shapes)
+            .with_text("Input type", &call.types, Argument::Shapes)
+            .with_text("Concrete Inputs", &call.values, Argument::Shapes);
         if call.is_cut {
             slice = slice.with_argument("did not return", Argument::Flag(true));
         }
@@ -121,21 +137,17 @@ impl Slice {
     }
 
     pub(super) fn synchronization(sync: &Synchronization) -> Self {
-        let name = match sync.kind {
-            SyncKind::Context => "Context Sync",
-            SyncKind::Stream => "Stream Sync",
-            SyncKind::Event => "Event Sync",
-            SyncKind::StreamWaitsForEvent => "Stream Wait Event",
-            SyncKind::LaunchQueueFull => "Launch Queue Full",
-            SyncKind::LazyLoading => "Lazy Loading",
-            SyncKind::Jit => "JIT Compilation",
-            SyncKind::Unknown => "Unknown Sync",
-        };
+        let name = names::sync(sync.kind);
         let slice = Self::new(name.into(), "cuda_sync").with("context", sync.context);
         // HolisticTraceAnalysis takes whatever has a `stream` for time that the GPU was busy.
         let slice = slice.with_some("sync stream", sync.stream);
         slice
             .with_some("event", sync.cuda_event)
+            .with_some("wait_on_stream", sync.awaited.map(|record| record.stream))
+            .with_some(
+                "wait_on_cuda_event_record_corr_id",
+                sync.awaited.map(|record| record.correlation),
+            )
             .with("correlation", sync.correlation)
     }
 
@@ -171,6 +183,9 @@ impl Slice {
             GpuWork::Memset { bytes } => Self::new(name, "gpu_memset").with("bytes", bytes),
         };
         slice.flow = flow.map(Flow::To);
+        if let Some(collective) = &op.collective {
+            slice = slice.with_collective(collective);
+        }
         slice
             .with("device", op.device)
             .with("context", op.context)

@@ -145,10 +145,7 @@ impl<S: Sink> Walk<'_, '_, S> {
                     device_name: device_name.map_or("", String::as_str).into(),
                     stream: op.stream,
                 };
-                (
-                    track,
-                    Slice::gpu_op(op, flow).with_texts(capture.collectives.of(op)),
-                )
+                (track, Slice::gpu_op(op, flow))
             }
             Event::Record(Kind::Step(step)) => {
                 let thread = self.identities.main_thread(capture, step.process);

@@ -101,6 +101,8 @@ fn every_kind() -> Vec<Event> {
                 kind,
                 name: name.into(),
                 shapes: "[[8,3]]".into(),
+                types: r#"["float"]"#.into(),
+                values: r#"[""]"#.into(),
                 sequence: Some(number),
                 callers: stack[..1].into(),
                 is_cut: false,

@@ -30,6 +30,8 @@ pub fn details(place: StepPosition) -> [Event; 4] {
                 node: 9 << 32,
             }),
             collective: Some(Arc::new(Collective {
+                elements: [Some(0), None],
+                element_type: "Float".into(),
                 name: "send".into(),
                 group: "3".into(),
                 ranks: "[0, 2]".into(),

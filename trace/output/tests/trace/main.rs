@@ -10,6 +10,7 @@ mod generated;
 mod golden;
 mod gpu;
 mod gpu_anatomy;
+mod gpu_facts;
 mod groups;
 mod hostile;
 mod import;

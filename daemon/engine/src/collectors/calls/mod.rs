@@ -242,6 +242,8 @@ impl Calls {
                 },
                 name,
                 shapes,
+                types: Arc::default(),
+                values: Arc::default(),
                 sequence: None,
                 callers: Arc::default(),
                 is_cut: how != CallEnd::Returned,
