@@ -5,13 +5,29 @@
 #include "interpreter.h"
 
 #define CALLER_FRAMES 40
-// PyTorch's own frames lie between a label's probe and the function that opened it.
+// A framework's own frames lie between a label's probe and the function that opened it.
 #define NEAR_FRAMES 6
+#define MOST_CLUES 4
 
-// The first eight bytes of a name, as a word. A shorter name ends in a NUL, and then anything.
-#define NAME(text) (*(const u64 *)(text "\0\0\0\0\0\0\0"))
-#define IS_NAMED(word, text) \
-	(((word) ^ NAME(text)) << (sizeof text < 8 ? 64 - 8 * sizeof text : 0) == 0)
+// A name matches if its first eight bytes, under the mask, are the word.
+struct name {
+	u64 word, mask;
+};
+
+// What the frameworks' descriptions say to look for. `src/clues.rs` fills this in.
+volatile const struct {
+	struct name labels[MOST_CLUES], wrappers[MOST_CLUES], nesting[MOST_CLUES], nested[MOST_CLUES];
+} clues = {};
+
+#define IS_NAMED(start, name) (((start) & (name).mask) == (name).word)
+
+INLINE int is_among(u64 start, volatile const struct name *names)
+{
+	for (int i = 0; i < MOST_CLUES; i++)
+		if (IS_NAMED(start, names[i]))
+			return 1;
+	return 0;
+}
 
 struct callers {
 	u64 frame, callee_name, site, subject;
@@ -38,17 +54,16 @@ GLOBAL int read_caller(struct python *python, struct callers *callers)
 	u64 offset = callers->depth && callers->reads_lines ? bytecode_offset(layout, frame, code) : 0;
 	callers->site = mix(mix(callers->site, code), offset);
 
-	// `Optimizer.step` is wrapped in `wrapper(*args, **kwargs)`.
-	if (callers->depth < NEAR_FRAMES && !callers->subject && IS_NAMED(name, "wrapper"))
+	// A wrapper takes `*args`, so its first local is a tuple.
+	if (callers->depth < NEAR_FRAMES && !callers->subject && is_among(name, clues.wrappers))
 		callers->subject = user_word(local(layout, frame, 0) + layout->tuple_items);
 	// `__exit__(self, type, value, traceback)` gets None for all three, or an exception.
-	if (callers->depth < NEAR_FRAMES && IS_NAMED(name, "__exit__") &&
+	if (callers->depth < NEAR_FRAMES && name == *(const u64 *)"__exit__" &&
 	    local(layout, frame, 1) != local(layout, frame, 2))
 		callers->flags |= FLAG_RAISED;
-	// A custom autograd function's backward pass, and JAX tracing a function that calls others.
-	if ((IS_NAMED(name, "apply") && IS_NAMED(callers->callee_name, "backward")) ||
-	    IS_NAMED(name, "cache_miss") || IS_NAMED(name, "trace_to_jaxpr"))
-		callers->flags |= FLAG_NESTED;
+	for (int i = 0; i < MOST_CLUES; i++)
+		if (IS_NAMED(name, clues.nesting[i]) && IS_NAMED(callers->callee_name, clues.nested[i]))
+			callers->flags |= FLAG_NESTED;
 	callers->callee_name = name;
 	callers->depth++;
 	return callers->frame != 0;

@@ -28,8 +28,7 @@ int probe(u64 *registers)
 	if (cookie & COOKIE_READS_LABEL) {
 		// Both layouts of `std::string` start with the text's address.
 		read_user_string(record->label, sizeof record->label, user_word(registers[REGISTER_SECOND_ARGUMENT]));
-		u64 start = *(u64 *)record->label;
-		if (!IS_NAMED(start, "Optimizer.step") && !IS_NAMED(start, "enumerate(DataLoader)"))
+		if (!is_among(*(u64 *)record->label, clues.labels))
 			frames = 0;
 	}
 	if (frames)

@@ -23,6 +23,7 @@ mod account;
 mod arch;
 mod bytes;
 mod calls;
+mod clues;
 mod counters;
 mod cpus;
 mod decoder;

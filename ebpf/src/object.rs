@@ -75,7 +75,12 @@ impl Object {
     ) -> io::Result<Self> {
         let mut object = aya_obj::Object::parse(bytes).map_err(io::Error::other)?;
         let namespace = support::pid_namespace()?.to_ne_bytes();
-        let globals = HashMap::from([("pid_namespace", (&namespace[..], true))]);
+        let clues = crate::clues::constant();
+        // Each is a value, and whether every object file has that constant.
+        let globals = HashMap::from([
+            ("pid_namespace", (&namespace[..], true)),
+            ("clues", (bytemuck::bytes_of(&clues), false)),
+        ]);
         object.patch_map_data(globals).map_err(io::Error::other)?;
 
         // aya finds no support for BTF whenever its trial fails, and does not say why.

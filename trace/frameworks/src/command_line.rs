@@ -11,7 +11,7 @@ use crate::rules;
 const HIDDEN: &str = "***";
 const LONGEST_NAME: usize = 80;
 
-const SHELLS: &[&str] = &["sh", "ash", "bash", "dash", "ksh", "zsh"];
+pub const SHELLS: &[&str] = &["sh", "ash", "bash", "dash", "ksh", "zsh"];
 const OTHER_INTERPRETERS: &[&str] = &["julia", "lua", "node", "perl", "Rscript", "ruby"];
 const SCRIPT_ENDINGS: &[&str] = &[".py", ".sh"];
 /// Programs whose arguments are their own options, and then a command.

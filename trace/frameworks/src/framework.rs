@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::cause::{Cause, Phase};
 use crate::glob::Patterns;
-use crate::steps::StepFunction;
+use crate::steps::{Clue, StepFunction};
 
 pub struct Framework {
     /// For `profctl ps` and for messages. Only one with native libraries needs it.
@@ -32,6 +32,9 @@ pub struct Framework {
     pub step_functions: &'static [StepFunction],
     /// How the names start of the libraries that hold those. No others are searched, as that is slow.
     pub step_libraries: &'static [&'static str],
+    pub step_clues: &'static [Clue],
+    /// Its operators are few and long, so they are counted and timed without being asked for.
+    pub is_always_traced: bool,
     /// The releases that those functions are known to fit, for when none is found.
     pub releases: &'static str,
 }
@@ -51,6 +54,8 @@ impl Framework {
         communication_kernels: &[],
         step_functions: &[],
         step_libraries: &[],
+        step_clues: &[],
+        is_always_traced: false,
         releases: "",
     };
 }

@@ -80,3 +80,15 @@ pub struct Symbol {
     pub address: u64,
     pub is_code: bool,
 }
+
+/// A name that the kernel programs look for when a marker fires. They compare only its first eight
+/// bytes.
+pub enum Clue {
+    /// How a label starts whose Python callers tell one loop from another.
+    Label(&'static str),
+    /// A Python function near such a label, whose first argument is the object that opens it.
+    Wrapper(&'static str),
+    /// A Python function under which a marker is only a part of something larger. If a second is
+    /// named, that holds only while the first calls it.
+    Nests(&'static str, Option<&'static str>),
+}

@@ -1,7 +1,10 @@
 //! What a session lends to each of its parts while that handles an event.
 
+use profd_capture::Counter;
+use profd_capture::model::{Event, Metric, Reading};
+
 use crate::members::{Member, Members};
-use crate::output::Output;
+use crate::output::{Frames, Output};
 use crate::plan::Plan;
 use crate::processes::ProcessKey;
 use crate::steps::{Assignment, StepAssigner};
@@ -30,6 +33,31 @@ impl Context<'_> {
         let member: &mut Member = self.members.by_key.get_mut(&key)?;
         member.declare(self.output);
         Some(member.id())
+    }
+
+    /// Writes a measurement of a member.
+    pub fn write_reading(
+        &mut self,
+        key: ProcessKey,
+        (time_ns, assignment): (u64, &Assignment),
+        metric: Metric,
+        value: u64,
+    ) {
+        let Some(process) = self.declare(key) else {
+            return;
+        };
+        let build = move |place| {
+            Event::Reading(Reading {
+                process,
+                time_ns,
+                metric,
+                value,
+                place,
+            })
+        };
+        if (self.output.event(assignment.clone(), Frames::None, build)).is_err() {
+            self.output.count_backlogged(Counter::CallsLost, 1);
+        }
     }
 
     /// When the active window that is open began.

@@ -4,14 +4,14 @@ use std::io;
 use std::sync::Arc;
 
 use profd_capture::Counter;
-use profd_capture::model::{Event, MOST_COUNTERS, Metric, Reading};
+use profd_capture::model::{MOST_COUNTERS, Metric};
 use profd_capture::proto::{PerfEvents, record::Kind};
 use profd_ebpf::{Counts, PerfEvent};
 use rustc_hash::FxHashMap;
 
 use super::Context;
 use crate::MILLISECOND;
-use crate::output::{Frames, Output};
+use crate::output::Output;
 use crate::processes::ProcessKey;
 use crate::steps::Assignment;
 
@@ -183,34 +183,10 @@ impl Counters {
 }
 
 fn write(context: &mut Context, key: ProcessKey, unwritten: Option<Unwritten>) {
-    let Some(Unwritten {
-        assignment,
-        last_ns: time_ns,
-        sums,
-        ..
-    }) = unwritten
-    else {
-        return;
-    };
-    let Some(process) = context.declare(key) else {
-        return;
-    };
-    for (index, value) in (0..).zip(sums).filter(|(_, sum)| *sum > 0) {
-        let metric = Metric::PerfEvent(index);
-        let build = move |place| {
-            Event::Reading(Reading {
-                process,
-                time_ns,
-                metric,
-                value,
-                place,
-            })
-        };
-        if (context.output)
-            .event(assignment.clone(), Frames::None, build)
-            .is_err()
-        {
-            context.output.count_backlogged(Counter::CallsLost, 1);
+    if let Some(sum) = unwritten {
+        for (index, value) in (0..).zip(sum.sums).filter(|(_, value)| *value > 0) {
+            let at = (sum.last_ns, &sum.assignment);
+            context.write_reading(key, at, Metric::PerfEvent(index), value);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use profd_capture::Counter;
-use profd_capture::model::{Allocation, Event, MemoryKind, Metric, Reading, Stack};
+use profd_capture::model::{Allocation, Event, MemoryKind, Metric, Stack};
 use rustc_hash::FxHashMap;
 
 use super::Context;
@@ -89,24 +89,7 @@ impl Memory {
             && let Some(member) = context.members.recorded(key)
             && let Some(value) = member.procfs.resident_bytes(member.pid())
         {
-            member.declare(context.output);
-            let (process, metric) = (member.id(), Metric::ResidentBytes);
-            let build = move |place| {
-                Event::Reading(Reading {
-                    process,
-                    time_ns,
-                    metric,
-                    value,
-                    place,
-                })
-            };
-            if context
-                .output
-                .event(assignment, Frames::None, build)
-                .is_err()
-            {
-                context.output.count_backlogged(Counter::CallsLost, 1);
-            }
+            context.write_reading(key, (time_ns, &assignment), Metric::ResidentBytes, value);
         }
     }
 }

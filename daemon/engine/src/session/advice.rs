@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use profd_frameworks::known::FRAMEWORKS;
 use profd_symbols::{most_alike, near_matches};
 
 use super::markers::{Evidence, INJECTION_LIBRARY};
@@ -93,14 +94,15 @@ pub(super) fn why_no_boundary(plan: &Plan, evidence: &Evidence) -> LateText {
 
 fn why_no_automatic_marker(evidence: &Evidence) -> String {
     let cause = match &evidence.unknown_release {
-        Some(problem) => problem,
+        Some(problem) => problem.clone(),
         None if evidence.found_in.is_empty() => {
-            "--step-on auto knows PyTorch, TensorFlow, JAX, MXNet and TVM, and the target has \
-                 loaded none of them"
+            let known = FRAMEWORKS.iter().filter(|one| !one.step_functions.is_empty());
+            let names = Vec::from_iter(known.map(|one| one.name));
+            let (last, others) = names.split_last().expect("some frameworks have markers");
+            let others = others.join(", ");
+            format!("--step-on auto knows {others} and {last}, and the target has loaded none of them")
         }
-        None => {
-            "--step-on auto saw no loop of optimizer steps, backward passes, batches or compiled calls"
-        }
+        None => "--step-on auto saw no loop of optimizer steps, backward passes, batches or compiled calls".into(),
     };
     let labels = evidence.labels_seen.iter().take(3);
     let labels = labels.map(|label| format!("label:{label}"));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use profd_capture::Counter;
 use profd_ebpf::MOST_HELD_NS;
+use profd_frameworks::known;
 use profd_symbols::Module;
 
 use super::markers::Markers;
@@ -38,8 +39,8 @@ pub(super) struct Probes {
     pub launch_programs: Vec<Arc<Module>>,
     /// The ids of the modules that have been searched.
     searched: HashSet<u64>,
-    /// A member has TVM's runtime, whose operators are probed unasked.
-    has_tvm: bool,
+    /// A member has a framework whose operators are probed unasked.
+    has_traced_framework: bool,
     /// For how long the job has waited for probes in all.
     held_ns: u64,
     /// A framework's probes that came after it was loaded, but perhaps before it was used.
@@ -57,7 +58,7 @@ impl Probes {
             tracer,
             launch_programs: Vec::new(),
             searched: HashSet::new(),
-            has_tvm: false,
+            has_traced_framework: false,
             held_ns: 0,
             maybe_late: Vec::new(),
             guarded_requests: 0,
@@ -73,7 +74,8 @@ impl Probes {
         matches!(plan.marker, Marker::Symbol(_)) && (plan.is_launch() || is_missing)
             || self.tracer.as_ref().is_some_and(|tracer| {
                 // Once a job has shown another framework, it is not held for models of TVM's.
-                let may_call_at_once = is_missing || self.has_tvm || plan.traces_functions();
+                let may_call_at_once =
+                    is_missing || self.has_traced_framework || plan.traces_functions();
                 plan.is_launch() && may_call_at_once || tracer.lacks_a_function() && is_job
             })
     }
@@ -95,7 +97,10 @@ impl Probes {
     /// Whether the session reports exact counts of calls.
     pub fn counts_calls(&self) -> bool {
         (self.plan.collectors.calls.as_ref()).is_some_and(|calls| {
-            calls.shapes || calls.allocations || !calls.patterns.is_empty() || self.has_tvm
+            calls.shapes
+                || calls.allocations
+                || !calls.patterns.is_empty()
+                || self.has_traced_framework
         })
     }
 
@@ -106,7 +111,8 @@ impl Probes {
     /// A search of a module for all that the session probes.
     pub fn search(&mut self, markers: &mut Markers, module: &Arc<Module>, need: Need) -> Search {
         if self.searched.insert(module.id) {
-            self.has_tvm |= module.path.contains("/libtvm");
+            self.has_traced_framework |=
+                known::owners_of(&module.path).any(|one| one.is_always_traced);
             markers.searching(module);
         }
         Search {
@@ -169,7 +175,7 @@ impl Probes {
                 // The process may have gone, so this asks whether anything was being kept.
                 let anyone = Lineage { ids: [0].into(), ..Lineage::default() };
                 if steps.split(&anyone, late.gap.clone()).next().is_none() { return; }
-                let may_be_importing = late.need.is_load && !has_failed && !self.plan.traces_functions() && !self.has_tvm;
+                let may_be_importing = late.need.is_load && !has_failed && !self.plan.traces_functions() && !self.has_traced_framework;
                 match may_be_importing {
                     true => self.maybe_late.push(late),
                     false => note_missed_calls(context.output, &late),

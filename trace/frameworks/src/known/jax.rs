@@ -3,7 +3,7 @@
 use crate::cause::Cause;
 use crate::framework::Meaning::*;
 use crate::framework::{Framework, Operator};
-use crate::steps::{Identity, Lookup::*, MarkerKind, StepFunction};
+use crate::steps::{Clue, Identity, Lookup::*, MarkerKind, StepFunction};
 
 #[rustfmt::skip]
 pub static FRAMEWORK: Framework = Framework {
@@ -26,6 +26,8 @@ pub static FRAMEWORK: Framework = Framework {
             .titled("jax.jit"),
     ],
     step_libraries: &["libjax_common", "xla_extension"],
+    // JAX is tracing a function that calls others.
+    step_clues: &[Clue::Nests("cache_miss", None), Clue::Nests("trace_to_jaxpr", None)],
     releases: "0.12",
     ..Framework::EMPTY
 };

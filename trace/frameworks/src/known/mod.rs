@@ -1,5 +1,7 @@
 //! One file for each framework.
 
+use profd_capture::names::base_name;
+
 use crate::framework::Framework;
 
 /// Declares the modules and lists them, so that a file cannot be compiled and yet be left out.
@@ -25,4 +27,10 @@ register! {
     mod megatron;
     mod numpy;
     mod others;
+}
+
+/// The frameworks that cannot run without the library at this path.
+pub fn owners_of(path: &str) -> impl Iterator<Item = &'static Framework> {
+    let owns = move |start: &&str| base_name(path).starts_with(start);
+    (FRAMEWORKS.iter().copied()).filter(move |framework| framework.libraries.iter().any(owns))
 }

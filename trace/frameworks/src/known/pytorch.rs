@@ -7,7 +7,7 @@ use crate::cause::{Cause, Phase};
 use crate::framework::Meaning::*;
 use crate::framework::{Framework, Operator};
 use crate::glob::Globs;
-use crate::steps::{Identity, Lookup::*, MarkerKind, StepFunction};
+use crate::steps::{Clue, Identity, Lookup::*, MarkerKind, StepFunction};
 
 #[rustfmt::skip]
 pub static FRAMEWORK: Framework = Framework {
@@ -79,14 +79,22 @@ pub static FRAMEWORK: Framework = Framework {
         StepFunction::new(Exported(ENGINE), MarkerKind::Backward, Identity::Site),
     ],
     step_libraries: &["libtorch_cpu"],
+    step_clues: &[
+        Clue::Label(OPTIMIZER_STEP_LABEL),
+        Clue::Label(BATCH_LABEL),
+        // `Optimizer.step` is wrapped in `wrapper(*args, **kwargs)`.
+        Clue::Wrapper("wrapper"),
+        // The backward pass of a custom autograd function.
+        Clue::Nests("apply", Some("backward")),
+    ],
+    is_always_traced: false,
     releases: "1.8 and later",
 };
 
 /// How the labels of an optimizer start: any of them, and the one around its `step()`.
 pub const OPTIMIZER_LABEL: &str = "Optimizer.";
 pub const OPTIMIZER_STEP_LABEL: &str = "Optimizer.step#";
-/// How the label starts that a `DataLoader` puts around each attempt to fetch a batch. The kernel
-/// programs, in `ebpf/bpf/probes.c`, spell this label and that of `step()` too.
+/// How the label starts that a `DataLoader` puts around each attempt to fetch a batch.
 pub const BATCH_LABEL: &str = "enumerate(DataLoader)#";
 /// That label holds this if the `DataLoader` has workers.
 pub const ITERATOR_WITH_WORKERS: &str = "_MultiProcessingDataLoaderIter";
@@ -124,6 +132,15 @@ pub const LABEL_NAMESPACE: &str = "torch::autograd::profiler::";
 /// Parts of mangled names: `at::_ops`, and a backward node's `apply(std::vector<at::Tensor>&&)`.
 pub const OPERATOR_SYMBOLS: &str = "_ZN2at4_ops";
 pub const NODE_SYMBOLS: &str = "5applyEOSt6vector";
+/// The mangled names of the CPU allocator's functions, and of what an undefined tensor points to.
+pub const ALLOCATE: &str = "_ZN3c109alloc_cpuEm";
+pub const FREE: &str = "_ZN3c108free_cpuEPv";
+pub const UNDEFINED_TENSOR: &str = "_ZN3c1019UndefinedTensorImpl10_singletonE";
+/// `c10::SetGlobalRank`. From PyTorch 2.2, it is told of each new default process group.
+pub const SET_GLOBAL_RANK: &str = "_ZN3c1013SetGlobalRankEl";
+/// The library that has that function, and one that loads later, once all of the first is in place.
+pub const CORE_LIBRARY: &str = "libc10.so";
+pub const PYTHON_LIBRARY: &str = "libtorch_python";
 /// Operators that only read a field. torch.profiler leaves them out too.
 pub const UNOBSERVED: [&str; 5] = ["size", "is_leaf", "output_nr", "_version", "is_complex"];
 

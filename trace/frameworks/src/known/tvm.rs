@@ -23,6 +23,7 @@ pub static FRAMEWORK: Framework = Framework {
             .titled("a call of a TVM operator"),
     ],
     step_libraries: &["libtvm_runtime.so", "libtvm.so"],
+    is_always_traced: true,
     releases: "0.27",
     ..Framework::EMPTY
 };

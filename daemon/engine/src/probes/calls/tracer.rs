@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use profd_ebpf::{CallProgram, CallSite, MOST_SLOW_PROBES, ProbeSet, Reads, SITE_ID_BITS};
+use profd_frameworks::known::pytorch::{ALLOCATE, FREE, UNDEFINED_TENSOR};
 use profd_frameworks::known::tvm;
 use profd_symbols::{Found, Module, SymbolPattern, Table, demangle};
 
@@ -17,9 +18,6 @@ const MOST_CALLERS: usize = 256;
 const MOST_KEPT_MODULES: usize = 2048;
 const INDEX_BITS: u32 = 18;
 
-const UNDEFINED_TENSOR: &str = "_ZN3c1019UndefinedTensorImpl10_singletonE";
-const ALLOCATE: &str = "_ZN3c109alloc_cpuEm";
-const FREE: &str = "_ZN3c108free_cpuEPv";
 const CATCH: &str = "__cxa_begin_catch";
 const LONG_JUMPS: [&str; 4] = ["longjmp", "_longjmp", "siglongjmp", "__longjmp_chk"];
 const BOTH_TABLES: &[Table] = &[Table::Full, Table::Dynamic];

@@ -13,9 +13,9 @@ pub(super) const VARIABLES: [(&str, &str); 6] = [
     ("SLURM_PROCID", "SLURM_NTASKS"),
 ];
 
-/// Programs that only start the job, apart from the frameworks' own launchers.
+/// Programs that only start the job, apart from shells and the frameworks' own launchers.
 const LAUNCHERS: &str = "srun mpirun mpiexec mpiexec.hydra hydra_pmi_proxy orted prted prterun \
-    slurm_script sh bash dash zsh";
+    slurm_script";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Variables {
@@ -93,5 +93,7 @@ pub(super) fn is_launcher(command: &[String]) -> bool {
     }
     // A login shell's name starts with a dash.
     let name = name.trim_start_matches('-');
-    LAUNCHERS.split(' ').any(|one| one == name) || command_line::is_python_launcher(name)
+    LAUNCHERS.split(' ').any(|one| one == name)
+        || command_line::SHELLS.contains(&name)
+        || command_line::is_python_launcher(name)
 }

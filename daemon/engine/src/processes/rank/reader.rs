@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use profd_frameworks::known::pytorch::{CORE_LIBRARY, PYTHON_LIBRARY, SET_GLOBAL_RANK};
 use profd_symbols::{Memo, Module, page_size};
 use profd_unwind::Memory;
 
@@ -15,8 +16,6 @@ use crate::processes::{AddressSpace, Process, procfs};
 const MOST_VARIABLES: usize = 4096;
 /// A rank's variable and its value fit in this.
 const ENTRY_BYTES: usize = 64;
-/// `c10::SetGlobalRank`. From PyTorch 2.2, it is told of each new default process group.
-const SET_GLOBAL_RANK: &str = "_ZN3c1013SetGlobalRankEl";
 
 /// Remembers, by module, where the globals are.
 #[derive(Default)]
@@ -52,9 +51,8 @@ impl Reader {
     }
 
     fn group_rank(&self, memory: &MemoryFile, space: &AddressSpace) -> Option<u32> {
-        // It loads later, so by then all of the other library is in place.
-        library(space, &["libtorch_python"])?;
-        let c10 = library(space, &["libc10.so"])?;
+        library(space, &[PYTHON_LIBRARY])?;
+        let c10 = library(space, &[CORE_LIBRARY])?;
         let global = self.global_rank.get(c10.id, || global_rank(c10))?;
         let rank: i64 = memory.value(space.address_of(c10.id, global)?)?;
         i32::try_from(rank).ok()?.try_into().ok()
