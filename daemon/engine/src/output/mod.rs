@@ -19,7 +19,7 @@ use profd_frameworks::command_line;
 pub use self::header::header;
 use self::pending::{Build, PendingEvent, PendingEvents};
 pub(crate) use self::writer::{Frames, LateText};
-use self::writer::{Item, Unsymbolized};
+use self::writer::{Item, LARGEST_BATCH, Unsymbolized};
 use crate::plan::{Plan, Retention};
 use crate::sink::{Finished, Progress, Sink, Update};
 use crate::stacks::RawStack;
@@ -27,9 +27,7 @@ use crate::steps::{Assignment, StepAssigner};
 use crate::{MILLISECOND, SECOND, metrics};
 
 const LARGEST_BACKLOG_BYTES: usize = 128 << 20;
-/// A batch of this many events is sent at once. It stays in the CPU's cache, and is too small for the
-/// allocator to map memory for it.
-const LARGEST_BATCH: usize = 512;
+const SPARE_BATCHES: usize = 32;
 const EVENT_BYTES: usize = size_of::<Unsymbolized>();
 const STACK_BYTES: usize = 4096;
 const BETWEEN_PROGRESS_NS: u64 = 100 * MILLISECOND;
@@ -51,6 +49,8 @@ pub(crate) struct Output {
     items: mpsc::Sender<Item>,
     batch: Vec<Unsymbolized>,
     batch_bytes: usize,
+    /// Batches that the writer has emptied. New ones would each cost their page faults.
+    spare_batches: mpsc::Receiver<Vec<Unsymbolized>>,
     /// The bytes in the batches that the writer has not finished.
     backlog_bytes: Arc<AtomicUsize>,
     pending: PendingEvents,
@@ -75,8 +75,10 @@ impl Output {
         sink: Arc<dyn Sink>,
         now_ns: u64,
     ) -> std::io::Result<Self> {
+        let (emptied, spare_batches) = mpsc::sync_channel(SPARE_BATCHES);
         let mut output = Self {
-            items: writer::start(Arc::clone(&sink), &plan)?,
+            items: writer::start(Arc::clone(&sink), &plan, emptied)?,
+            spare_batches,
             plan,
             sink,
             batch: Vec::new(),
@@ -279,7 +281,8 @@ impl Output {
     /// Hands the events so far to the writer. Call this before the engine sleeps.
     pub fn send_batch(&mut self) {
         if !self.batch.is_empty() {
-            let next = Vec::with_capacity(self.batch.len());
+            let next = (self.spare_batches.try_recv())
+                .unwrap_or_else(|_| Vec::with_capacity(self.batch.len()));
             let events = std::mem::replace(&mut self.batch, next);
             let bytes = std::mem::take(&mut self.batch_bytes);
             self.backlog_bytes.fetch_add(bytes, Ordering::Relaxed);

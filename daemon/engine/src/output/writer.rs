@@ -13,6 +13,9 @@ use crate::plan::{Plan, Retention};
 use crate::sink::{Finished, Sink, Update};
 use crate::stacks::{LaunchStack, RawStack};
 
+/// A batch of this many events is sent at once. It stays in the CPU's cache, and is too small for the
+/// allocator to map memory for it.
+pub(super) const LARGEST_BATCH: usize = 512;
 /// What a kill of the profiler can lose.
 const BETWEEN_CHUNKS: Duration = Duration::from_millis(200);
 /// A ring is flushed when it is read, and larger chunks cost it less.
@@ -46,11 +49,16 @@ pub(super) enum Item {
 }
 
 /// The thread ends when the queue is dropped.
-pub(super) fn start(sink: Arc<dyn Sink>, plan: &Plan) -> std::io::Result<mpsc::Sender<Item>> {
+pub(super) fn start(
+    sink: Arc<dyn Sink>,
+    plan: &Plan,
+    emptied: mpsc::SyncSender<Vec<Unsymbolized>>,
+) -> std::io::Result<mpsc::Sender<Item>> {
     let (items, queue) = mpsc::channel();
     let writer = Writer {
         encoder: Encoder::new(),
         sink,
+        emptied,
         detail: plan.collectors.detail,
     };
     let between_chunks = match plan.retention {
@@ -68,6 +76,7 @@ pub(super) fn start(sink: Arc<dyn Sink>, plan: &Plan) -> std::io::Result<mpsc::S
 struct Writer {
     encoder: Encoder,
     sink: Arc<dyn Sink>,
+    emptied: mpsc::SyncSender<Vec<Unsymbolized>>,
     detail: Detail,
 }
 
@@ -89,10 +98,14 @@ impl Writer {
 
     fn handle(&mut self, item: Item) {
         match item {
-            Item::Events(events, bytes, total) => {
-                for (mut event, frames) in events {
-                    self.symbolize(&mut event, frames);
-                    self.push(&event);
+            Item::Events(mut events, bytes, total) => {
+                for (event, frames) in &mut events {
+                    self.symbolize(event, frames);
+                    self.push(event);
+                }
+                events.clear();
+                if events.capacity() <= LARGEST_BATCH {
+                    let _ = self.emptied.try_send(events);
                 }
                 total.fetch_sub(bytes, Ordering::Relaxed);
             }
@@ -127,7 +140,7 @@ impl Writer {
         }
     }
 
-    fn symbolize(&self, event: &mut Event, frames: Frames) {
+    fn symbolize(&self, event: &mut Event, frames: &Frames) {
         let stack = match event {
             Event::Wait(wait) => {
                 if let Frames::Unwound(raw) = frames {
