@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Downloads NVIDIA's CUPTI and NVTX headers and its libcupti, which the CUDA stand-in is built and checked
+# Downloads NVIDIA's CUPTI, NVTX and NVML headers and its libcupti, which the CUDA stand-in is built and checked
 # against, and prints the directory that holds them.
 set -euo pipefail
 
@@ -35,4 +35,5 @@ fetch 12.4 nvidia-cuda-cupti-cu12==12.4.127 nvidia-cuda-runtime-cu12==12.4.127
 fetch 13.0 nvidia-cuda-cupti==13.0.85 nvidia-cuda-runtime==13.0.96
 fetch 13.5 nvidia-cuda-cupti==13.5.76 nvidia-cuda-runtime==13.5.76
 fetch nvtx nvidia-nvtx==13.0.85
+fetch nvml nvidia-nvml-dev==13.0.87
 echo "$root"

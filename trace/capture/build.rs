@@ -1,6 +1,8 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
     let schemas = ["capture.proto", "chunk.proto"];
-    prost_build::compile_fds(protox::compile(schemas, ["proto"])?)?;
+    // Unboxed, this rare record would set the size of every event.
+    (prost_build::Config::new().boxed(".profd.capture.v1.Record.kind.process"))
+        .compile_fds(protox::compile(schemas, ["proto"])?)?;
     Ok(())
 }

@@ -160,7 +160,7 @@ impl Member {
             (record.rank, record.world_size) = (info.rank, info.world_size);
             self.lineage.rank = info.rank;
             if self.is_declared {
-                output.record(Kind::Process(record.clone()));
+                output.record(Kind::Process(Box::new(record.clone())));
             }
         }
     }
@@ -183,14 +183,14 @@ impl Member {
         let allowed = allowed.count() as u32;
         if std::mem::replace(&mut self.record.allowed_cpus, allowed) != allowed && self.is_declared
         {
-            output.record(Kind::Process(self.record.clone()));
+            output.record(Kind::Process(Box::new(self.record.clone())));
         }
     }
 
     pub fn declare(&mut self, output: &mut Output) {
         if !std::mem::replace(&mut self.is_declared, true) {
             self.name_pod();
-            output.record(Kind::Process(self.record.clone()));
+            output.record(Kind::Process(Box::new(self.record.clone())));
         }
     }
 

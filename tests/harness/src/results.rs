@@ -74,7 +74,7 @@ impl Results {
 
     pub fn processes(&self) -> Vec<Process> {
         let processes = self.records().filter_map(|record| match record {
-            Kind::Process(process) => Some(process),
+            Kind::Process(process) => Some(*process),
             _ => None,
         });
         processes.collect()

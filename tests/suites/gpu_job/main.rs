@@ -2,6 +2,7 @@
 
 mod attach;
 mod details;
+mod devices;
 mod graphs;
 mod hardware;
 mod harmless;

@@ -74,12 +74,12 @@ fn values_are_stored_only_on_request() {
 fn values_in_a_capture_of_the_first_release_are_not_shown() {
     let scratch = rig::scratch();
     let mut encoder = Encoder::new();
-    encoder.push(&Event::Record(Kind::Process(Process {
+    encoder.push(&Event::Record(Kind::Process(Box::new(Process {
         command: ["python", "a.py", "--token", "S3CR3T"]
             .map(String::from)
             .into(),
         ..Process::default()
-    })));
+    }))));
     std::fs::write(scratch.path("capture.profd"), encoder.flush()).unwrap();
     let shown = scratch.shell("./profctl report .; ./profctl export . --format html -o p; cat p");
     assert!(shown.contains("python a.py --token ***") && !shown.contains("S3CR3T"));

@@ -5,13 +5,14 @@ use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use profd_capture::model::{Event, StepPosition};
+use profd_capture::model::{Event, Metric, StepPosition};
 use profd_capture::proto::record::Kind;
 use profd_capture::proto::{Device, End, Gpu, Header, Marker, Note, Process, Step, Thread, Window};
 use profd_capture::{CounterTotals, Encoder, Reader};
 
 use crate::Error;
 use crate::error::unreadable;
+use crate::gpu_state::GpuState;
 use crate::spool::{Spool, Tape};
 
 pub const UNKNOWN_HOST: &str = "unknown";
@@ -28,6 +29,8 @@ pub struct Capture {
     pub devices: BTreeMap<(u32, u32), Device>,
     /// The host's GPUs of which there are readings, by index.
     pub gpus: BTreeMap<u32, Gpu>,
+    /// By the process that counts the steps, the GPU's index, and the step's number if there is one.
+    pub gpu_states: BTreeMap<(u32, u32, Option<u64>), GpuState>,
     pub marker: Option<Marker>,
     /// By number and process.
     pub steps: BTreeMap<(u64, u32), Step>,
@@ -87,8 +90,15 @@ impl Capture {
             let (first_ns, last_ns) = self.extent.unwrap_or((start_ns, end_ns));
             self.extent = Some((first_ns.min(start_ns), last_ns.max(end_ns)));
         }
-        if let Event::Record(record) = event {
-            self.keep(record.clone());
+        match event {
+            Event::Record(record) => self.keep(record.clone()),
+            Event::Reading(reading) if let Metric::Gpu(index, gauge) = reading.metric => {
+                let step = reading.place.step;
+                let process = step.map_or(reading.process, |step| step.process);
+                let key = (process, index, step.map(|step| step.number));
+                (self.gpu_states.entry(key).or_default()).add(gauge, reading.value);
+            }
+            _ => {}
         }
     }
 
@@ -101,7 +111,7 @@ impl Capture {
             }
             Kind::Process(mut process) => {
                 profd_frameworks::command_line::screen(&mut process);
-                self.processes.insert(process.id, process);
+                self.processes.insert(process.id, *process);
             }
             Kind::Thread(thread) => _ = self.threads.insert(thread.id, thread),
             Kind::Device(device) => _ = self.devices.insert((device.process, device.index), device),
@@ -213,6 +223,7 @@ impl Spooler {
     pub fn new(like: &Capture, spool: &Spool) -> Self {
         let capture = Capture {
             steps: BTreeMap::new(),
+            gpu_states: BTreeMap::new(),
             calls_by_step: BTreeMap::new(),
             cycles: BTreeSet::new(),
             extent: None,

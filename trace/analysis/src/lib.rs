@@ -29,6 +29,7 @@ pub mod diagnosis;
 pub mod diff;
 mod error;
 pub mod findings;
+pub mod gpu_state;
 pub mod idle_time;
 mod import;
 pub mod nesting;

@@ -31,6 +31,7 @@ pub enum Cause {
     Blocked,
     CpuWait,
     Throttled,
+    GpuThrottled,
     #[default]
     Unknown,
 }
@@ -105,6 +106,8 @@ impl Cause {
                 "use fewer threads (OMP_NUM_THREADS, torch.set_num_threads) or workers, or more CPUs"),
             Self::Throttled => ("throttled", "is throttled by its cgroup's CPU quota",
                 "raise the CPU limit (cpu.max, the pod's limits.cpu), or use no more threads than it allows"),
+            Self::GpuThrottled => ("gpu_throttled", "runs on a GPU whose clock is held down",
+                "have the machine's cooling and power checked; nvidia-smi -q -d PERFORMANCE shows the GPU's reasons"),
             Self::Unknown => ("unknown", "runs code that was not sampled",
                 "record for longer, with CPU samples"),
         };

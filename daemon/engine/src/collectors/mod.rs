@@ -5,6 +5,7 @@ mod calls;
 mod context;
 mod counters;
 mod cpu;
+mod gauges;
 mod gpu;
 mod memory;
 mod perf_events;
@@ -21,6 +22,7 @@ pub(crate) use self::context::Context;
 use self::counters::Counters;
 use self::cpu::Cpu;
 pub(crate) use self::cpu::Tick;
+use self::gauges::Gauges;
 use self::gpu::Gpu;
 pub(crate) use self::memory::Memory;
 pub use self::perf_events::parse_perf_event;
@@ -40,6 +42,7 @@ pub(crate) struct Collectors {
     pub counters: Counters,
     pub memory: Memory,
     pub gpu: Gpu,
+    pub gauges: Gauges,
     /// Why the CPU side was asked for and is missing.
     pub why_no_ebpf: Option<String>,
 }
@@ -71,6 +74,7 @@ impl Collectors {
             ),
             memory: Memory::default(),
             gpu: Gpu::default(),
+            gauges: Gauges::default(),
             why_no_ebpf,
         }
     }
@@ -92,6 +96,7 @@ impl Collectors {
         self.calls.program_ended(key);
         self.counters.program_ended(context, key);
         self.memory.program_ended(key);
+        self.gauges.program_ended(key);
         self.cpu.program_ended(key);
     }
 

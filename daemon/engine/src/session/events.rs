@@ -191,6 +191,7 @@ impl Session {
             });
         }
         self.collectors.gpu.image_changed(process, member);
+        self.collectors.gauges.image_changed(process);
     }
 }
 

@@ -234,6 +234,9 @@ impl Session {
     fn steps_moved(&mut self, time_ns: u64) {
         for (key, end_ns) in std::mem::take(&mut self.steps.step_ends) {
             Memory::read_resident(context!(self), key, end_ns);
+            self.collectors
+                .gauges
+                .step_ended(context!(self), key, end_ns);
         }
         if let Some(assigner) = self.steps.assigner() {
             self.output.release_pending(assigner);
@@ -275,6 +278,7 @@ impl Session {
         let searched = self.collectors.calls.check_searches(&mut self.output);
         self.end_on_error(searched, now_ns);
         self.collectors.memory.tick(context!(self), now_ns);
+        (self.collectors.gauges).tick(context!(self), self.needs.gpu, now_ns);
         if self.output.tick(now_ns) {
             self.members.by_key.values_mut().for_each(Member::undeclare);
         }

@@ -1,8 +1,9 @@
 //! Where events come from: the kernel programs, /proc where those may not be loaded, the injection
-//! library in each CUDA process, and in tests a replay.
+//! library in each CUDA process, NVML, and in tests a replay.
 
 pub mod gpu;
 mod kernel;
+pub(crate) mod nvml;
 mod polled;
 #[cfg(test)]
 pub(crate) mod replay;

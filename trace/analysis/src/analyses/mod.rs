@@ -18,6 +18,7 @@ register! {
     mod waits: Waits;
     mod evaluation: Evaluation;
     mod oversubscription: Oversubscription;
+    mod gpu_throttling: GpuThrottling;
     mod idle: IdleGpu;
     mod odd_step: OddSteps;
     pub mod ranks: Ranks;

@@ -99,7 +99,8 @@ impl ImportedProcesses {
     }
 
     pub fn records(&self, tables: &Tables, texts: &[Arc<str>]) -> Vec<Kind> {
-        let mut records = Vec::from_iter(self.processes.iter().cloned().map(Kind::Process));
+        let mut records =
+            Vec::from_iter((self.processes.iter()).map(|one| Kind::Process(one.clone().into())));
         records.extend(self.threads.iter().cloned().map(Kind::Thread));
         for process in &self.processes {
             records.extend(tables.devices.iter().map(|(device, name)| {

@@ -139,7 +139,7 @@ impl Ids {
             let id = *self.processes.entry(process.pid).or_insert(next);
             mapping.processes.insert(process.id, id);
             let process = process.clone();
-            write(Kind::Process(Process { id, ..process }))?;
+            write(Kind::Process(Box::new(Process { id, ..process })))?;
         }
         for thread in file.threads.values() {
             let (process, next) = (mapping.process(thread.process), self.threads.len() as u32);

@@ -37,6 +37,8 @@ pub enum View {
     Kernels,
     /// GPU time and bytes by kind of copy
     Copies,
+    /// Each GPU's clock, power, memory and throttling in each step
+    Devices,
     /// The GPU's idle time, by cause and by the line that is to blame
     Idle,
     /// Resident memory, and allocations by the code that made them, if recorded with
@@ -66,6 +68,7 @@ pub fn build(
         View::Calls => views::calls::table,
         View::Kernels => views::kernels::table,
         View::Copies => views::copies::table,
+        View::Devices => views::devices::table,
         View::Idle => views::idle::table,
         View::Memory => views::memory::table,
         View::Ranks => views::ranks::table,

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use profd_analysis::capture::Capture;
-use profd_capture::model::{Allocation, Event, MemoryKind, Metric, Reading};
+use profd_analysis::gpu_state::Throttle;
+use profd_capture::model::{Allocation, Event, Gauge, MemoryKind, Metric, Reading};
 use rustc_hash::FxHashMap;
 
 const MAX_INTERVALS: u64 = 2000;
@@ -75,8 +76,10 @@ impl Load {
 
     /// The name of the counter that a reading changes, and its new value.
     pub fn level(&mut self, capture: &Capture, reading: &Reading) -> (String, u64) {
-        let Metric::PerfEvent(index) = reading.metric else {
-            return ("Resident bytes".into(), reading.value);
+        let index = match reading.metric {
+            Metric::PerfEvent(index) => index,
+            Metric::ResidentBytes => return ("Resident bytes".into(), reading.value),
+            Metric::Gpu(index, gauge) => return gauge_level(index, gauge, reading.value),
         };
         let total = self.counts.entry((reading.process, index)).or_default();
         *total = total.saturating_add(reading.value);
@@ -107,6 +110,20 @@ impl Load {
         }
         points
     }
+}
+
+fn gauge_level(index: u32, gauge: Gauge, value: u64) -> (String, u64) {
+    let (name, value) = match gauge {
+        Gauge::ClockMhz => ("clock in MHz", value),
+        Gauge::Milliwatts => ("watts", value / 1000),
+        Gauge::MemoryBytes => ("bytes in use", value),
+        Gauge::ClockReasons => (
+            "is throttled",
+            Throttle::among(value).next().is_some().into(),
+        ),
+        Gauge::Unknown => ("[unknown]", value),
+    };
+    (format!("Host's GPU {index} {name}"), value)
 }
 
 fn device_of(change: &Allocation) -> Option<u32> {

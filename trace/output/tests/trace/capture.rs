@@ -172,10 +172,10 @@ fn oversized_events_still_make_a_readable_file() {
     let mut events = [wide, deep]
         .map(|frames| Event::Sample(sample(1, 0, &frames, in_step(0))))
         .to_vec();
-    events.push(Event::Record(Kind::Process(proto::Process {
+    events.push(Event::Record(Kind::Process(Box::new(proto::Process {
         command,
         ..Default::default()
-    })));
+    }))));
     let read = decode(&encode(&events)).unwrap();
     let [
         wide,

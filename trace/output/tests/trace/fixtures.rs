@@ -13,7 +13,7 @@ use tempfile::TempDir;
 pub const MS: u64 = 1_000_000;
 pub const FILE_HEADER: &[u8] = b"\x89PROFD\r\n\x01\0\0\0";
 pub const ENVELOPE_BYTES: usize = 24;
-pub const VIEWS: [View; 11] = [
+pub const VIEWS: [View; 12] = [
     View::Summary,
     View::Steps,
     View::Functions,
@@ -21,6 +21,7 @@ pub const VIEWS: [View; 11] = [
     View::Calls,
     View::Kernels,
     View::Copies,
+    View::Devices,
     View::Idle,
     View::Memory,
     View::Ranks,
@@ -217,14 +218,14 @@ pub fn opening(host: &str, boot_realtime_ns: u64) -> Vec<Event> {
             monotonic_ns: 50,
             realtime_ns: boot_realtime_ns + 50,
         }),
-        Kind::Process(proto::Process {
+        Kind::Process(Box::new(proto::Process {
             id: 1,
             pid: 400,
             name: "python".into(),
             command: vec!["/usr/bin/python".into(), "train.py".into()],
             rank: Some(3),
             ..Default::default()
-        }),
+        })),
         thread(1, "python"),
         thread(2, "pt_autograd_0"),
     ];

@@ -201,7 +201,7 @@ impl Writer {
 
     fn declare(&mut self, process: proto::Process) -> Actor {
         let (id, pid, name) = (process.id, process.pid, "python".into());
-        self.record(Kind::Process(proto::Process { name, ..process }));
+        self.record(Kind::Process(Box::new(proto::Process { name, ..process })));
         self.thread(id, pid, Some(pid))
     }
 

@@ -105,13 +105,13 @@ fn recording(folder: &Folder) -> (Recording, Vec<String>) {
             worker_name: "../\n".into(),
             ..Header::default()
         }),
-        Kind::Process(Process {
+        Kind::Process(Box::new(Process {
             id,
             pid: 400,
             name: name(),
             command: vec![name()],
             ..Process::default()
-        }),
+        })),
         Kind::Thread(Thread {
             id,
             process,

@@ -1,6 +1,7 @@
 //! The crate's tests, as one program so that they share their fixtures.
 
 mod capture;
+mod devices;
 mod diffs;
 mod findings;
 mod fixtures;

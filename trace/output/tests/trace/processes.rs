@@ -44,7 +44,8 @@ impl Job {
             name: name.clone(),
         };
         let process = proto::Process { name, ..process };
-        (self.0).extend([Kind::Process(process), Kind::Thread(thread)].map(Event::Record));
+        (self.0)
+            .extend([Kind::Process(Box::new(process)), Kind::Thread(thread)].map(Event::Record));
         self
     }
 

@@ -159,12 +159,12 @@ fn both_tensorboard_plugins_list_each_rank_with_its_steps_and_kernels() {
         in_step(5),
     ));
     let mut other = events.clone();
-    other.push(Event::Record(Kind::Process(Process {
+    other.push(Event::Record(Kind::Process(Box::new(Process {
         id: 1,
         pid: 400,
         rank: Some(4),
         ..Process::default()
-    })));
+    }))));
     let results = Results::of(&[events, other]);
     let logs = results.path().join("logs");
     export::write_tensorboard(&results.open(), &logs, Some("my job/1")).unwrap();

@@ -329,7 +329,7 @@ impl Capture {
 
     /// The last record of each, by id.
     pub fn processes(&self) -> BTreeMap<u32, &proto::Process> {
-        BTreeMap::from_iter(pick!(self.records(), Kind::Process(one) => (one.id, one)))
+        BTreeMap::from_iter(pick!(self.records(), Kind::Process(one) => (one.id, &**one)))
     }
 
     pub fn process_of(&self, thread: u32) -> &proto::Process {

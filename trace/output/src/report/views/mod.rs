@@ -2,6 +2,7 @@
 
 pub mod calls;
 pub mod copies;
+pub mod devices;
 pub mod functions;
 pub mod idle;
 pub mod kernels;
