@@ -3,15 +3,16 @@
 //! Records grow with each release, but the fields used here have kept their places since 11.8. So
 //! each is read by its offset, and no reference to a whole record is ever made.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::cupti::sys::{
-    CUpti_ActivityAPI, CUpti_ActivityDevice3, CUpti_ActivityKernel8, CUpti_ActivityKind as Kind,
-    CUpti_ActivityMemcpy5, CUpti_ActivityMemcpyPtoP4, CUpti_ActivityMemory3, CUpti_ActivityMemset4,
+    CUpti_ActivityAPI, CUpti_ActivityDevice3, CUpti_ActivityJit, CUpti_ActivityKernel8,
+    CUpti_ActivityKind as Kind, CUpti_ActivityMemcpy5, CUpti_ActivityMemcpyPtoP4,
+    CUpti_ActivityMemory3, CUpti_ActivityMemset4, CUpti_ActivityOverhead,
     CUpti_ActivitySynchronization,
 };
-use profd_inject_abi::{Record, Span, Work};
+use profd_inject_abi::{DeviceProperties, Record, Span, StallKind, Work};
 use rustc_hash::FxHashMap;
 
 use crate::clock::ClockMapping;
@@ -30,6 +31,19 @@ const MEMSET: u32 = Kind::CUPTI_ACTIVITY_KIND_MEMSET as u32;
 pub const SYNCHRONIZATION: u32 = Kind::CUPTI_ACTIVITY_KIND_SYNCHRONIZATION as u32;
 pub const ALLOCATION: u32 = Kind::CUPTI_ACTIVITY_KIND_MEMORY2 as u32;
 pub const DEVICE: u32 = Kind::CUPTI_ACTIVITY_KIND_DEVICE as u32;
+pub const OVERHEAD: u32 = Kind::CUPTI_ACTIVITY_KIND_OVERHEAD as u32;
+pub const JIT: u32 = Kind::CUPTI_ACTIVITY_KIND_JIT as u32;
+
+/// The API version of CUDA 12.4, from which a record of overhead is an `Overhead`.
+pub const FIRST_VERSION_WITH_STALLS: u32 = 22;
+
+/// `CUpti_ActivityOverhead3`
+#[repr(C)]
+struct Overhead {
+    head: CUpti_ActivityOverhead,
+    correlation: u32,
+    data: *mut c_void,
+}
 
 pub const CALL_KINDS: [u32; 2] = [RUNTIME, DRIVER];
 /// `COPY` brings `PEER_COPY` with it.
@@ -107,6 +121,26 @@ pub unsafe fn deliver(window: &Window, buffer: *mut u8, valid_bytes: usize) {
     window.writer.ring.count_lost(lost + u64::from(!is_whole));
 }
 
+/// # Safety
+/// `device` points to a whole record of a device.
+unsafe fn properties(device: *const CUpti_ActivityDevice3) -> DeviceProperties {
+    // SAFETY: the caller vouches for the record.
+    unsafe {
+        let warps = field!(device.maxWarpsPerMultiprocessor);
+        DeviceProperties {
+            uuid: u128::from_be_bytes(field!(device.uuid).bytes.map(|byte| byte as u8)),
+            compute_major: field!(device.computeCapabilityMajor),
+            compute_minor: field!(device.computeCapabilityMinor),
+            multiprocessors: field!(device.numMultiprocessors),
+            threads_per_multiprocessor: warps.saturating_mul(field!(device.numThreadsPerWarp)),
+            blocks_per_multiprocessor: field!(device.maxBlocksPerMultiprocessor),
+            registers_per_multiprocessor: field!(device.maxRegistersPerMultiprocessor),
+            shared_bytes_per_multiprocessor: field!(device.maxSharedMemoryPerMultiprocessor),
+            memory_bytes: field!(device.globalMemorySize),
+        }
+    }
+}
+
 type CallbackName = dyn Fn(u32, u32) -> Option<&'static CStr>;
 
 /// Lives for one buffer, within which a name's address identifies it.
@@ -134,7 +168,7 @@ impl<'a> Decoder<'a> {
     /// Writes the record to the ring, unless it is of a kind that we do not need.
     ///
     /// # Safety
-    /// `record` points to a whole activity record.
+    /// `record` points to a whole activity record, which has not been forwarded before.
     unsafe fn forward(&mut self, record: *const u8) -> Result<(), RingFull> {
         // SAFETY: a record starts with its kind, which says what struct it is.
         let decoded = unsafe {
@@ -228,9 +262,52 @@ impl<'a> Decoder<'a> {
                     // A device that CUDA_VISIBLE_DEVICES hides may bear the index of another.
                     if field!(device.isCudaVisible) != 0 && !field!(device.name).is_null() {
                         let name = CStr::from_ptr(field!(device.name));
-                        self.window.name_device(field!(device.id), name.to_bytes());
+                        self.window.name_device(
+                            field!(device.id),
+                            name.to_bytes(),
+                            properties(device),
+                        );
                     }
                     return Ok(());
+                }
+                OVERHEAD if self.window.has_overhead.load(Relaxed) => {
+                    const OF_THREAD: u32 = 2;
+                    let whole = record.cast::<Overhead>();
+                    let overhead = &raw const (*whole).head;
+                    // CUPTI's own costs are left out, and so is compiling, which `JIT` gives.
+                    let kind = match code!(overhead.overheadKind) {
+                        0x4_0000 | 0x5_0000 => StallKind::LazyLoading,
+                        0x6_0000 => StallKind::LaunchQueueFull,
+                        _ => return Ok(()),
+                    };
+                    if kind == StallKind::LaunchQueueFull {
+                        // CUPTI takes this from `malloc` for each record, and leaves it to us.
+                        libc::free(field!(whole.data));
+                    }
+                    let is_of_thread = code!(overhead.objectKind) == OF_THREAD;
+                    Record::Stall {
+                        correlation: field!(whole.correlation),
+                        span: self.span(field!(overhead.start), field!(overhead.end)),
+                        kind,
+                        tid: if is_of_thread {
+                            field!(overhead.objectId).pt.threadId
+                        } else {
+                            0
+                        },
+                    }
+                }
+                JIT => {
+                    const COMPILE: u32 = 3;
+                    let jit = record.cast::<CUpti_ActivityJit>();
+                    if code!(jit.jitOperationType) != COMPILE {
+                        return Ok(());
+                    }
+                    Record::Stall {
+                        correlation: field!(jit.correlationId),
+                        span: self.span(field!(jit.start), field!(jit.end)),
+                        kind: StallKind::Jit,
+                        tid: 0,
+                    }
                 }
                 _ => return Ok(()),
             }

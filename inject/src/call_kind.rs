@@ -18,11 +18,13 @@ pub enum CallKind {
     EndCapture,
     RecordEvent,
     AwaitEvent,
+    SynchronizeEvent,
+    DestroyEvent,
     Other,
 }
 
 /// Functions are matched by the start of their names, which also covers the variants that later releases add.
-const VERBS: [(&str, CallKind); 19] = [
+const VERBS: [(&str, CallKind); 21] = [
     ("LaunchHostFunc", CallKind::Other),
     ("Launch", CallKind::Kernel),
     ("Memcpy", CallKind::Transfer),
@@ -40,6 +42,8 @@ const VERBS: [(&str, CallKind); 19] = [
     ("StreamEndCapture", CallKind::EndCapture),
     ("EventRecord", CallKind::RecordEvent),
     ("StreamWaitEvent", CallKind::AwaitEvent),
+    ("EventSynchronize", CallKind::SynchronizeEvent),
+    ("EventDestroy", CallKind::DestroyEvent),
     ("ArrayCreate", CallKind::Allocation),
     ("", CallKind::Other),
 ];

@@ -15,7 +15,7 @@ use crate::call_kind::CallKind;
 use crate::cupti::{Cupti, DRIVER_DOMAIN, RUNTIME_DOMAIN, Subscriber};
 use crate::launch::LaunchReport;
 use crate::shared::Shared;
-use crate::{backlog, graph_capture, host};
+use crate::{backlog, events, graph_capture, host};
 
 #[repr(align(64))]
 struct Slot(AtomicU64);
@@ -141,8 +141,12 @@ pub unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *co
                     if has_failed {
                         call.reported.withdraw(shared);
                     }
+                    let call_kind = call_kind();
                     // SAFETY: this is CUPTI's own data, and the kind came from it.
-                    unsafe { graph_capture::follow(call_kind(), has_failed, data) };
+                    unsafe {
+                        graph_capture::follow(call_kind, has_failed, data);
+                        events::leave(shared, call_kind, has_failed, data);
+                    }
                     outermost.set(None);
                     call.end();
                     backlog::flush_if_too_long(shared);
@@ -159,6 +163,9 @@ pub unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *co
                     unsafe {
                         if is_outermost && call_kind == CallKind::BeginCapture {
                             graph_capture::begin(data);
+                        }
+                        if is_outermost {
+                            events::enter(shared, call_kind, data);
                         }
                         call.reported
                             .enter(shared, call_kind, call.start_ns, is_outermost, data)

@@ -58,6 +58,11 @@ impl Collection {
         window.has_work.store(true, Release);
         cupti.leave_out_failed_queries();
         self.enable_optional(activity::SYNCHRONIZATION);
+        self.enable_optional(activity::JIT);
+        if cupti.version() >= activity::FIRST_VERSION_WITH_STALLS {
+            window.has_overhead.store(true, Relaxed);
+            self.enable_optional(activity::OVERHEAD);
+        }
         // Devices are reported as the driver starts. After that they must be asked for.
         if !is_inside_init && cupti.enable_and_dump(activity::DEVICE) {
             self.enabled_kinds.push(activity::DEVICE);
@@ -156,7 +161,7 @@ impl Collection {
         let nameless = used & !window.devices_named.fetch_or(used, Relaxed);
         for index in (0..u64::BITS).filter(|&index| nameless & device_bit(index) != 0) {
             if let Some(name) = driver::device_name(index) {
-                window.name_device(index, &name);
+                window.name_device(index, &name, Default::default());
             }
         }
     }

@@ -47,6 +47,7 @@ pub struct Cupti {
     enable_all_sync_records: Option<unsafe extern "C" fn(u8) -> u32>,
     dropped_records: Option<unsafe extern "C" fn(*mut c_void, u32, *mut usize) -> u32>,
     callback_name: Option<unsafe extern "C" fn(u32, u32, *mut *const c_char) -> u32>,
+    stream_id: Option<unsafe extern "C" fn(*mut c_void, usize, u8, *mut u32) -> u32>,
     timestamp: Option<unsafe extern "C" fn(*mut u64) -> u32>,
     version: Option<unsafe extern "C" fn(*mut u32) -> u32>,
     finalize: Option<unsafe extern "C" fn() -> u32>,
@@ -87,6 +88,7 @@ impl Cupti {
                 enable_all_sync_records: function(library, c"cuptiActivityEnableAllSyncRecords"),
                 dropped_records: function(library, c"cuptiActivityGetNumDroppedRecords"),
                 callback_name: function(library, c"cuptiGetCallbackName"),
+                stream_id: function(library, c"cuptiGetStreamIdEx"),
                 timestamp: function(library, c"cuptiGetTimestamp"),
                 version: function(library, c"cuptiGetVersion"),
                 finalize: function(library, c"cuptiFinalize"),
@@ -223,11 +225,32 @@ impl Cupti {
             .map(|()| time)
     }
 
-    pub fn can_finalize(&self) -> bool {
+    /// The id by which activity records know a stream.
+    ///
+    /// # Safety
+    /// The stream is valid, and the context is null or valid.
+    pub unsafe fn stream_id(
+        &self,
+        context: *mut c_void,
+        stream: usize,
+        is_per_thread: bool,
+    ) -> Option<u32> {
+        let mut id = 0;
+        // SAFETY: the caller vouches for the handles, and the id is writable.
+        check(unsafe { self.stream_id?(context, stream, is_per_thread.into(), &mut id) }).ok()?;
+        Some(id)
+    }
+
+    /// The API version, or 0 if CUPTI does not say.
+    pub fn version(&self) -> u32 {
         let mut version = 0;
         // SAFETY: the version is writable.
         let result = self.version.map(|get| unsafe { get(&mut version) });
-        result == Some(0) && version >= FIRST_SAFE_TO_FINALIZE && self.finalize.is_some()
+        if result == Some(0) { version } else { 0 }
+    }
+
+    pub fn can_finalize(&self) -> bool {
+        self.version() >= FIRST_SAFE_TO_FINALIZE && self.finalize.is_some()
     }
 
     /// # Safety

@@ -82,6 +82,9 @@ impl LaunchReport {
             stack,
             expected,
         });
+        if expected == Expected::Operation && call_kind == CallKind::Kernel {
+            crate::nccl::launching(&window.writer, correlation);
+        }
         self.correlation = correlation;
         self.is_awaited = is_written && expected != Expected::Nothing;
     }

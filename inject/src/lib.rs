@@ -28,11 +28,13 @@ mod cupti;
 mod descriptor;
 mod discovery;
 mod driver;
+mod events;
 mod graph_capture;
 mod hash;
 mod host;
 mod launch;
 mod lifecycle;
+mod nccl;
 mod nvtx;
 mod parameters;
 mod peer;
@@ -81,6 +83,19 @@ pub unsafe extern "C" fn InitializeInjectionNvtx2(tables: Option<nvtx::GetExport
             server::await_session(library.shared);
         }
     });
+    SUCCESS
+}
+
+/// Called by NVTX after `InitializeInjectionNvtx2`, once for each extension that a module uses.
+///
+/// # Safety
+/// The argument is NVTX's own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn InitializeInjectionNvtxExtension(
+    extension: Option<&nvtx::Extension>,
+) -> c_int {
+    // SAFETY: the caller vouches for the argument.
+    host::catch_panics(|| extension.map(|it| unsafe { nvtx::install_extension_hooks(it) }));
     SUCCESS
 }
 

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
 use profd_inject_abi::ring::Writer;
-use profd_inject_abi::{MarkerKind, Record};
+use profd_inject_abi::{DeviceProperties, MarkerKind, Record};
+use rustc_hash::FxHashMap;
 
 use crate::clock::ClockMapping;
 use crate::record_writer::RecordWriter;
@@ -22,6 +23,10 @@ pub struct Window {
     /// CUPTI records work too, so that each launch is sure to give a record.
     pub has_work: AtomicBool,
     pub has_allocations: AtomicBool,
+    /// This CUPTI's records of overhead have the fields that we need.
+    pub has_overhead: AtomicBool,
+    /// By the handle of a CUDA event: the stream and the id of the call that last recorded it.
+    pub events: Mutex<FxHashMap<usize, (u32, u32)>>,
     /// Sets of devices, a bit each.
     pub devices_used: AtomicU64,
     pub devices_named: AtomicU64,
@@ -36,15 +41,20 @@ impl Window {
             has_calls: AtomicBool::new(false),
             has_work: AtomicBool::new(false),
             has_allocations: AtomicBool::new(false),
+            has_overhead: AtomicBool::new(false),
+            events: Mutex::default(),
             devices_used: AtomicU64::new(0),
             devices_named: AtomicU64::new(0),
         }
     }
 
-    pub fn name_device(&self, index: u32, name: &[u8]) {
+    pub fn name_device(&self, index: u32, name: &[u8], properties: DeviceProperties) {
         let name = self.writer.name(name);
-        self.writer
-            .send(name.map(|name| Record::Device { index, name }));
+        self.writer.send(name.map(|name| Record::Device {
+            index,
+            name,
+            properties,
+        }));
         self.devices_named.fetch_or(device_bit(index), Relaxed);
     }
 }

@@ -1,6 +1,9 @@
 //! Records as words.
 
-use crate::{Expected, MarkerKind, PythonFrame, Record, Span, Stack, Work};
+use crate::{
+    Collective, DeviceProperties, Expected, MarkerKind, PythonFrame, Record, Span, Stack,
+    StallKind, Work,
+};
 
 const STARTED: u8 = 1;
 const WATERMARK: u8 = 2;
@@ -19,6 +22,9 @@ const RANGE_START: u8 = 14;
 const RANGE_END: u8 = 15;
 const MARKER: u8 = 16;
 const UNAVAILABLE: u8 = 17;
+const AWAITED: u8 = 24;
+const STALL: u8 = 25;
+const COLLECTIVE: u8 = 26;
 
 impl Record<'_> {
     /// Calls `write` with the record's kind and two runs of words that together are its body.
@@ -96,7 +102,33 @@ impl Record<'_> {
                 write(ALLOCATION, &[time_ns, address, bytes], &ids)
             }
             Self::Unavailable { kind, result } => write(UNAVAILABLE, &[pair(kind, result)], &[]),
-            Self::Device { index, name } => write(DEVICE, &[index.into(), name], &[]),
+            Self::Device {
+                index,
+                name,
+                properties,
+            } => write(DEVICE, &[index.into(), name], &properties.encode()),
+            Self::Awaited {
+                correlation,
+                stream,
+                recorded_by,
+            } => write(
+                AWAITED,
+                &[correlation.into(), pair(stream, recorded_by)],
+                &[],
+            ),
+            Self::Stall {
+                correlation,
+                span,
+                kind,
+                tid,
+            } => {
+                let ids = [pair(correlation, tid), kind as u64];
+                write(STALL, &[span.start_ns, span.end_ns], &ids)
+            }
+            Self::Collective {
+                correlation,
+                collective,
+            } => write(COLLECTIVE, &[correlation.into()], &collective.encode()),
             Self::RangeStart {
                 key,
                 time_ns,
@@ -241,9 +273,30 @@ impl Record<'_> {
                 kind: low(word),
                 result: high(word),
             },
-            (DEVICE, &[index, name]) => Record::Device {
+            (DEVICE, &[index, name, ref properties @ ..]) => Record::Device {
                 index: low(index),
                 name,
+                properties: DeviceProperties::decode(properties.try_into().ok()?),
+            },
+            (AWAITED, &[correlation, record]) => Record::Awaited {
+                correlation: low(correlation),
+                stream: low(record),
+                recorded_by: high(record),
+            },
+            (STALL, &[start_ns, end_ns, ids, kind]) => Record::Stall {
+                correlation: low(ids),
+                span: Span { start_ns, end_ns },
+                kind: *[
+                    StallKind::LaunchQueueFull,
+                    StallKind::LazyLoading,
+                    StallKind::Jit,
+                ]
+                .get(kind as usize)?,
+                tid: high(ids),
+            },
+            (COLLECTIVE, &[correlation, ref collective @ ..]) => Record::Collective {
+                correlation: low(correlation),
+                collective: Collective::decode(collective.try_into().ok()?),
             },
             (RANGE_START, &[key, time_ns, tid, domain, name]) => Record::RangeStart {
                 key,
@@ -316,6 +369,57 @@ impl Work {
             (MEMSET, &[bytes]) => Self::Memset { bytes },
             _ => return None,
         })
+    }
+}
+
+impl Collective {
+    fn encode(self) -> [u64; 4] {
+        let size = pair(self.size, self.bytes.is_some().into());
+        [self.name, self.group, size, self.bytes.unwrap_or(0)]
+    }
+
+    fn decode([name, group, size, bytes]: [u64; 4]) -> Self {
+        Self {
+            name,
+            group,
+            size: low(size),
+            bytes: (high(size) != 0).then_some(bytes),
+        }
+    }
+}
+
+impl DeviceProperties {
+    fn encode(self) -> [u64; 7] {
+        [
+            (self.uuid >> 64) as u64,
+            self.uuid as u64,
+            pair(self.compute_major, self.compute_minor),
+            self.multiprocessors.into(),
+            pair(
+                self.threads_per_multiprocessor,
+                self.blocks_per_multiprocessor,
+            ),
+            pair(
+                self.registers_per_multiprocessor,
+                self.shared_bytes_per_multiprocessor,
+            ),
+            self.memory_bytes,
+        ]
+    }
+
+    fn decode(words: [u64; 7]) -> Self {
+        let [first, last, compute, count, tasks, storage, memory_bytes] = words;
+        Self {
+            uuid: u128::from(first) << 64 | u128::from(last),
+            compute_major: low(compute),
+            compute_minor: high(compute),
+            multiprocessors: low(count),
+            threads_per_multiprocessor: low(tasks),
+            blocks_per_multiprocessor: high(tasks),
+            registers_per_multiprocessor: low(storage),
+            shared_bytes_per_multiprocessor: high(storage),
+            memory_bytes,
+        }
     }
 }
 

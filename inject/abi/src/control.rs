@@ -1,6 +1,6 @@
 //! The messages of the control socket, a `SOCK_SEQPACKET`. Each is two little-endian words.
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 pub const MESSAGE_BYTES: usize = 8;
 
 /// The abstract name on which a process listens, within its network namespace. Containers may

@@ -22,7 +22,10 @@ mod record;
 pub mod ring;
 
 pub use control::{Command, MESSAGE_BYTES, Markers, Reply, Topic, VERSION, socket_name};
-pub use record::{Expected, MarkerKind, PythonFrame, Record, Span, Stack, Work};
+pub use record::{
+    Collective, DeviceProperties, Expected, MarkerKind, PythonFrame, Record, Span, Stack,
+    StallKind, Work,
+};
 
 /// The library's soname, by which it can be found again once it is loaded.
 pub const SONAME: &std::ffi::CStr = c"libprofd_inject.so";
@@ -38,5 +41,7 @@ pub const AUTOSTART_VARIABLE: &str = "PROFD_AUTOSTART";
 
 /// If this variable is set, CUPTI is never finalized.
 pub const KEEP_CUPTI_VARIABLE: &str = "PROFD_KEEP_CUPTI";
+/// If this variable is `1`, XLA gets the NVTX domain without which it makes no ranges.
+pub const XLA_RANGES_VARIABLE: &str = "PROFD_XLA_RANGES";
 /// Names the libcupti to load into a process that has none.
 pub const CUPTI_VARIABLE: &str = "PROFD_CUPTI";

@@ -73,6 +73,25 @@ pub enum Record<'a> {
         stream: u32,
         event: u32,
     },
+    /// The call with this id waits for a CUDA event. This comes before its `Synchronization`.
+    Awaited {
+        correlation: u32,
+        /// The stream on which the event was last recorded, and the call that did that.
+        stream: u32,
+        recorded_by: u32,
+    },
+    /// The driver held a call up. `tid` is 0 if CUPTI does not say.
+    Stall {
+        correlation: u32,
+        span: Span,
+        kind: StallKind,
+        tid: u32,
+    },
+    /// What the kernel of this launch does. It replaces an earlier record with the same id.
+    Collective {
+        correlation: u32,
+        collective: Collective,
+    },
     /// `memory` is a `CUpti_ActivityMemoryKind`.
     Allocation {
         correlation: u32,
@@ -91,6 +110,7 @@ pub enum Record<'a> {
     Device {
         index: u32,
         name: u64,
+        properties: DeviceProperties,
     },
     /// An NVTX range, which the `RangeEnd` with the same key ends. The default domain is 0.
     RangeStart {
@@ -111,6 +131,40 @@ pub enum Record<'a> {
         domain: u64,
         name: u64,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StallKind {
+    LaunchQueueFull,
+    LazyLoading,
+    Jit,
+}
+
+/// A number that is not known is 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Collective {
+    /// The id of a name.
+    pub name: u64,
+    /// NCCL's hash of the communicator, which is the same on all its ranks.
+    pub group: u64,
+    pub size: u32,
+    /// The larger of one rank's input and output.
+    pub bytes: Option<u64>,
+}
+
+/// All are 0 if only the device's name is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DeviceProperties {
+    /// Its first byte is the highest.
+    pub uuid: u128,
+    pub compute_major: u32,
+    pub compute_minor: u32,
+    pub multiprocessors: u32,
+    pub threads_per_multiprocessor: u32,
+    pub blocks_per_multiprocessor: u32,
+    pub registers_per_multiprocessor: u32,
+    pub shared_bytes_per_multiprocessor: u32,
+    pub memory_bytes: u64,
 }
 
 /// The work that a call is sure to give.

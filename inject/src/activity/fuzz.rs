@@ -9,7 +9,7 @@ use profd_inject_abi::ring::{Reader, Writer};
 use super::*;
 
 const RECORD_BYTES: usize = 512;
-const KINDS: [u32; 9] = [
+const KINDS: [u32; 11] = [
     RUNTIME,
     DRIVER,
     KERNEL,
@@ -19,6 +19,8 @@ const KINDS: [u32; 9] = [
     SYNCHRONIZATION,
     ALLOCATION,
     DEVICE,
+    OVERHEAD,
+    JIT,
 ];
 
 #[test]
@@ -27,9 +29,12 @@ fn fuzz_cupti_records() {
         size_of::<CUpti_ActivityKernel8>().max(size_of::<CUpti_ActivityDevice3>()) < RECORD_BYTES
     );
     let seed = |kind: u32| [&kind.to_le_bytes()[..], &[1; 251], b"\0"].concat();
+    // These give a record only if they are of a full queue, and of compiling.
+    let stalls = [[OVERHEAD, 0x6_0000, 2], [JIT, 1, 3]]
+        .map(|head| [head.map(u32::to_le_bytes).as_flattened(), &[1; 244]].concat());
     let target = Target {
         name: "cupti_records",
-        seeds: KINDS.map(seed).into(),
+        seeds: KINDS.map(seed).into_iter().chain(stalls).collect(),
         mutate: mutate::in_place,
         rounds: 300,
     };
@@ -44,12 +49,16 @@ fn fuzz_cupti_records() {
             DEVICE => offset_of!(CUpti_ActivityDevice3, name),
             _ => RECORD_BYTES - 8,
         };
+        if kind == OVERHEAD {
+            record[offset_of!(Overhead, data)..][..8].fill(0);
+        }
         record[field..][..8].copy_from_slice(&name.to_le_bytes());
 
         let (mut reader, descriptor) = Reader::create(4096).unwrap();
         let window = Window::new(Writer::map(descriptor.as_fd()).unwrap());
+        window.has_overhead.store(true, Relaxed);
         let callback_name = |_, id: u32| (id % 2 == 1).then_some(c"cudaMemcpy_ptds_v7000");
-        // SAFETY: the record is longer than any kind's, and its name is null or a C string.
+        // SAFETY: the record is longer than any kind's, its name is null or a C string, and it owns no data.
         unsafe { Decoder::new(&window, &callback_name).forward(record.as_ptr()) }.unwrap();
         let count = std::iter::from_fn(|| reader.read().unwrap()).count();
         assert!(count <= 2 * usize::from(KINDS.contains(&kind)));

@@ -1,15 +1,17 @@
 //! NVTX ranges, through hooks of our own: NVTX asks for them only once, long before any session.
 
 mod hooks;
+mod strings;
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-pub use hooks::{GetExportTable, install_hooks};
+pub use hooks::{Extension, GetExportTable, install_extension_hooks, install_hooks};
 use profd_inject_abi::{MarkerKind, Record, SONAME};
 
+use self::strings::Domain;
 use crate::shared::Shared;
 use crate::{hash, host};
 
@@ -17,14 +19,6 @@ use crate::{hash, host};
 const OPEN_DOMAINS: usize = 16;
 /// NVTX's answer to a pop with nothing pushed.
 const UNBALANCED: c_int = -1;
-
-/// What the handles of domains and of registered strings point to. They are never freed.
-struct Text {
-    id: u64,
-    bytes: Box<[u8]>,
-}
-
-type Domain = Option<&'static Text>;
 
 thread_local! {
     /// Domains' ids and depths. They are counted even between sessions, as pushes return them.
@@ -57,6 +51,11 @@ fn push<T: AsRef<[u8]>>(domain: Domain, name: impl FnOnce() -> T) -> c_int {
         open(key, domain, name, false);
         level
     })
+}
+
+/// Counts a range that is not recorded, as its name is inside a payload.
+fn push_unnamed(domain: Domain) -> c_int {
+    change_depth(domain, 1).map_or(UNBALANCED, |(level, _)| level)
 }
 
 fn pop(domain: Domain) -> c_int {
@@ -111,11 +110,6 @@ fn end(key: u64) {
         let time_ns = host::wall_clock_ns();
         host::catch_panics(|| window.writer.send(Some(Record::RangeEnd { key, time_ns })));
     }
-}
-
-fn register(text: impl AsRef<[u8]>) -> Domain {
-    let (id, bytes) = (hash::of_text(text.as_ref()), text.as_ref().into());
-    Some(Box::leak(Box::new(Text { id, bytes })))
 }
 
 /// After an attach, sets NVTX's variable, so that modules that have not used NVTX yet will find us.

@@ -15,6 +15,7 @@ use std::sync::{Mutex, OnceLock};
 use profd_inject_abi::{Record, Stack};
 
 use self::cache::Cache;
+pub use self::memory::Checked;
 use self::python::Python;
 use crate::cupti::without_variant;
 use crate::record_writer::RecordWriter;

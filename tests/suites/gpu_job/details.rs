@@ -1,7 +1,7 @@
 //! Waits, copies, allocations, devices, and records that are not as they should be.
 
 use profd_capture::model::{Event, GpuWork, SyncKind};
-use profd_capture::proto::record::Kind;
+use profd_capture::proto::{Device, record::Kind};
 use profd_tests::Job;
 use profd_tests::standin::{Cuda, Standin};
 use serde_json::json;
@@ -111,6 +111,35 @@ fn every_layout_gives_copies_waits_allocations_and_devices() {
         assert!(stream.tid != all.tid && truth.queries.contains(&"cudaGetDevice".into()));
         // The launch that failed is not waited for.
         assert_eq!(results.count("gpu_launches_without_record"), 0);
+    }
+}
+
+#[test]
+fn every_layout_gives_a_devices_properties() {
+    for cuda in Cuda::EVERY_LAYOUT {
+        let rig = Rig::with(cuda);
+        rig.run("", "details 1").succeeded();
+        let records = rig.scratch.results().records();
+        let second = records.filter_map(|record| match record {
+            Kind::Device(device) if device.index == 1 => Some(device),
+            _ => None,
+        });
+        let second = second.last().unwrap();
+        let expected = Device {
+            process: second.process,
+            index: 1,
+            name: "Stand-in B".into(),
+            uuid: "GPU-01234567-89ab-cdef-fedc-ba9876543201".into(),
+            compute_major: 9,
+            compute_minor: 0,
+            multiprocessors: 132,
+            threads_per_multiprocessor: 2048,
+            blocks_per_multiprocessor: 32,
+            registers_per_multiprocessor: 65536,
+            shared_bytes_per_multiprocessor: 233_472,
+            memory_bytes: 80 << 30,
+        };
+        assert_eq!(second, expected, "{cuda:?}");
     }
 }
 

@@ -38,6 +38,37 @@ impl Rig {
         Job::run(&mut self.run_command(&format!("--strict {options}"), scenes))
     }
 
+    /// The arguments with which `python3` runs `program`. It has the stand-in as `cuda`, and `load`
+    /// gives any other of the stand-in's libraries.
+    pub fn python_arguments(&self, program: &str) -> [String; 2] {
+        let built = self.standin.built("");
+        let start = format!(
+            "import ctypes, os
+def load(name): return ctypes.CDLL(os.path.join({built:?}, name))
+cuda = ctypes.CDLL(os.environ['STANDIN_CUPTI'])
+"
+        );
+        ["-c".into(), start + program]
+    }
+
+    pub fn python_command(&self, program: &str) -> Command {
+        let mut command = self.scratch.run_command("--strict", "python3", "");
+        command
+            .args(self.python_arguments(program))
+            .envs(self.standin.variables());
+        command
+    }
+
+    /// Starts `program` as after `profctl env`, and waits until it prints `ready`.
+    pub fn prepared_python(&self, program: &str) -> Job {
+        let mut command = Command::new("python3");
+        command
+            .arg("-u")
+            .args(self.python_arguments(program))
+            .envs(self.standin.variables());
+        start(command.envs(profd::gpu::environment(false).unwrap().variables))
+    }
+
     /// Starts these scenes after `ready`, as after `profctl env`.
     pub fn prepared(&self, scenes: &str) -> Job {
         let variables = profd::gpu::environment(false).unwrap().variables;

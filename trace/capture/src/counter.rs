@@ -71,6 +71,7 @@ counters! {
     GpuRecordsWithoutStack = "gpu_records_without_stack",
     GpuLaunchesWithoutRecord = "gpu_launches_without_record",
     GpuGraphsUnconfirmed = "gpu_graphs_unconfirmed",
+    GpuCollectivesUnsized = "gpu_collectives_unsized",
     GpuStacksTruncated = "gpu_stacks_truncated",
     /// Only a reader adds to this one.
     ChunksDamaged = "chunks_damaged",

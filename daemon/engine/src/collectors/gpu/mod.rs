@@ -106,14 +106,11 @@ impl Gpu {
                     );
                 }
             }
-            LinkEvent::Device { index, name } => {
+            LinkEvent::Device(device) => {
                 if let Some(member) = member {
-                    let (process, index, name) = (member.id(), *index, name.to_string());
                     context.output.record(Kind::Device(Device {
-                        process,
-                        index,
-                        name,
-                        ..Device::default()
+                        process: member.id(),
+                        ..device.clone()
                     }));
                 }
             }

@@ -4,11 +4,13 @@ use std::ops;
 use std::sync::Arc;
 
 use profd_capture::Counter;
-use profd_capture::model::{Allocation, ApiCall, Event, GpuOp, Range, Stack, Synchronization};
+use profd_capture::model::{
+    Allocation, ApiCall, Event, GpuOp, GpuWork, Range, Stack, Synchronization,
+};
 
 use crate::members::Member;
 use crate::output::{Frames, Output};
-use crate::sources::gpu::Records;
+use crate::sources::gpu::{Operation, Records};
 use crate::stacks::LaunchStack;
 use crate::steps::StepAssigner;
 
@@ -31,6 +33,9 @@ pub(super) fn write(
             continue;
         };
         member.declare(output);
+        if is_unsized_collective(op) {
+            output.count(Counter::GpuCollectivesUnsized, 1);
+        }
         let mut op = op.clone();
         let frames = frames(op.stack.take());
         let build = move |place| {
@@ -44,7 +49,7 @@ pub(super) fn write(
                 correlation: op.correlation,
                 work: op.work,
                 graph: op.graph,
-                collective: None,
+                collective: op.collective,
                 launch_stack: Stack::default(),
                 place,
             })
@@ -105,7 +110,7 @@ pub(super) fn write(
                 context: wait.context,
                 stream: wait.stream,
                 cuda_event: wait.cuda_event,
-                awaited: None,
+                awaited: wait.awaited,
                 correlation: wait.correlation,
                 place,
             })
@@ -134,4 +139,10 @@ pub(super) fn write(
     if is_any_lost || lost_operations > 0 {
         output.count_backlogged(Counter::GpuRecordsLost, lost_operations);
     }
+}
+
+/// Whether this is a kernel of NCCL's whose bandwidth cannot be worked out.
+fn is_unsized_collective(op: &Operation) -> bool {
+    matches!(&op.work, GpuWork::Kernel { name, .. } if name.starts_with("nccl"))
+        && (op.collective.as_ref()).is_none_or(|known| known.bytes.is_none() || known.size == 0)
 }

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use profd_capture::Counter;
-use profd_capture::model::{Api, GpuWork, GraphNode, MemoryKind, SyncKind};
+use profd_capture::model::{
+    Api, Collective, EventRecord, GpuWork, GraphNode, MemoryKind, SyncKind,
+};
+use profd_capture::proto::Device;
 
 use crate::stacks::LaunchStack;
 
@@ -18,10 +21,8 @@ pub enum LinkEvent {
     /// Comes before the records that have these stacks, and soon after they were taken.
     Stacks(Vec<Arc<LaunchStack>>),
     Records(Arc<Records>),
-    Device {
-        index: u32,
-        name: Arc<str>,
-    },
+    /// Its `process` is not filled in.
+    Device(Device),
     /// An increase of a row of the `quality` view.
     Count {
         counter: Counter,
@@ -87,10 +88,11 @@ pub struct Operation {
     /// The start of the call that launched it, if there is any record of that call.
     pub launch_ns: Option<u64>,
     pub graph: Option<GraphNode>,
+    pub collective: Option<Arc<Collective>>,
     pub stack: Option<Arc<LaunchStack>>,
 }
 
-/// A synchronisation.
+/// A synchronisation, or a time for which the driver held a call up.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wait {
     pub tid: u32,
@@ -100,6 +102,7 @@ pub struct Wait {
     pub context: u32,
     pub stream: Option<u32>,
     pub cuda_event: Option<u32>,
+    pub awaited: Option<EventRecord>,
     pub correlation: u64,
 }
 

@@ -7,7 +7,10 @@ use std::sync::mpsc;
 
 use profd_fuzz::{Target, mutate};
 use profd_inject_abi::ring::{Reader, Writer};
-use profd_inject_abi::{Expected, MarkerKind, PythonFrame, Record, Span, Stack, Work};
+use profd_inject_abi::{
+    Collective, DeviceProperties, Expected, MarkerKind, PythonFrame, Record, Span, Stack,
+    StallKind, Work,
+};
 
 use super::LinkEvent;
 use super::correlation::Correlations;
@@ -70,12 +73,16 @@ fn every_record() -> Vec<Record<'static>> {
     vec![
         Record::Started { time_ns, from_first_call: false, can_finalize: true },
         name(1, "_Z4fillIfEvPT_i"),
-        Record::Device { index: 0, name: 1 },
+        Record::Device { index: 0, name: 1, properties: DeviceProperties { uuid: 7, ..Default::default() } },
         Record::Stack(Stack { id: 1, time_ns, call: 1, native: vec![[1, 2]], native_is_cut: false, python, python_is_cut: false }),
         Record::RangeStart { key: 1, time_ns, tid: 7, domain: 0, name: 1 },
-        launch(1, Expected::Operation), call(1), operation(1, 0, kernel),
+        launch(1, Expected::Operation),
+        Record::Collective { correlation: 1, collective: Collective { name: 1, group: 9, size: 2, bytes: Some(64) } },
+        Record::Stall { correlation: 1, span, kind: StallKind::LazyLoading, tid: 7 },
+        call(1), operation(1, 0, kernel),
         launch(2, Expected::Graph), operation(2, 1, kernel), operation(2, 1, copy),
         launch(3, Expected::Graph), operation(3, 1, Work::Memset { bytes: 8 }),
+        Record::Awaited { correlation: 4, stream: 7, recorded_by: 3 },
         Record::Synchronization { correlation: 4, span, kind: 3, context: 1, stream: 7, event: 0 }, call(4),
         launch(5, Expected::Operation), Record::Withdrawal { correlation: 5 },
         Record::Allocation { correlation: 5, time_ns, is_release: false, device: 0, memory: 3, address: 64, bytes: 64 },

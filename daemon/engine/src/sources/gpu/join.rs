@@ -236,8 +236,10 @@ impl Join {
                     ..operation
                 });
             }
+            // A call that is not recorded, such as `cuKernelGetAttribute`, may load a kernel too.
             Dependent::Wait(wait) => match origin.map_or(0, |origin| origin.tid) {
-                0 => self.from_before += 1,
+                0 if wait.tid == 0 => self.from_before += 1,
+                0 => self.ready.waits.push(wait),
                 tid => self.ready.waits.push(Wait { tid, ..wait }),
             },
             Dependent::Allocation(allocation) => self.ready.allocations.push(Allocation {

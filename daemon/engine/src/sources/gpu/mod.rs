@@ -1,6 +1,7 @@
 //! The engine's side of GPU tracing: preparing a job's environment, and the link to the injection
 //! library in each of its processes.
 
+mod annotations;
 mod attach;
 mod channel;
 mod clock;

@@ -82,8 +82,13 @@ impl Problem {
                 "CUPTI could not be detached, as some thread of the job stayed inside a long CUDA call or the capture of a graph, so launches may stay slower until a later recording ends between calls, or the job restarts".into(),
             ),
             Self::Unavailable { kind, result } => {
-                const SYNCHRONIZATION: u32 = 38;
-                let what = if *kind == SYNCHRONIZATION { "synchronisations" } else { "allocations" };
+                // By `CUpti_ActivityKind`.
+                let what = match kind {
+                    17 => "waits for a full launch queue and for lazy loading",
+                    38 => "synchronisations",
+                    52 => "waits for the driver's compiler",
+                    _ => "allocations",
+                };
                 ("gpu_detail_missing", format!("{what} are not recorded, because CUPTI gave error {result}; check that libcupti suits the driver"))
             }
             Self::Attached => (

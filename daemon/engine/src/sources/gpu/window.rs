@@ -8,10 +8,12 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use profd_capture::Counter;
+use profd_capture::model::{Collective, EventRecord};
 use profd_inject_abi::ring::Reader;
 use rustc_hash::FxHashMap;
 
 use super::LinkEvent;
+use super::annotations::Annotations;
 use super::clock::Clock;
 use super::correlation::Correlations;
 use super::counts::Counts;
@@ -43,6 +45,8 @@ pub(super) struct Window {
     names: Names,
     join: Join,
     stacks: Stacks,
+    collectives: Annotations<Arc<Collective>>,
+    awaited_events: Annotations<EventRecord>,
     /// NVTX ranges, by key.
     open_ranges: FxHashMap<u64, Range>,
     timing: Timing,
@@ -68,6 +72,8 @@ impl Window {
             names: Names::default(),
             join: Join::default(),
             stacks: Stacks::default(),
+            collectives: Annotations::default(),
+            awaited_events: Annotations::default(),
             open_ranges: FxHashMap::default(),
             timing: Timing::default(),
             counts: Counts::default(),

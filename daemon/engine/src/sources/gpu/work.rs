@@ -1,7 +1,8 @@
-//! Puts CUPTI's account of a piece of work into the capture's terms.
+//! Puts CUPTI's account of work, waits and devices into the capture's terms.
 
-use profd_capture::model::{CopyDirection, GpuWork, MemoryKind, SyncKind};
-use profd_inject_abi::Work;
+use profd_capture::model::{Collective, CopyDirection, GpuWork, MemoryKind, SyncKind};
+use profd_capture::proto::Device;
+use profd_inject_abi::{self as abi, DeviceProperties, StallKind, Work};
 
 use super::names::Names;
 
@@ -34,6 +35,49 @@ pub(super) fn describe(work: Work, names: &Names) -> GpuWork {
             peers,
         },
         Work::Memset { bytes } => GpuWork::Memset { bytes },
+    }
+}
+
+pub(super) fn describe_collective(collective: abi::Collective, names: &Names) -> Collective {
+    Collective {
+        name: names.get(collective.name),
+        group: match collective.group {
+            0 => "".into(),
+            hash => format!("{hash:#x}").into(),
+        },
+        ranks: "".into(),
+        size: collective.size,
+        bytes: collective.bytes,
+    }
+}
+
+pub(super) fn describe_device(index: u32, name: &str, properties: DeviceProperties) -> Device {
+    let digits = format!("{:032x}", properties.uuid);
+    let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]);
+    Device {
+        process: 0,
+        index,
+        name: name.into(),
+        uuid: match properties.uuid {
+            0 => String::new(),
+            _ => format!("GPU-{}", groups.join("-")),
+        },
+        compute_major: properties.compute_major,
+        compute_minor: properties.compute_minor,
+        multiprocessors: properties.multiprocessors,
+        threads_per_multiprocessor: properties.threads_per_multiprocessor,
+        blocks_per_multiprocessor: properties.blocks_per_multiprocessor,
+        registers_per_multiprocessor: properties.registers_per_multiprocessor,
+        shared_bytes_per_multiprocessor: properties.shared_bytes_per_multiprocessor,
+        memory_bytes: properties.memory_bytes,
+    }
+}
+
+pub(super) fn stall_kind(kind: StallKind) -> SyncKind {
+    match kind {
+        StallKind::LaunchQueueFull => SyncKind::LaunchQueueFull,
+        StallKind::LazyLoading => SyncKind::LazyLoading,
+        StallKind::Jit => SyncKind::Jit,
     }
 }
 

@@ -27,6 +27,7 @@ impl Join {
             context,
             stream,
             cuda_event: None,
+            awaited: None,
             correlation,
         };
         self.add(correlation, Dependent::Wait(wait), 600, 1000);
@@ -43,6 +44,7 @@ impl Join {
             work: GpuWork::Memset { bytes: 1 },
             launch_ns: None,
             graph,
+            collective: None,
             stack: None,
         };
         self.add(correlation, Dependent::Operation(operation), start_ns, 1000);

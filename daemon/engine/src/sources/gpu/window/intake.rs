@@ -1,14 +1,16 @@
 //! What a window does with each kind of record.
 
 use profd_capture::Counter;
-use profd_capture::model::{Api, GraphNode};
+use profd_capture::model::{Api, EventRecord, GraphNode};
 use profd_inject_abi::{Record, Span};
 
 use super::Window;
 use crate::sources::gpu::event::{Allocation, Call, LinkEvent, Operation, Range, Sink, Wait};
 use crate::sources::gpu::join::Dependent;
 use crate::sources::gpu::problem::Problem;
-use crate::sources::gpu::work::{describe, memory_kind, sync_kind};
+use crate::sources::gpu::work::{
+    describe, describe_collective, describe_device, memory_kind, stall_kind, sync_kind,
+};
 
 const MOST_OPEN_RANGES: usize = 100_000;
 
@@ -52,10 +54,36 @@ impl Window {
                 self.stacks
                     .define(&stack, self.clock.monotonic(stack.time_ns), &self.names)
             }
-            Record::Device { index, name } => sink(LinkEvent::Device {
+            Record::Device {
                 index,
-                name: self.names.get(name),
-            }),
+                name,
+                properties,
+            } => {
+                let name = self.names.get(name);
+                sink(LinkEvent::Device(describe_device(index, &name, properties)))
+            }
+            Record::Collective {
+                correlation,
+                collective,
+            } => self.collectives.insert(
+                self.correlations.widen(correlation),
+                describe_collective(collective, &self.names).into(),
+            ),
+            Record::Awaited {
+                correlation,
+                stream,
+                recorded_by,
+            } => {
+                let [waiting, correlation] =
+                    [correlation, recorded_by].map(|id| self.correlations.widen(id));
+                self.awaited_events.insert(
+                    waiting,
+                    EventRecord {
+                        stream,
+                        correlation,
+                    },
+                );
+            }
             Record::RangeStart { .. } if self.open_ranges.len() >= MOST_OPEN_RANGES => {
                 self.counts.add(Counter::RangesLost, 1)
             }
@@ -159,6 +187,9 @@ impl Window {
                     work: describe(work, &self.names),
                     launch_ns: None,
                     graph: (graph != 0).then_some(GraphNode { graph, node }),
+                    collective: (graph == 0)
+                        .then(|| self.collectives.take(correlation))
+                        .flatten(),
                     stack: None,
                 };
                 self.join.add(
@@ -189,6 +220,31 @@ impl Window {
                     context,
                     stream,
                     cuda_event,
+                    awaited: self.awaited_events.take(correlation),
+                    correlation,
+                };
+                self.join
+                    .add(correlation, Dependent::Wait(wait), start_ns, now_ns);
+            }
+            Record::Stall {
+                correlation,
+                span,
+                kind,
+                tid,
+            } => {
+                let correlation = self.correlations.widen(correlation);
+                let Some(Span { start_ns, end_ns }) = self.timed(span) else {
+                    return;
+                };
+                let wait = Wait {
+                    tid,
+                    start_ns,
+                    end_ns,
+                    kind: stall_kind(kind),
+                    context: 0,
+                    stream: None,
+                    cuda_event: None,
+                    awaited: None,
                     correlation,
                 };
                 self.join
