@@ -9,18 +9,18 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use crate::cupti::Cupti;
 use crate::shared::Shared;
-use crate::{activity, backlog, host};
+use crate::{activity, backlog, graph_capture, host};
 
 /// A job that always has work in flight gets a buffer back only when it is full. So buffers are
 /// sized to fill in about this time: small for a slow job, and large for a fast one.
 const FILL_TIME: Duration = Duration::from_millis(100);
-const FEWEST_RECORDS: usize = 16;
-const MOST_RECORDS: usize = 4096;
-/// The mean size of a kernel's record and its call's. CUPTI zeroes a whole buffer, so slack is not free.
-const RECORD_BYTES: usize = 128;
+const FEWEST_BYTES: usize = 4 << 10;
+const MOST_BYTES: usize = 512 << 10;
+/// Other tracers all leave the number of records open, so CUPTI is best tried that way.
+const NO_RECORD_LIMIT: usize = 0;
 const UNUSED_AFTER: Duration = Duration::from_secs(2);
-const FEWEST_BYTES: usize = 32 << 10;
 
 /// Held only for a few instructions, and never across a call into CUPTI.
 static LOANS: Mutex<Loans> = Mutex::new(Loans {
@@ -28,7 +28,7 @@ static LOANS: Mutex<Loans> = Mutex::new(Loans {
     outstanding_bytes: 0,
     lent: 0,
     written_off: 0,
-    records: FEWEST_RECORDS,
+    size: FEWEST_BYTES,
     last_lent: None,
 });
 
@@ -56,7 +56,7 @@ struct Loans {
     lent: u64,
     /// Loans up to this number are no longer waited for.
     written_off: u64,
-    records: usize,
+    size: usize,
     last_lent: Option<Instant>,
 }
 
@@ -70,13 +70,13 @@ impl Loans {
 
     fn next_size(&mut self) -> usize {
         let now = Instant::now();
-        let records = match self.last_lent.replace(now).map(|last| now - last) {
-            Some(gap) if gap < FILL_TIME / 2 => self.records * 2,
-            Some(gap) => self.records / gap.div_duration_f32(FILL_TIME).max(1.0) as usize,
-            None => self.records,
+        let size = match self.last_lent.replace(now).map(|last| now - last) {
+            Some(gap) if gap < FILL_TIME / 2 => self.size * 2,
+            Some(gap) => self.size / gap.div_duration_f32(FILL_TIME).max(1.0) as usize,
+            None => self.size,
         };
-        self.records = records.clamp(FEWEST_RECORDS, MOST_RECORDS);
-        self.records
+        self.size = size.next_power_of_two().clamp(FEWEST_BYTES, MOST_BYTES);
+        self.size
     }
 }
 
@@ -116,8 +116,7 @@ pub unsafe extern "C" fn requested(
     max_records: *mut usize,
 ) {
     let lend = || {
-        let records = host::lock(&LOANS).next_size();
-        let size = FEWEST_BYTES.max(records * RECORD_BYTES);
+        let size = host::lock(&LOANS).next_size();
         // SAFETY: `malloc` has no preconditions. It aligns as CUPTI needs, and fails without aborting.
         let memory = unsafe { libc::malloc(size) }.cast::<u8>();
         if memory.is_null() {
@@ -135,7 +134,7 @@ pub unsafe extern "C" fn requested(
             since: Instant::now(),
         };
         loans.outstanding.insert(memory.expose_provenance(), loan);
-        Some((memory, size, records))
+        Some((memory, size, NO_RECORD_LIMIT))
     };
     let loan = if is_forked_child() {
         None
@@ -163,6 +162,10 @@ pub unsafe extern "C" fn completed(
         if !host::lock(&LOANS).outstanding.contains_key(&buffer.addr()) {
             return;
         }
+        // SAFETY: the caller vouches for the buffer.
+        if graph_capture::may_have_missed_one() && unsafe { has_work(buffer, valid_bytes) } {
+            graph_capture::work_ran();
+        }
         if let Some(window) = Shared::get()
             .and_then(|shared| shared.window.get())
             .filter(|_| valid_bytes > 0)
@@ -179,4 +182,19 @@ pub unsafe extern "C" fn completed(
         // SAFETY: the buffer is from our `malloc`, and CUPTI will not use it again.
         unsafe { libc::free(buffer.cast()) };
     });
+}
+
+/// # Safety
+/// CUPTI has just handed back this buffer, with `valid_bytes` in it.
+unsafe fn has_work(buffer: *mut u8, valid_bytes: usize) -> bool {
+    let mut is_found = false;
+    if let Some(cupti) = Cupti::found().filter(|_| valid_bytes > 0) {
+        // SAFETY: the caller vouches for the buffer, and each record starts with its kind.
+        unsafe {
+            cupti.walk(buffer, valid_bytes, |record| {
+                is_found |= activity::WORK_KINDS.contains(&record.cast::<u32>().read_unaligned())
+            })
+        };
+    }
+    is_found
 }

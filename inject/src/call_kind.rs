@@ -20,11 +20,14 @@ pub enum CallKind {
     AwaitEvent,
     SynchronizeEvent,
     DestroyEvent,
+    Synchronize,
+    ProfilerStart,
+    ProfilerStop,
     Other,
 }
 
 /// Functions are matched by the start of their names, which also covers the variants that later releases add.
-const VERBS: [(&str, CallKind); 21] = [
+const VERBS: &[(&str, CallKind)] = &[
     ("LaunchHostFunc", CallKind::Other),
     ("Launch", CallKind::Kernel),
     ("Memcpy", CallKind::Transfer),
@@ -44,6 +47,11 @@ const VERBS: [(&str, CallKind); 21] = [
     ("StreamWaitEvent", CallKind::AwaitEvent),
     ("EventSynchronize", CallKind::SynchronizeEvent),
     ("EventDestroy", CallKind::DestroyEvent),
+    ("DeviceSynchronize", CallKind::Synchronize),
+    ("CtxSynchronize", CallKind::Synchronize),
+    ("StreamSynchronize", CallKind::Synchronize),
+    ("ProfilerStart", CallKind::ProfilerStart),
+    ("ProfilerStop", CallKind::ProfilerStop),
     ("ArrayCreate", CallKind::Allocation),
     ("", CallKind::Other),
 ];

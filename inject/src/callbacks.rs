@@ -12,10 +12,13 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use cudarc::cupti::sys::{CUpti_ApiCallbackSite, CUpti_CallbackData};
 
 use crate::call_kind::CallKind;
-use crate::cupti::{Cupti, DRIVER_DOMAIN, RUNTIME_DOMAIN, Subscriber};
+use crate::cupti::{
+    Cupti, DRIVER_DOMAIN, FATAL_ERROR, GRAPH_NODE_CREATED, RESOURCE_DOMAIN, RUNTIME_DOMAIN,
+    STATE_DOMAIN, Subscriber,
+};
 use crate::launch::LaunchReport;
 use crate::shared::Shared;
-use crate::{backlog, events, graph_capture, host};
+use crate::{backlog, events, graph_capture, host, other_profiler, profiler_range};
 
 #[repr(align(64))]
 struct Slot(AtomicU64);
@@ -24,6 +27,9 @@ struct Slot(AtomicU64);
 static IN_PROGRESS: [Slot; 256] = [const { Slot(AtomicU64::new(0)) }; _];
 /// Counts subscriptions. A call in progress when one ends never gets its exit callback.
 static SUBSCRIPTION: AtomicU32 = AtomicU32::new(0);
+
+/// The `CUptiResult` over which CUPTI has finalized itself.
+static FATAL: Mutex<Option<u32>> = Mutex::new(None);
 
 static WANTS_FINALIZE: AtomicBool = AtomicBool::new(false);
 /// Calls begun from this time on may be in progress during finalization.
@@ -39,6 +45,7 @@ struct Outermost {
     start_ns: u64,
     slot: Option<&'static Slot>,
     reported: LaunchReport,
+    has_made_node: bool,
 }
 
 impl Outermost {
@@ -57,6 +64,7 @@ impl Outermost {
             start_ns,
             slot,
             reported: LaunchReport::default(),
+            has_made_node: false,
         }
     }
 
@@ -76,10 +84,15 @@ thread_local! {
 }
 
 /// Call before subscribing.
-pub fn reset() {
+pub fn reset(is_inside_init: bool) {
     SUBSCRIPTION.fetch_add(1, Relaxed);
-    graph_capture::reset();
+    take_fatal_error();
+    graph_capture::reset(is_inside_init);
     IN_PROGRESS.iter().for_each(|slot| slot.0.store(0, Relaxed));
+}
+
+pub fn take_fatal_error() -> Option<u32> {
+    host::lock(&FATAL).take()
 }
 
 pub fn oldest_call_in_progress_ns() -> Option<u64> {
@@ -117,12 +130,35 @@ pub fn cancel_finalize() -> bool {
 /// # Safety
 /// Only CUPTI may call this.
 pub unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
-    let Some(shared) = Shared::get().filter(|_| matches!(domain, DRIVER_DOMAIN | RUNTIME_DOMAIN))
-    else {
-        return;
-    };
-    // SAFETY: in these domains CUPTI passes this struct, whose layout has never changed.
-    let data = unsafe { &*data.cast::<CUpti_CallbackData>() };
+    let Some(shared) = Shared::get() else { return };
+    match (domain, id) {
+        // SAFETY: in these domains CUPTI passes this struct, whose layout has never changed.
+        (DRIVER_DOMAIN | RUNTIME_DOMAIN, _) => unsafe {
+            on_api_call(shared, domain, id, &*data.cast())
+        },
+        (RESOURCE_DOMAIN, GRAPH_NODE_CREATED) => {
+            OUTERMOST.set(OUTERMOST.get().map(|call| Outermost {
+                has_made_node: true,
+                ..call
+            }))
+        }
+        (STATE_DOMAIN, FATAL_ERROR) => {
+            // SAFETY: this is null or a `CUpti_StateData`, which starts with the result.
+            *host::lock(&FATAL) =
+                Some(unsafe { data.cast::<u32>().as_ref() }.map_or(0, |&result| result));
+            // So that the job's threads do not flush, which would start CUPTI again.
+            if let Some(window) = shared.window.get() {
+                window.has_work.store(false, Release);
+            }
+        }
+        _ => {}
+    }
+}
+
+/// # Safety
+/// `data` is what CUPTI passed to the callback that is running.
+#[inline]
+unsafe fn on_api_call(shared: &Shared, domain: u32, id: u32, data: &CUpti_CallbackData) {
     let is_entry = data.callbackSite == CUpti_ApiCallbackSite::CUPTI_API_ENTER;
     let subscription = SUBSCRIPTION.load(Relaxed);
     OUTERMOST.with(|outermost| {
@@ -138,17 +174,25 @@ pub unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *co
                     // bytes. For the calls that we follow, 0 means success.
                     let result = unsafe { data.functionReturnValue.cast::<u32>().as_ref() };
                     let has_failed = result.is_some_and(|&result| result != 0);
-                    if has_failed {
+                    let call_kind = call_kind();
+                    let is_captured = call.has_made_node
+                        && matches!(call_kind, CallKind::Kernel | CallKind::Transfer);
+                    if has_failed || is_captured {
                         call.reported.withdraw(shared);
                     }
-                    let call_kind = call_kind();
                     // SAFETY: this is CUPTI's own data, and the kind came from it.
                     unsafe {
+                        if is_captured {
+                            graph_capture::made_node(data);
+                        }
                         graph_capture::follow(call_kind, has_failed, data);
                         events::leave(shared, call_kind, has_failed, data);
                     }
                     outermost.set(None);
                     call.end();
+                    if !has_failed {
+                        profiler_range::follow(shared, call_kind);
+                    }
                     backlog::flush_if_too_long(shared);
                     finalize_if_wanted();
                 })
@@ -183,6 +227,8 @@ fn finalize_if_wanted() {
     // Finalizing may wait for the GPU, and that would invalidate a capture.
     if is_finalize_pending()
         && !graph_capture::is_any_open()
+        && !graph_capture::may_have_missed_one()
+        && !other_profiler::has_appeared()
         && oldest_call_in_progress_ns()
             .is_none_or(|start_ns| start_ns >= MAY_OVERLAP_FROM_NS.load(Relaxed))
         && let Ok(mut request) = TO_FINALIZE.try_lock()

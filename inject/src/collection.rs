@@ -3,25 +3,28 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use profd_inject_abi::{Record, Reply};
 
 use crate::activity::{self, CALL_KINDS, FREQUENT_CALLS, WORK_KINDS};
 use crate::buffers::{self, LoanMark};
 use crate::clock::ClockFit;
-use crate::cupti::Cupti;
+use crate::cupti::{Cupti, KERNEL_THREAD_IDS};
 use crate::window::{Window, device_bit};
-use crate::{backlog, callbacks, driver, host};
+use crate::{backlog, callbacks, driver, host, other_profiler};
 
 /// How long CUPTI's own thread gets to hand back the buffers of a forced flush.
 const RETURN_LIMIT: Duration = Duration::from_millis(200);
+const AWAIT_PAUSE: Duration = Duration::from_millis(10);
 const MAX_CHECKPOINTS: usize = 1024;
 
 pub struct Collection {
     cupti: &'static Cupti,
     window: Arc<Window>,
     enabled_kinds: Vec<u32>,
+    /// The type of thread ids that CUPTI used before.
+    old_thread_ids: Option<u32>,
     clock: ClockFit,
     /// Every call begun before this had returned by the last flush.
     returned_before_ns: u64,
@@ -35,6 +38,7 @@ impl Collection {
             cupti,
             window,
             enabled_kinds: Vec::new(),
+            old_thread_ids: None,
             clock: ClockFit::default(),
             returned_before_ns: host::wall_clock_ns(),
             checkpoints: VecDeque::new(),
@@ -45,7 +49,7 @@ impl Collection {
         let (cupti, window) = (self.cupti, self.window.clone());
         self.follow_clock();
         window.stacks.prepare();
-        cupti.use_kernel_thread_ids()?;
+        self.old_thread_ids = Some(cupti.set_thread_id_type(KERNEL_THREAD_IDS)?);
         cupti.register(buffers::requested, buffers::completed)?;
         // Calls come first, so that traced work has a traced launch.
         CALL_KINDS
@@ -132,6 +136,14 @@ impl Collection {
         }
     }
 
+    /// Flushes until the work that has been launched so far is delivered, or the time is up.
+    pub fn await_work(&mut self, limit: Duration) {
+        let (start, mark) = (Instant::now(), LoanMark::now());
+        while self.flush_cupti(false) && !mark.is_returned() && start.elapsed() < limit {
+            std::thread::sleep(AWAIT_PAUSE);
+        }
+    }
+
     pub fn force_flush(&mut self) {
         let (time_ns, mark) = (host::wall_clock_ns(), LoanMark::now());
         if self.flush_cupti(true) {
@@ -173,6 +185,17 @@ impl Collection {
             .writer
             .ring
             .write(&Record::Watermark { time_ns });
+    }
+
+    /// Leaves CUPTI's settings as the job's own profiler expects them. Call this after the last flush.
+    pub fn restore_settings(self) {
+        // If either fails there is nothing more to try.
+        if let Some(old) = self.old_thread_ids {
+            let _ = self.cupti.set_thread_id_type(old);
+        }
+        if let Some((requested, completed)) = other_profiler::buffer_callbacks() {
+            let _ = self.cupti.register(requested, completed);
+        }
     }
 
     /// Returns whether anything was on.

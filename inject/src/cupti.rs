@@ -7,7 +7,8 @@ use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
 use cudarc::cupti::sys::{
-    CUpti_ActivityFlag, CUpti_ActivityThreadIdType, CUpti_CallbackDomain, CUptiResult,
+    CUpti_ActivityFlag, CUpti_ActivityKind, CUpti_ActivityThreadIdType, CUpti_CallbackDomain,
+    CUptiResult,
 };
 use profd_inject_abi::Reply;
 
@@ -15,6 +16,16 @@ use crate::discovery::{CuptiSearch, function};
 
 pub const DRIVER_DOMAIN: u32 = CUpti_CallbackDomain::CUPTI_CB_DOMAIN_DRIVER_API as u32;
 pub const RUNTIME_DOMAIN: u32 = CUpti_CallbackDomain::CUPTI_CB_DOMAIN_RUNTIME_API as u32;
+pub const RESOURCE_DOMAIN: u32 = CUpti_CallbackDomain::CUPTI_CB_DOMAIN_RESOURCE as u32;
+/// From 12.2.
+pub const STATE_DOMAIN: u32 = 6;
+/// In the resource domain.
+pub const GRAPH_NODE_CREATED: u32 = 13;
+/// In the state domain.
+pub const FATAL_ERROR: u32 = 1;
+/// Has records name threads as the kernel does.
+pub const KERNEL_THREAD_IDS: u32 =
+    CUpti_ActivityThreadIdType::CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM as u32;
 
 pub type ApiCallback = unsafe extern "C" fn(*mut c_void, u32, u32, *const c_void);
 pub type BufferRequested = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
@@ -22,6 +33,10 @@ pub type BufferCompleted = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize
 
 /// The API version of CUDA 12.6. Before it, starting again after `cuptiFinalize` can crash.
 const FIRST_SAFE_TO_FINALIZE: u32 = 24;
+/// CUDA 13.0 before Update 1 can crash in a flush, and deadlock when kernels are disabled.
+const HARMFUL: u32 = 130_000;
+/// From 12.4 Update 1 to 12.5, some callbacks never come until a kind of activity has been enabled.
+const NEED_ACTIVITY_FIRST: [u32; 2] = [22, 23];
 const END_OF_BUFFER: u32 = CUptiResult::CUPTI_ERROR_MAX_LIMIT_REACHED as u32;
 
 static FOUND: OnceLock<Cupti> = OnceLock::new();
@@ -32,11 +47,16 @@ static FOUND: OnceLock<Cupti> = OnceLock::new();
 pub struct Subscriber(usize);
 
 pub struct Cupti {
+    /// The handle from `dlopen`.
+    library: usize,
     subscribe: unsafe extern "C" fn(*mut Subscriber, ApiCallback, *mut c_void) -> u32,
     unsubscribe: unsafe extern "C" fn(Subscriber) -> u32,
     enable_domain: unsafe extern "C" fn(u32, Subscriber, u32) -> u32,
+    enable_callback: Option<unsafe extern "C" fn(u32, Subscriber, u32, u32) -> u32>,
     register_callbacks: unsafe extern "C" fn(BufferRequested, BufferCompleted) -> u32,
     set_thread_id_type: unsafe extern "C" fn(u32) -> u32,
+    thread_id_type: Option<unsafe extern "C" fn(*mut u32) -> u32>,
+    enabled_kinds: Option<unsafe extern "C" fn(Subscriber, *mut u32, *mut u32, *mut u32) -> u32>,
     enable: unsafe extern "C" fn(u32) -> u32,
     disable: unsafe extern "C" fn(u32) -> u32,
     flush_all: unsafe extern "C" fn(u32) -> u32,
@@ -73,11 +93,15 @@ impl Cupti {
         // SAFETY: each field's type is that function's signature in CUPTI's headers.
         unsafe {
             Some(Self {
+                library: library.expose_provenance(),
                 subscribe: function(library, c"cuptiSubscribe")?,
                 unsubscribe: function(library, c"cuptiUnsubscribe")?,
                 enable_domain: function(library, c"cuptiEnableDomain")?,
+                enable_callback: function(library, c"cuptiEnableCallback"),
                 register_callbacks: function(library, c"cuptiActivityRegisterCallbacks")?,
                 set_thread_id_type: function(library, c"cuptiSetThreadIdType")?,
+                thread_id_type: function(library, c"cuptiGetThreadIdType"),
+                enabled_kinds: function(library, c"cuptiActivityGetEnabledKinds"),
                 enable: function(library, c"cuptiActivityEnable")?,
                 disable: function(library, c"cuptiActivityDisable")?,
                 flush_all: function(library, c"cuptiActivityFlushAll")?,
@@ -94,6 +118,13 @@ impl Cupti {
                 finalize: function(library, c"cuptiFinalize"),
             })
         }
+    }
+
+    /// # Safety
+    /// `F` is the type of a pointer to the function called `name`.
+    pub unsafe fn look_up<F>(&self, name: &CStr) -> Option<F> {
+        // SAFETY: the caller vouches for the type.
+        unsafe { function(std::ptr::with_exposed_provenance_mut(self.library), name) }
     }
 
     pub fn subscribe(&self, callback: ApiCallback) -> Result<Subscriber, Reply> {
@@ -118,6 +149,30 @@ impl Cupti {
         check(unsafe { (self.enable_domain)(1, subscriber, domain) })
     }
 
+    /// For a callback that tracing can do without, and that an old release may lack.
+    pub fn enable_callback(&self, subscriber: Subscriber, domain: u32, id: u32) {
+        if let Some(enable) = self.enable_callback {
+            // SAFETY: CUPTI made the handle.
+            unsafe { enable(1, subscriber, domain, id) };
+        }
+    }
+
+    /// Whether any client has kernels recorded. Releases that cannot tell say no.
+    pub fn is_tracing_kernels(&self) -> bool {
+        let mut kinds = [0; 256];
+        // The header does not say whether the size is in bytes or in kinds. Either fits.
+        let (mut size, mut count) = (kinds.len() as u32, 0);
+        // SAFETY: all three are writable, and a null subscriber stands for all clients.
+        let result = (self.enabled_kinds)
+            .map(|get| unsafe { get(Subscriber(0), kinds.as_mut_ptr(), &mut size, &mut count) });
+        let kernel = CUpti_ActivityKind::CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL as u32;
+        result == Some(0)
+            && kinds
+                .iter()
+                .take(count as usize)
+                .any(|&kind| kind == kernel)
+    }
+
     pub fn register(
         &self,
         requested: BufferRequested,
@@ -127,10 +182,14 @@ impl Cupti {
         check(unsafe { (self.register_callbacks)(requested, completed) })
     }
 
-    pub fn use_kernel_thread_ids(&self) -> Result<(), Reply> {
-        let system = CUpti_ActivityThreadIdType::CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM as u32;
-        // SAFETY: this call takes no pointer.
-        check(unsafe { (self.set_thread_id_type)(system) })
+    /// Returns the type that was in use.
+    pub fn set_thread_id_type(&self, new: u32) -> Result<u32, Reply> {
+        let mut old = CUpti_ActivityThreadIdType::CUPTI_ACTIVITY_THREAD_ID_TYPE_DEFAULT as u32;
+        // SAFETY: the type is writable, and the second call takes no pointer.
+        unsafe {
+            self.thread_id_type.map(|get| get(&mut old));
+            check((self.set_thread_id_type)(new)).map(|()| old)
+        }
     }
 
     pub fn enable(&self, kind: u32) -> Result<(), Reply> {
@@ -247,6 +306,17 @@ impl Cupti {
         // SAFETY: the version is writable.
         let result = self.version.map(|get| unsafe { get(&mut version) });
         if result == Some(0) { version } else { 0 }
+    }
+
+    pub fn check_release(&self) -> Result<(), Reply> {
+        match self.version() {
+            version @ HARMFUL => Err(Reply::HarmfulCupti { version }),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn needs_activity_first(&self) -> bool {
+        NEED_ACTIVITY_FIRST.contains(&self.version())
     }
 
     pub fn can_finalize(&self) -> bool {

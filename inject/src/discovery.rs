@@ -5,7 +5,7 @@ use std::fs::DirEntry;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use profd_inject_abi::{CUPTI_VARIABLE, KEEP_CUPTI_VARIABLE};
+use profd_inject_abi::{CUPTI_VARIABLE, KEEP_CUPTI_VARIABLE, TRUST_CUPTI_VARIABLE};
 use rustc_hash::FxHashSet;
 
 /// Each series of CUDA: the first driver that runs it, its runtime and its CUPTI.
@@ -32,6 +32,7 @@ pub struct CuptiSearch {
     /// The prefixes of the Python installations that the job may import from.
     prefixes: Vec<PathBuf>,
     pub may_finalize: bool,
+    pub trusts_any_release: bool,
 }
 
 impl CuptiSearch {
@@ -41,6 +42,7 @@ impl CuptiSearch {
                 .filter(|path| !path.is_empty())
                 .map(PathBuf::from)
         };
+        let is_on = |name| path(name).is_some_and(|value| value != Path::new("0"));
         let toolkits = [
             path("CUDA_HOME"),
             path("CUDA_PATH"),
@@ -54,7 +56,8 @@ impl CuptiSearch {
         };
         Self {
             prefixes: programs.into_iter().flatten().filter_map(prefix).collect(),
-            may_finalize: path(KEEP_CUPTI_VARIABLE).is_none_or(|value| value == Path::new("0")),
+            may_finalize: !is_on(KEEP_CUPTI_VARIABLE),
+            trusts_any_release: is_on(TRUST_CUPTI_VARIABLE),
             configured: path(CUPTI_VARIABLE),
             toolkits: toolkits.into_iter().flatten().collect(),
         }
@@ -62,8 +65,7 @@ impl CuptiSearch {
 
     /// Two CUPTIs in one process would not see each other's subscriber, so one that is there wins.
     pub fn open(&self) -> Option<*mut c_void> {
-        // Wheels rename their libraries, as in `libcupti-1a2b3c4d.so.12`, and some link CUPTI in.
-        if let Some(library) = loaded_with("libcupti", c"cuptiActivityEnable") {
+        if let Some(library) = loaded_cupti() {
             return Some(library);
         }
         if let Some(path) = &self.configured {
@@ -119,6 +121,11 @@ impl CuptiSearch {
             .flat_map(|packages| IN_PACKAGES.map(|relative| packages.join(relative)))
             .collect()
     }
+}
+
+pub fn loaded_cupti() -> Option<*mut c_void> {
+    // Wheels rename their libraries, as in `libcupti-1a2b3c4d.so.12`, and some link CUPTI in.
+    loaded_with("libcupti", c"cuptiActivityEnable")
 }
 
 /// The path that was given to `execve`.

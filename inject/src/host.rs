@@ -27,6 +27,7 @@ pub fn at_exit(hook: extern "C" fn()) {
 pub fn reset_after_fork() {
     TID.set(0);
     IS_EXITING.store(false, SeqCst);
+    IS_USING_CUPTI.store(false, SeqCst);
 }
 
 /// Returns false if the exit had already begun.
@@ -34,7 +35,7 @@ pub fn begin_exit() -> bool {
     !IS_EXITING.swap(true, SeqCst)
 }
 
-pub fn is_exit_delayed() -> bool {
+pub fn is_using_cupti() -> bool {
     IS_USING_CUPTI.load(SeqCst)
 }
 

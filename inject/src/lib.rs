@@ -1,7 +1,7 @@
 //! The library that profd loads into CUDA processes.
 //!
 //! It listens for an engine, and touches CUPTI only while one asks for tracing. Nothing here may
-//! harm the host process: no panic or output reaches it, and no CUDA call waits for the engine.
+//! harm the host process: no panic or output reaches it, and no launch waits for the engine.
 //!
 //! The library has no Rust interface. CUDA loads it, and calls the functions in this file:
 //!
@@ -36,9 +36,12 @@ mod launch;
 mod lifecycle;
 mod nccl;
 mod nvtx;
+mod other_profiler;
 mod parameters;
 mod peer;
+mod profiler_range;
 mod record_writer;
+mod redirect;
 mod server;
 mod shared;
 mod stack;

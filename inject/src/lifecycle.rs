@@ -5,7 +5,7 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Mutex, TryLockError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::shared::Shared;
 use crate::tracer::Tracer;
@@ -13,6 +13,11 @@ use crate::{descriptor, host, server};
 
 /// How long an exit may be held up by the last flush.
 const EXIT_LIMIT: Duration = Duration::from_secs(2);
+/// How long the job's profiler waits for our own thread, which may in turn be waiting for a lock
+/// that the job holds.
+const GIVE_WAY_LIMIT: Duration = Duration::from_secs(2);
+/// Our own thread looks for a reply to send at each flush.
+const REPLY_LIMIT: Duration = Duration::from_millis(200);
 
 static CURRENT: AtomicPtr<Library> = AtomicPtr::new(std::ptr::null_mut());
 static PID: AtomicU32 = AtomicU32::new(0);
@@ -35,7 +40,7 @@ impl Library {
     pub fn start() -> Option<&'static Self> {
         if Self::get().is_none() && !HAS_CUDA.load(Relaxed) {
             let shared = Box::leak(Box::default());
-            let tracer = Mutex::new(Tracer::new(shared, before_exit));
+            let tracer = Mutex::new(Tracer::new(shared, before_exit, give_way));
             let library = Box::leak(Box::new(Self { shared, tracer }));
             let none = std::ptr::null_mut();
             if CURRENT
@@ -64,6 +69,23 @@ impl Library {
             Ok(tracer) => tracer.has_refusals(),
             Err(error) => matches!(error, TryLockError::WouldBlock),
         }
+    }
+}
+
+/// Runs on the job's thread, before a call with which its own profiler takes CUPTI.
+fn give_way() {
+    let Some(library) = Library::get() else {
+        return;
+    };
+    let start = Instant::now();
+    while host::is_using_cupti() && start.elapsed() < GIVE_WAY_LIMIT {
+        if let Ok(mut tracer) = library.tracer.try_lock() {
+            tracer.give_way();
+            drop(tracer);
+            // Until the engine knows, it takes the job's steps for ones without GPU work.
+            return host::wait_until(REPLY_LIMIT, || !library.owes_a_reply());
+        }
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 
@@ -96,7 +118,7 @@ extern "C" fn before_exit() {
     host::catch_panics(|| {
         descriptor::interrupt_listener();
         let is_done =
-            || !host::is_exit_delayed() && !Library::get().is_some_and(Library::owes_a_reply);
+            || !host::is_using_cupti() && !Library::get().is_some_and(Library::owes_a_reply);
         host::wait_until(EXIT_LIMIT, is_done);
     });
 }

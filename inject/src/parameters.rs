@@ -35,7 +35,10 @@ pub unsafe fn stream_of(data: &CUpti_CallbackData) -> Option<Stream> {
     // SAFETY: the name is a constant C string, and says which struct the parameters are.
     let handle = unsafe {
         let word = |index| parameter(data, index);
-        match without_variant(CStr::from_ptr(data.functionName).to_str().ok()?) {
+        let name = CStr::from_ptr(data.functionName).to_str().ok()?;
+        // The first versions of some driver functions have other arguments.
+        let is_v2 = name.contains("_v2");
+        match without_variant(name) {
             "cudaStreamBeginCapture" | "cuStreamBeginCapture" => word(0),
             "cudaStreamBeginCaptureToGraph" | "cuStreamBeginCaptureToGraph" => word(0),
             "cudaStreamEndCapture" | "cuStreamEndCapture" => word(0),
@@ -43,8 +46,17 @@ pub unsafe fn stream_of(data: &CUpti_CallbackData) -> Option<Stream> {
             "cudaEventRecord" | "cuEventRecord" => word(1),
             "cudaEventRecordWithFlags" | "cuEventRecordWithFlags" => word(1),
             "cudaGraphLaunch" | "cuGraphLaunch" => word(1),
-            "cudaMemsetAsync" | "cuMemsetD8Async" | "cuMemsetD32Async" | "cuMemcpyAsync" => word(3),
-            "cudaMemcpyAsync" => word(4),
+            "cudaMemcpy3DAsync" | "cudaMemcpy3DPeerAsync" => word(1),
+            "cuMemcpy2DAsync" | "cuMemcpy3DAsync" | "cuMemcpy3DPeerAsync" => word(1),
+            "cudaMemsetAsync" | "cuMemcpyAsync" | "cuMemcpyHtoDAsync" => word(3),
+            "cuMemsetD8Async" | "cuMemsetD16Async" | "cuMemsetD32Async" => word(3),
+            "cuMemcpyDtoHAsync" | "cuMemcpyDtoDAsync" if is_v2 => word(3),
+            "cuMemcpy3DBatchAsync" if is_v2 => word(3),
+            "cudaMemcpyAsync" | "cuMemcpy3DBatchAsync" => word(4),
+            "cudaMemcpyToSymbolAsync" | "cudaMemcpyFromSymbolAsync" => word(5),
+            "cudaMemset2DAsync" | "cuMemcpyPeerAsync" => word(5),
+            "cudaMemcpy2DAsync" => word(7),
+            "cuMemcpyBatchAsync" => word(if is_v2 { 7 } else { 8 }),
             "cudaMemcpyPeerAsync" | "cuLaunchKernel" | "cuLaunchCooperativeKernel" => word(5),
             "cudaLaunchKernel" | "cudaLaunchCooperativeKernel" => word(6),
             "cudaLaunchKernelExC" | "cuLaunchKernelEx" => word(0)

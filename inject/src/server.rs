@@ -115,6 +115,7 @@ impl Server {
     /// Waits for something to do, and does it. Returns false once the process is exiting.
     fn serve_once(&mut self) -> bool {
         let has_connection = self.wait();
+        self.tracer().notice_loss_of_cupti();
         if host::is_exiting() {
             return false;
         }
@@ -216,6 +217,8 @@ impl Server {
     }
 
     fn execute(&mut self, id: u64, command: Command, ring: Option<OwnedFd>) {
+        // The job's threads may have ended the window, and a `Stop` must not hide why.
+        self.pass_on_refusals();
         let is_owner = self.owner == Some(id);
         match command {
             Command::Start => {
@@ -238,6 +241,9 @@ impl Server {
                 if let Err(refusal) = self.watch(id, markers, ring) {
                     self.reply(Some(id), Topic::Markers, refusal);
                 }
+            }
+            Command::Proceed if self.watcher == Some(id) => {
+                self.shared.proceeds.fetch_add(1, Release);
             }
             Command::Release if !self.awaiting_release.contains(&id) => {
                 self.awaiting_release.push(id)

@@ -1,7 +1,7 @@
 //! The state that our own thread sets, and that the job's threads read in their callbacks.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::window::{MarkerWatch, Window};
@@ -14,6 +14,8 @@ pub struct Shared {
     pub watch: Published<MarkerWatch>,
     /// An engine has said whether to trace, or none is going to.
     pub is_instructed: AtomicBool,
+    /// How often an engine has let a `cudaProfilerStart` return.
+    pub proceeds: AtomicU32,
 }
 
 impl Shared {

@@ -6,14 +6,17 @@ use std::time::{Duration, Instant};
 use profd_inject_abi::ring::Writer;
 use profd_inject_abi::{Markers, Record, Reply, Topic};
 
-use crate::callbacks;
+use crate::buffers::{self, LoanMark};
 use crate::collection::Collection;
-use crate::cupti::{Cupti, DRIVER_DOMAIN, RUNTIME_DOMAIN, Subscriber};
-use crate::discovery::CuptiSearch;
-use crate::driver;
+use crate::cupti::{
+    Cupti, DRIVER_DOMAIN, FATAL_ERROR, GRAPH_NODE_CREATED, RESOURCE_DOMAIN, RUNTIME_DOMAIN,
+    STATE_DOMAIN, Subscriber,
+};
+use crate::discovery::{CuptiSearch, loaded_cupti};
 use crate::host::{self, ExitDelay};
 use crate::shared::Shared;
 use crate::window::{MarkerWatch, Window};
+use crate::{activity, callbacks, driver, other_profiler};
 
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
 /// CUPTI can be finalized only inside a CUDA call. We wait this long for one, and meanwhile stay
@@ -24,6 +27,8 @@ const JOB_IS_IDLE: Duration = Duration::from_millis(30);
 /// If calls still always overlap after this long, we finalize despite those younger than this.
 const CALLS_OVERLAP: Duration = Duration::from_millis(250);
 const FINALIZE_CHECK_MS: u16 = 5;
+/// How long the job's own profiler is held up for work that we saw launched to run.
+const LAST_WORK_LIMIT: Duration = Duration::from_millis(500);
 
 pub struct Tracer {
     shared: &'static Shared,
@@ -32,6 +37,8 @@ pub struct Tracer {
     has_cuda: bool,
     /// Registered again after the first subscription, so that it runs before CUPTI's own exit hook.
     exit_hook: Option<extern "C" fn()>,
+    /// Calls [`Self::give_way`] from one of the job's threads.
+    give_way_hook: fn(),
     state: CuptiState,
     window: Option<Arc<Window>>,
     collection: Option<Collection>,
@@ -39,7 +46,7 @@ pub struct Tracer {
     markers: Markers,
     wants_allocations: bool,
     has_missed_finalize: bool,
-    /// Failures of requests that came before CUDA started, to be passed on to the engine.
+    /// Failures that came later than their requests, to be passed on to the engine.
     refusals: Vec<(Topic, Reply)>,
 }
 
@@ -57,12 +64,13 @@ struct Subscription {
 }
 
 impl Tracer {
-    pub fn new(shared: &'static Shared, exit_hook: extern "C" fn()) -> Self {
+    pub fn new(shared: &'static Shared, exit_hook: extern "C" fn(), give_way_hook: fn()) -> Self {
         Self {
             shared,
             search: CuptiSearch::from_environment(),
             has_cuda: false,
             exit_hook: Some(exit_hook),
+            give_way_hook,
             state: CuptiState::Free,
             window: None,
             collection: None,
@@ -76,7 +84,11 @@ impl Tracer {
 
     pub fn cuda_arrived(&mut self, is_inside_init: bool) {
         self.has_cuda = true;
-        if let Err(refusal) = self.subscribe_for_markers() {
+        // Already now, so that a later recording knows whether the job's profiler is running.
+        if loaded_cupti().is_some() {
+            let _ = self.find_cupti();
+        }
+        if let Err(refusal) = self.subscribe_for_markers(is_inside_init) {
             self.refusals.push((Topic::Markers, refusal));
         }
         if let Err(refusal) = self.collect(is_inside_init) {
@@ -102,7 +114,7 @@ impl Tracer {
         let Some(window) = self.window.clone().filter(|_| self.has_cuda) else {
             return Ok(());
         };
-        let result = self.subscribe().and_then(|cupti| {
+        let result = self.subscribe(is_inside_init).and_then(|cupti| {
             let collection = self.collection.insert(Collection::new(cupti, window));
             collection.enable(is_inside_init, self.wants_allocations)
         });
@@ -126,7 +138,7 @@ impl Tracer {
         self.shared.watch.get().inspect(|watch| watch.want(markers));
         self.markers = markers;
         self.release_if_unneeded();
-        self.subscribe_for_markers()
+        self.subscribe_for_markers(false)
     }
 
     pub fn unwatch(&mut self) {
@@ -135,29 +147,35 @@ impl Tracer {
         self.release_if_unneeded();
     }
 
-    fn subscribe_for_markers(&mut self) -> Result<(), Reply> {
+    fn subscribe_for_markers(&mut self, is_inside_init: bool) -> Result<(), Reply> {
         if self.has_cuda && self.markers.need_cupti() {
-            self.subscribe()?;
+            self.subscribe(is_inside_init)?;
         }
         Ok(())
     }
 
-    fn subscribe(&mut self) -> Result<&'static Cupti, Reply> {
+    fn find_cupti(&self) -> Result<&'static Cupti, Reply> {
+        Cupti::find(&self.search).inspect(|cupti| other_profiler::watch(cupti, self.give_way_hook))
+    }
+
+    fn subscribe(&mut self, is_inside_init: bool) -> Result<&'static Cupti, Reply> {
         if let CuptiState::Subscribed(subscription) = &self.state {
             return Ok(subscription.cupti);
         }
         self.finish_release();
         let exit_delay = ExitDelay::new().ok_or(Reply::Stopped)?;
-        let cupti = Cupti::find(&self.search)?;
-        callbacks::reset();
+        let cupti = self.find_cupti()?;
+        // After `exit_delay` exists, so that a profiler which starts just now waits for us instead.
+        if other_profiler::is_active() {
+            return Err(Reply::OtherProfiler);
+        }
+        callbacks::reset(is_inside_init);
         // Before anything else: if another profiler has CUPTI, any other call would disturb it.
         let subscriber = cupti.subscribe(callbacks::on_call)?;
         if let Some(hook) = self.exit_hook.take() {
             host::at_exit(hook);
         }
-        let enable = |domain| cupti.enable_domain(subscriber, domain);
-        enable(RUNTIME_DOMAIN)
-            .and_then(|()| enable(DRIVER_DOMAIN))
+        self.enable_callbacks(cupti, subscriber)
             .inspect_err(|_| cupti.unsubscribe(subscriber))?;
         self.has_missed_finalize = false;
         self.state = CuptiState::Subscribed(Subscription {
@@ -166,6 +184,75 @@ impl Tracer {
             _exit_delay: exit_delay,
         });
         Ok(cupti)
+    }
+
+    fn enable_callbacks(&self, cupti: &Cupti, subscriber: Subscriber) -> Result<(), Reply> {
+        if !self.search.trusts_any_release {
+            cupti.check_release()?;
+        }
+        // Its start was not seen if it came before `--attach`.
+        if cupti.is_tracing_kernels() {
+            return Err(Reply::OtherProfiler);
+        }
+        // Buffers that the job's profiler has left would be filled with our records, and lost to both.
+        if other_profiler::buffer_callbacks().is_some() {
+            cupti.flush(true)?;
+        }
+        if cupti.needs_activity_first() {
+            let [kernels, ..] = activity::WORK_KINDS;
+            cupti.register(buffers::requested, buffers::completed)?;
+            cupti.enable(kernels)?;
+            cupti.disable(kernels);
+        }
+        cupti.enable_callback(subscriber, STATE_DOMAIN, FATAL_ERROR);
+        cupti.enable_callback(subscriber, RESOURCE_DOMAIN, GRAPH_NODE_CREATED);
+        cupti.enable_domain(subscriber, RUNTIME_DOMAIN)?;
+        cupti.enable_domain(subscriber, DRIVER_DOMAIN)
+    }
+
+    /// Delivers what there is, and leaves CUPTI to the job's own profiler.
+    pub fn give_way(&mut self) {
+        self.notice_fatal_error();
+        if let Some(collection) = &mut self.collection {
+            collection.await_work(LAST_WORK_LIMIT);
+        }
+        self.refuse_all(Reply::GaveWay);
+        self.unsubscribe();
+        self.has_missed_finalize = false;
+    }
+
+    /// Call this before any use of CUPTI.
+    pub fn notice_loss_of_cupti(&mut self) {
+        self.notice_fatal_error();
+        // The job's thread has not been able to wait for us.
+        if matches!(self.state, CuptiState::Subscribed(_)) && other_profiler::is_active() {
+            self.give_way();
+        }
+    }
+
+    /// CUPTI has finalized itself then. Its subscriber is void, and any call would start it again.
+    fn notice_fatal_error(&mut self) {
+        if let Some(result) = callbacks::take_fatal_error() {
+            self.collection = None;
+            self.refuse_all(Reply::CuptiQuit { result });
+            LoanMark::now().write_off();
+            callbacks::cancel_finalize();
+            self.state = CuptiState::Free;
+        }
+    }
+
+    /// Ends the window, and tells the engine why all that needs CUPTI has stopped.
+    fn refuse_all(&mut self, reason: Reply) {
+        if !matches!(self.state, CuptiState::Subscribed(_)) {
+            return;
+        }
+        if self.window.is_some() {
+            self.end_window(true);
+            self.refusals.push((Topic::Tracing, reason));
+        }
+        if self.markers.need_cupti() {
+            self.refusals.push((Topic::Markers, reason));
+        }
     }
 
     /// How long until [`Self::tick`] has something to do.
@@ -232,6 +319,10 @@ impl Tracer {
         self.end_window(true);
         self.shared.watch.set(None);
         self.markers = Markers::default();
+        self.unsubscribe();
+    }
+
+    fn unsubscribe(&mut self) {
         self.finish_release();
         if let CuptiState::Subscribed(subscription) =
             std::mem::replace(&mut self.state, CuptiState::Free)
@@ -241,16 +332,17 @@ impl Tracer {
     }
 
     fn end_window(&mut self, is_final: bool) {
-        if let Some(mut collection) = self.collection.take()
-            && collection.disable()
-        {
-            // An engine stops tracing only once it has the work that it wants. Work that is still
-            // running would reach it as records without times, and be reported as a loss.
-            if !is_final {
-                collection.flush();
-                self.shared.window.set(None);
+        if let Some(mut collection) = self.collection.take() {
+            if collection.disable() {
+                // An engine stops tracing only once it has the work that it wants. Work that is still
+                // running would reach it as records without times, and be reported as a loss.
+                if !is_final {
+                    collection.flush();
+                    self.shared.window.set(None);
+                }
+                collection.force_flush();
             }
-            collection.force_flush();
+            collection.restore_settings();
         }
         self.shared.window.set(None);
         self.window = None;
@@ -261,7 +353,10 @@ impl Tracer {
             return;
         }
         self.state = match std::mem::replace(&mut self.state, CuptiState::Free) {
-            CuptiState::Subscribed(subscription) if subscription.cupti.can_finalize() => {
+            // The results of the job's own profiler point to names that finalizing would free.
+            CuptiState::Subscribed(subscription)
+                if subscription.cupti.can_finalize() && !other_profiler::has_appeared() =>
+            {
                 callbacks::request_finalize(subscription.cupti, subscription.subscriber);
                 CuptiState::Finalizing(subscription, Instant::now())
             }

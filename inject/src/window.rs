@@ -82,7 +82,9 @@ impl MarkerWatch {
         let bit = |is_wanted: bool, kind: MarkerKind| u8::from(is_wanted) << kind as u8;
         let kinds = bit(markers.ranges, MarkerKind::Range)
             | bit(markers.kernels, MarkerKind::Kernel)
-            | bit(markers.graphs, MarkerKind::Graph);
+            | bit(markers.graphs, MarkerKind::Graph)
+            | bit(markers.profiler, MarkerKind::ProfilerStart)
+            | bit(markers.profiler, MarkerKind::ProfilerStop);
         self.kinds.store(kinds, Relaxed);
     }
 

@@ -72,7 +72,7 @@ pub struct Options {
     /// Leave out the first cycle's wait
     #[arg(long, help_heading = SCHEDULE)]
     skip_first_wait: bool,
-    /// What marks a step: auto, label:GLOB, py:GLOB, symbol:GLOB, nvtx:GLOB, kernel:GLOB or graph
+    /// What marks a step: auto, label:GLOB, py:GLOB, symbol:GLOB, nvtx:GLOB, kernel:GLOB, graph or profiler
     #[arg(long, value_name = "MARKER", default_value = "auto", help_heading = SCHEDULE)]
     step_on: String,
     /// How many markers make one step

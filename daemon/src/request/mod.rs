@@ -61,6 +61,11 @@ pub fn plan(mut request: proto::RecordRequest) -> Result<Plan, String> {
             "give --trace-fn at most {MOST_PATTERNS} times, each with a function's name or a pattern"
         ));
     }
+    if request.step_on == "profiler" && request.step_every > 1 {
+        return Err(
+            "--step-on profiler rules out --step-every, as each of its ranges is a step".into(),
+        );
+    }
     let mut plan = Plan::new(scope);
     let collectors = &mut plan.collectors;
     collectors.counters = counters(&request.counters)?;

@@ -307,8 +307,15 @@ impl Record<'_> {
             },
             (RANGE_END, &[key, time_ns]) => Record::RangeEnd { key, time_ns },
             (MARKER, &[kind, time_ns, domain, name]) => Record::Marker {
-                kind: *[MarkerKind::Range, MarkerKind::Kernel, MarkerKind::Graph]
-                    .get(kind as usize)?,
+                kind: *[
+                    MarkerKind::Range,
+                    MarkerKind::Kernel,
+                    MarkerKind::Graph,
+                    MarkerKind::ProfilerRequest,
+                    MarkerKind::ProfilerStart,
+                    MarkerKind::ProfilerStop,
+                ]
+                .get(kind as usize)?,
                 time_ns,
                 domain,
                 name,

@@ -16,11 +16,13 @@ pub struct Markers {
     pub ranges: bool,
     pub kernels: bool,
     pub graphs: bool,
+    /// `cudaProfilerStart` and `cudaProfilerStop`.
+    pub profiler: bool,
 }
 
 impl Markers {
     pub fn need_cupti(self) -> bool {
-        self.kernels || self.graphs
+        self.kernels || self.graphs || self.profiler
     }
 
     pub fn any(self) -> bool {
@@ -44,40 +46,50 @@ pub enum Command {
     Watch(Markers),
     /// Answered by [`Reply::Released`] once the library has finished releasing CUPTI.
     Release,
+    /// Lets a `cudaProfilerStart` return, as all that is to record its range has been started.
+    Proceed,
 }
 
 impl Command {
     pub fn encode(self) -> [u8; MESSAGE_BYTES] {
         let (verb, flags) = match self {
-            Self::Start => (1, [false; 3]),
-            Self::Stop => (2, [false; 3]),
-            Self::Flush => (3, [false; 3]),
-            Self::ForceFlush => (4, [false; 3]),
-            Self::Allocations(on) => (5, [on, false, false]),
-            Self::Watch(markers) => (6, [markers.ranges, markers.kernels, markers.graphs]),
-            Self::Release => (7, [false; 3]),
+            Self::Start => (1, 0),
+            Self::Stop => (2, 0),
+            Self::Flush => (3, 0),
+            Self::ForceFlush => (4, 0),
+            Self::Allocations(on) => (5, on.into()),
+            Self::Watch(markers) => (
+                6,
+                u32::from(markers.ranges)
+                    | u32::from(markers.kernels) << 8
+                    | u32::from(markers.graphs) << 16
+                    | u32::from(markers.profiler) << 17,
+            ),
+            Self::Release => (7, 0),
+            Self::Proceed => (8, 0),
         };
-        let [a, b, c] = flags.map(u8::from);
-        join(u32::from_le_bytes([verb, a, b, c]), VERSION)
+        join(verb | flags << 8, VERSION)
     }
 
     pub fn decode(message: &[u8]) -> Option<Self> {
         let (word, VERSION) = split(message)? else {
             return None;
         };
-        let [verb, flags @ ..] = word.to_le_bytes();
-        Some(match (verb, flags.map(|flag| flag != 0)) {
-            (1, _) => Self::Start,
-            (2, _) => Self::Stop,
-            (3, _) => Self::Flush,
-            (4, _) => Self::ForceFlush,
-            (5, [on, ..]) => Self::Allocations(on),
-            (6, [ranges, kernels, graphs]) => Self::Watch(Markers {
-                ranges,
-                kernels,
-                graphs,
+        let flag = |bit: u32| word >> 8 >> bit & 1 != 0;
+        Some(match word as u8 {
+            1 => Self::Start,
+            2 => Self::Stop,
+            3 => Self::Flush,
+            4 => Self::ForceFlush,
+            5 => Self::Allocations(flag(0)),
+            6 => Self::Watch(Markers {
+                ranges: flag(0),
+                kernels: flag(8),
+                graphs: flag(16),
+                profiler: flag(17),
             }),
-            (7, _) => Self::Release,
+            7 => Self::Release,
+            8 => Self::Proceed,
             _ => return None,
         })
     }
@@ -103,11 +115,21 @@ pub enum Reply {
     Denied,
     OtherEngine,
     OtherProfiler,
+    /// The job has started a profiler of its own, which now has CUPTI. The ring is complete.
+    GaveWay,
     NoCupti,
     /// A libcupti is there, but lacks a function that every supported version has.
     UnusableCupti,
     CuptiFailed {
         result: u32,
+    },
+    /// CUPTI has met a fatal error, and has finalized itself.
+    CuptiQuit {
+        result: u32,
+    },
+    /// This release of CUPTI is known to harm jobs.
+    HarmfulCupti {
+        version: u32,
     },
     RingFailed {
         errno: u32,
@@ -135,6 +157,9 @@ impl Reply {
             Self::RingFailed { errno } => join(9, errno),
             Self::Panicked => join(10, 0),
             Self::Released { is_still_attached } => join(11, is_still_attached.into()),
+            Self::GaveWay => join(12, 0),
+            Self::CuptiQuit { result } => join(13, result),
+            Self::HarmfulCupti { version } => join(14, version),
         }
     }
 
@@ -155,6 +180,9 @@ impl Reply {
             (11, flag) => Self::Released {
                 is_still_attached: flag != 0,
             },
+            (12, 0) => Self::GaveWay,
+            (13, result) => Self::CuptiQuit { result },
+            (14, version) => Self::HarmfulCupti { version },
             _ => return None,
         };
         Some((reply, topic))

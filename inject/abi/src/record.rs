@@ -181,6 +181,10 @@ pub enum MarkerKind {
     Range,
     Kernel,
     Graph,
+    /// The job is in `cudaProfilerStart`, and waits for `Command::Proceed`.
+    ProfilerRequest,
+    ProfilerStart,
+    ProfilerStop,
 }
 
 /// Frames go from the leaf to the root.

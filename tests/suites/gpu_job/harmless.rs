@@ -40,6 +40,24 @@ fn another_profiler_goes_on_and_is_named_while_the_cpu_side_is_recorded() {
 }
 
 #[test]
+fn a_recording_ends_where_the_jobs_own_profiler_takes_over_unless_it_has_no_gpu_work() {
+    let rig = Rig::default();
+    let finished = rig.run("", "stacks 2 job-profiler 1 sleep 1000");
+    finished.succeeded().said("started a profiler of its own");
+    rig.assert_callers_have_their_time();
+    assert_eq!(
+        rig.scratch.results().quality("end_reason"),
+        "gpu_tracing_lost"
+    );
+
+    let rig = Rig::default();
+    let finished = rig.run("", "ready 0 job-profiler 2 profiler 3");
+    finished.succeeded().said("started a profiler of its own");
+    assert_eq!(rig.scratch.results().quality("end_reason"), "target_exited");
+    assert!(rig.scratch.results().folded("cpu").of("outside_range") > 0);
+}
+
+#[test]
 fn cupti_is_free_by_the_time_that_profctl_returns() {
     for (cuda, finalizations) in [(Cuda::V12, 0), (Cuda::V13, 1)] {
         let rig = Rig::with(cuda);

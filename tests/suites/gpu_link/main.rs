@@ -3,5 +3,7 @@
 mod bounds;
 mod channel;
 mod harmless;
+mod job_profiler;
 mod records;
 mod rig;
+mod unkind_cupti;

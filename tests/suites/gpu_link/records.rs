@@ -142,7 +142,7 @@ fn repeated_windows_hold_their_own_steps_and_no_others() {
             job.steps(2);
             recording.settle(now_ns());
             recording.set_tracing(false);
-            eventually(|| standin.truth().count_cupti_calls("cuptiActivityDisable") == 9 * window);
+            eventually(|| standin.truth().count_cupti_calls("cuptiUnsubscribe") == window);
         }
         recording.close();
         recording.assert_holds_steps(&standin, &[2, 3, 6, 7, 10, 11]);

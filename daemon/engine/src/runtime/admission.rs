@@ -53,7 +53,7 @@ pub(super) fn check_source(source: &dyn Source, procfs: Procfs, plan: &Plan) -> 
     }
     if plan.schedule.counts_steps() && !matches!(plan.marker, Marker::Gpu(_)) {
         return Err(Error::Precondition(format!(
-            "{why}. Until then, GPU work alone can be recorded, with the schedule in time or with --step-on nvtx:GLOB, kernel:GLOB or graph"
+            "{why}. Until then, GPU work alone can be recorded, with the schedule in time or with --step-on nvtx:GLOB, kernel:GLOB, graph or profiler"
         )));
     }
     Ok(())

@@ -422,6 +422,7 @@ impl EventLoop {
             self.sessions[index].sampling_started(self.source.now_ns());
         }
         self.gpu_links.update_tracing(&mut self.sessions);
+        self.gpu_links.let_proceed();
     }
 
     fn update_all_watches(&mut self, now_ns: u64) {

@@ -7,7 +7,7 @@ use crate::members::Members;
 use crate::processes::{Process, ProcessKey};
 use crate::session::Session;
 use crate::sources::Source;
-use crate::sources::gpu::{self, GpuOptions, Link, LinkEvent, MarkerHit};
+use crate::sources::gpu::{self, GpuOptions, Link, LinkEvent, MarkerHit, MarkerKind};
 use crate::stacks::Resolved;
 
 /// Stacks come within milliseconds, so few changes of the address space can lie in between.
@@ -19,6 +19,8 @@ struct SharedLink {
     link: Option<Link>,
     /// When its process went. The link stays until the records up to then are in.
     retired_ns: Option<u64>,
+    /// The job waits in `cudaProfilerStart`, and the sessions have been told.
+    awaits_collectors: bool,
     /// For sessions that join later.
     problem: Option<LinkEvent>,
     /// The process as it was until each time at which it lost code.
@@ -67,6 +69,7 @@ impl GpuLinks {
                 pid,
                 link: Some(source.open_gpu_link(pid, options(key, sessions), Box::new(sink))),
                 retired_ns: None,
+                awaits_collectors: false,
                 problem: None,
                 snapshots: VecDeque::new(),
             }
@@ -145,6 +148,11 @@ impl GpuLinks {
         let due = self
             .early_markers
             .partition_point(|(_, hit)| hit.time_ns <= now_ns);
+        for (key, hit) in &self.early_markers[..due] {
+            if let Some(shared) = self.by_process.get_mut(key) {
+                shared.awaits_collectors |= hit.kind == MarkerKind::ProfilerRequest;
+            }
+        }
         self.early_markers.drain(..due).collect()
     }
 
@@ -185,6 +193,15 @@ impl GpuLinks {
         sessions
             .iter_mut()
             .for_each(|session| session.release_gpu(release));
+    }
+
+    /// Lets the jobs go on that wait in `cudaProfilerStart`. Call this once the collectors run.
+    pub fn let_proceed(&mut self) {
+        for shared in self.by_process.values_mut() {
+            if std::mem::take(&mut shared.awaits_collectors) {
+                shared.link.iter().for_each(Link::proceed);
+            }
+        }
     }
 
     /// The process has gone. Call this before it leaves its sessions.
@@ -232,6 +249,7 @@ impl GpuLinks {
                 kind: "gpu_interrupted" | "gpu_graph_unconfirmed" | "gpu_unsettled",
                 ..
             } => return,
+            _ if event.is_loss_of_cupti() => return,
             LinkEvent::Problem { .. } => return shared.problem = Some(event),
             LinkEvent::Stacks(stacks) => {
                 let present = process(shared.pid).filter(|process| process.key == key);

@@ -18,6 +18,8 @@ pub(crate) enum Reason {
     Duration,
     TargetExited,
     Stopped,
+    /// CUPTI has quit, or has been left to the job's own profiler.
+    GpuTracingLost,
     /// With the process that was waited for.
     StepTimeout(String),
     Error(String),
@@ -30,6 +32,7 @@ impl Reason {
             Self::Duration => "duration",
             Self::TargetExited => "target_exited",
             Self::Stopped => "stopped",
+            Self::GpuTracingLost => "gpu_tracing_lost",
             Self::StepTimeout(_) => "step_timeout",
             Self::Error(_) => "error",
         }
@@ -40,6 +43,7 @@ impl Reason {
         match self {
             Self::Duration => "--duration ran out",
             Self::TargetExited => "the target exited",
+            Self::GpuTracingLost => "GPU tracing stopped",
             _ => "the recording was stopped",
         }
     }

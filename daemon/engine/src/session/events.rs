@@ -12,6 +12,7 @@ use super::steps::MarkerCount;
 use super::{Hit, Reason, Session};
 use crate::collectors::{CallHit, Span, Tick};
 use crate::members::{Member, Members};
+use crate::plan::Scope;
 use crate::probes::calls::Tracer;
 use crate::probes::{MarkerFound, Need, ProbeGap, Search, Usage};
 use crate::processes::{Codes, Process, ProcessKey};
@@ -279,7 +280,8 @@ impl Session {
         {
             member.declare(&mut self.output);
             let time_ns = self.steps.gpu_marker_time(key, hit.time_ns);
-            (self.steps).marker_fired(&self.members, &mut self.output, key, time_ns);
+            let fired = (key, hit.kind);
+            (self.steps).gpu_marker_fired(&self.members, &mut self.output, fired, time_ns);
             self.steps_moved(time_ns);
         }
     }
@@ -440,6 +442,22 @@ impl Session {
         self.collectors
             .gpu
             .event(context!(self), key, event, now_ns);
+        if event.is_loss_of_cupti() && self.members.records(key) && self.depends_on_cupti() {
+            self.output.note("ended_early", || {
+                "the recording ends where GPU tracing did, as later steps would seem to leave the GPU idle".into()
+            });
+            self.end(now_ns, Reason::GpuTracingLost);
+        }
+    }
+
+    /// Whether going on without the GPU's records or markers would mislead, or lead nowhere.
+    fn depends_on_cupti(&self) -> bool {
+        let mut markers = GpuOptions::default().markers;
+        if let Marker::Gpu(marker) = &self.plan.marker {
+            marker.add_to(&mut markers);
+        }
+        let needs_it = self.output.totals.gpu_records > 0 || markers.need_cupti();
+        needs_it && !self.has_ended() && !matches!(self.plan.scope, Scope::All)
     }
 
     /// The end of a window, if the links of its processes have yet to be asked for the records up to it.

@@ -30,7 +30,7 @@ pub(super) fn judge(
             Outcome::Failed,
             Box::new(move || format!("there was no GPU work, and {why}")),
         ),
-        _ if plan.schedule.counts_steps() && !has_stepped => {
+        _ if (plan.schedule.counts_steps() || plan.marker.is_profiler()) && !has_stepped => {
             let cause = why_no_boundary(plan, evidence);
             (
                 Outcome::NoBoundary,

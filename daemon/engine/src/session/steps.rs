@@ -15,6 +15,7 @@ use crate::members::Members;
 use crate::output::Output;
 use crate::plan::Plan;
 use crate::processes::ProcessKey;
+use crate::sources::gpu::MarkerKind as GpuMarkerKind;
 use crate::steps::{Firing, Lineage, Numbering, StepAssigner};
 
 /// How long before a later start the collectors are started.
@@ -23,6 +24,7 @@ const LEAD_NS: u64 = 200 * MILLISECOND;
 /// What moves the schedule.
 enum Change {
     Boundary(Lineage),
+    EndOfStep(Lineage),
     /// With whether the process's unfinished step counts as one.
     Leave(Lineage, bool),
     Pause(bool),
@@ -35,6 +37,17 @@ pub(super) struct MarkerCount {
     /// The marker of its last boundary, and whether that closes steps.
     marker: Option<(String, bool)>,
     last_gpu_marker_ns: u64,
+    profiler: ProfilerRange,
+}
+
+/// Where a process stands between `cudaProfilerStart` and `cudaProfilerStop`.
+#[derive(Default, PartialEq)]
+enum ProfilerRange {
+    #[default]
+    Closed,
+    /// It waits for the collectors to start.
+    Opening,
+    Open,
 }
 
 pub(super) struct Steps {
@@ -80,6 +93,7 @@ impl Steps {
 
     fn new_assigner(&self, start_ns: u64) -> StepAssigner {
         let numbering = match (self.plan.is_launch(), self.plan.marker.is_auto()) {
+            _ if self.plan.marker.is_profiler() => Numbering::Ranges,
             (true, true) => Numbering::ProcessStart,
             (true, false) => Numbering::FirstBoundary,
             (false, _) => Numbering::MidRun,
@@ -127,6 +141,10 @@ impl Steps {
     /// Whether collectors that take `lead_ns` to start should be running.
     pub fn wants_collectors(&self, now_ns: u64, lead_ns: u64) -> bool {
         if self.is_paused || self.awaits_probes || self.plan.start_ns > Some(now_ns + LEAD_NS) {
+            return false;
+        }
+        let is_closed = |count: &MarkerCount| count.profiler == ProfilerRange::Closed;
+        if self.plan.marker.is_profiler() && self.counts.values().all(is_closed) {
             return false;
         }
         let Some(assigner) = &self.assigner else {
@@ -178,6 +196,38 @@ impl Steps {
             self.step_ends.push((key, time_ns.saturating_sub(1)));
         }
         self.apply_queue(time_ns);
+    }
+
+    /// The injection library has reported the marker that the user has named.
+    pub fn gpu_marker_fired(
+        &mut self,
+        members: &Members,
+        output: &mut Output,
+        (key, kind): (ProcessKey, GpuMarkerKind),
+        time_ns: u64,
+    ) {
+        let range = &mut self.counts.entry(key).or_default().profiler;
+        match (kind, &range) {
+            // As in CUDA, a second start changes nothing, and nor does a stop without a start.
+            (
+                GpuMarkerKind::ProfilerRequest | GpuMarkerKind::ProfilerStart,
+                ProfilerRange::Open,
+            ) => {}
+            (GpuMarkerKind::ProfilerRequest, _) => *range = ProfilerRange::Opening,
+            (GpuMarkerKind::ProfilerStart, _) => {
+                *range = ProfilerRange::Open;
+                self.marker_fired(members, output, key, time_ns);
+            }
+            (GpuMarkerKind::ProfilerStop, _) => {
+                *range = ProfilerRange::Closed;
+                if let Some(member) = members.by_key.get(&key) {
+                    (self.queue).push((time_ns, Change::EndOfStep(member.lineage.clone())));
+                    self.step_ends.push((key, time_ns.saturating_sub(1)));
+                    self.apply_queue(time_ns);
+                }
+            }
+            _ => self.marker_fired(members, output, key, time_ns),
+        }
     }
 
     /// The time to give a GPU marker. A thread can be held up between reading the clock and
@@ -341,6 +391,7 @@ impl Steps {
             assigner.advance(time_ns);
             match change {
                 Change::Boundary(process) => assigner.boundary(&process, time_ns),
+                Change::EndOfStep(process) => assigner.end_step(process.ids[0], time_ns),
                 Change::Pause(is_paused) => assigner.set_paused(is_paused, time_ns),
                 Change::Leave(process, keeps_last_step) => {
                     let last_step = assigner.leave(process.ids[0], time_ns);

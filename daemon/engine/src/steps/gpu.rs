@@ -12,6 +12,8 @@ pub enum GpuMarker {
     Range(WildMatch),
     Kernel(WildMatch),
     Graph,
+    /// Each step lasts from a `cudaProfilerStart` to the next `cudaProfilerStop`.
+    Profiler,
 }
 
 impl GpuMarker {
@@ -20,6 +22,7 @@ impl GpuMarker {
             Self::Range(_) => markers.ranges = true,
             Self::Kernel(_) => markers.kernels = true,
             Self::Graph => markers.graphs = true,
+            Self::Profiler => markers.profiler = true,
         }
     }
 
@@ -36,7 +39,11 @@ impl GpuMarker {
                     .into_iter()
                     .any(|name| glob.matches(name))
             }
-            (Self::Graph, MarkerKind::Graph) => true,
+            (Self::Graph, MarkerKind::Graph)
+            | (
+                Self::Profiler,
+                MarkerKind::ProfilerRequest | MarkerKind::ProfilerStart | MarkerKind::ProfilerStop,
+            ) => true,
             _ => return None,
         })
     }
@@ -52,6 +59,9 @@ impl GpuMarker {
             Self::Graph => {
                 return "the target launched no CUDA graph; name another marker with --step-on"
                     .into();
+            }
+            Self::Profiler => {
+                return "the target did not call cudaProfilerStart while it was recorded; call torch.cuda.profiler.start() in it, or name another marker with --step-on".into();
             }
             Self::Range(glob) => (glob, "NVTX range that the target opened"),
             Self::Kernel(glob) => (glob, "kernel that the target launched outside a graph"),
@@ -79,6 +89,7 @@ impl fmt::Display for GpuMarker {
             Self::Range(glob) => write!(out, "nvtx:{glob}"),
             Self::Kernel(glob) => write!(out, "kernel:{glob}"),
             Self::Graph => out.write_str("graph"),
+            Self::Profiler => out.write_str("profiler"),
         }
     }
 }

@@ -29,6 +29,11 @@ impl Marker {
     pub fn is_auto(&self) -> bool {
         matches!(self, Self::Auto)
     }
+
+    /// Whether the job says where each step ends, and nothing between its steps is recorded.
+    pub fn is_profiler(&self) -> bool {
+        matches!(self, Self::Gpu(GpuMarker::Profiler))
+    }
 }
 
 impl FromStr for Marker {
@@ -51,8 +56,9 @@ impl FromStr for Marker {
                 Ok(Self::Gpu(GpuMarker::Kernel(WildMatch::new(glob))))
             }
             None if text == "graph" => Ok(Self::Gpu(GpuMarker::Graph)),
+            None if text == "profiler" => Ok(Self::Gpu(GpuMarker::Profiler)),
             _ => Err(format!(
-                "{text:?} is not a marker that this version knows; use auto, label:GLOB, py:GLOB, symbol:GLOB, nvtx:GLOB, kernel:GLOB or graph"
+                "{text:?} is not a marker that this version knows; use auto, label:GLOB, py:GLOB, symbol:GLOB, nvtx:GLOB, kernel:GLOB, graph or profiler"
             )),
         }
     }

@@ -133,7 +133,15 @@ impl Gpu {
         // A process that starts CUDA inside a window has had no work to miss.
         let had_started =
             !context.plan.is_launch() || self.connected_ns.get(&key).copied() < window_ns;
-        if late_ns > 0
+        if late_ns > 0 && context.plan.marker.is_profiler() {
+            context.output.note("gpu_started_late", || {
+                format!(
+                    "GPU tracing took too long to start, and began {:.1} ms after cudaProfilerStart \
+                     returned, so that step is not whole",
+                    late_ns as f64 / 1e6
+                )
+            });
+        } else if late_ns > 0
             && had_started
             && !self.was_interrupted
             && context.plan.schedule.counts_steps()

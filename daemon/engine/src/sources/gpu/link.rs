@@ -117,6 +117,11 @@ impl Link {
         self.request(Request::Release);
     }
 
+    /// Lets the job's `cudaProfilerStart` return, once the options that have been set are in force.
+    pub fn proceed(&self) {
+        self.request(Request::Proceed);
+    }
+
     /// Asks for [`LinkEvent::Settled`] once every call begun and every operation launched before
     /// `through_ns` has been delivered or counted as lost. Keep tracing on until then. The answer,
     /// or [`LinkEvent::Closed`], comes within 17 seconds.

@@ -2,9 +2,25 @@
 
 use std::io;
 
-use profd_inject_abi::{CUPTI_VARIABLE, KEEP_CUPTI_VARIABLE, Reply, VERSION};
+use profd_inject_abi::{CUPTI_VARIABLE, KEEP_CUPTI_VARIABLE, Reply, TRUST_CUPTI_VARIABLE, VERSION};
 
 use super::LinkEvent;
+
+const GAVE_WAY: &str = "gpu_gave_way";
+const CUPTI_QUIT: &str = "gpu_cupti_quit";
+
+impl LinkEvent {
+    /// Whether tracing, or the markers that need CUPTI, have stopped in the middle of a recording.
+    pub fn is_loss_of_cupti(&self) -> bool {
+        matches!(
+            self,
+            Self::Problem {
+                kind: GAVE_WAY | CUPTI_QUIT,
+                ..
+            }
+        )
+    }
+}
 
 #[derive(Debug)]
 pub(super) enum Problem {
@@ -79,7 +95,7 @@ impl Problem {
             ),
             Self::NotFinalized => (
                 "gpu_slowdown_may_remain",
-                "CUPTI could not be detached, as some thread of the job stayed inside a long CUDA call or the capture of a graph, so launches may stay slower until a later recording ends between calls, or the job restarts".into(),
+                "CUPTI could not be detached, as some thread of the job stayed inside a long CUDA call or the capture of a graph, or as no work ran, which a capture that began earlier would explain; launches may stay slower until a later recording of the working job ends, or the job restarts".into(),
             ),
             Self::Unavailable { kind, result } => {
                 // By `CUpti_ActivityKind`.
@@ -114,6 +130,18 @@ impl Problem {
             Self::Refused(Reply::OtherProfiler) => missing(
                 "gpu_other_profiler",
                 "another profiler (torch.profiler, Nsight, cuda-gdb) holds CUPTI; run the job without it, or with TEARDOWN_CUPTI=1 so that torch.profiler lets go when it is done",
+            ),
+            Self::Refused(Reply::GaveWay) => (
+                GAVE_WAY,
+                "it started a profiler of its own, such as torch.profiler, and profd left CUPTI to that; GPU work from then on is not recorded, so record before that profiler starts, or run the job without it".into(),
+            ),
+            Self::Refused(Reply::CuptiQuit { result }) => (
+                CUPTI_QUIT,
+                format!("CUPTI shut itself down with error {result}, which cupti_result.h explains, so GPU work from then on is not recorded; check that the GPU has memory to spare and that libcupti suits the driver, and record again"),
+            ),
+            Self::Refused(Reply::HarmfulCupti { version }) => missing(
+                "gpu_cupti_harmful",
+                &format!("its CUPTI (API version {version}, of CUDA 13.0 before Update 1) can crash or deadlock a job that is traced; run `pip install 'nvidia-cuda-cupti~=13.0.85'`, or start the job with {TRUST_CUPTI_VARIABLE}=1 to take the risk"),
             ),
             Self::Refused(Reply::NoCupti) => missing(
                 "gpu_no_cupti",

@@ -1,4 +1,7 @@
 //! Checks the times of GPU operations against what the host knows, and mends a GPU clock that lags.
+//!
+//! Work is moved only as far as it must be: to its launch, or behind earlier work on its stream that
+//! was moved. So a record with a wrong time never moves one whose time is right.
 
 use profd_capture::Counter;
 use rustc_hash::FxHashMap;
@@ -11,44 +14,36 @@ use crate::SECOND;
 const TOLERANCE_NS: u64 = 2_000;
 const MOST_STREAMS: usize = 1 << 16;
 
+/// The operation of a stream that starts last so far, with the times of its record.
+#[derive(Clone, Copy, Default)]
+struct Latest {
+    start_ns: u64,
+    end_ns: u64,
+    launch_ns: u64,
+    shift_ns: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Timing {
-    /// By device: the two longest times by which work seemed to start before its launch.
-    leads_ns: FxHashMap<u32, [u64; 2]>,
     /// By context and stream.
-    latest_start_ns: FxHashMap<(u32, u32), u64>,
+    latest: FxHashMap<(u32, u32), Latest>,
 }
 
 impl Timing {
-    /// Shifts the operations of a device whose clock lags. Their durations stay as they are.
+    /// Shifts the operations that seem to start before their launch. Durations stay as they are.
     pub fn check(&mut self, operations: &mut [Operation], now_ns: u64, counts: &mut Counts) {
-        if self.latest_start_ns.len().max(self.leads_ns.len()) > MOST_STREAMS {
-            *self = Self::default();
+        if self.latest.len() > MOST_STREAMS {
+            self.latest.clear();
         }
-        let lead_ns = |operation: &Operation| {
-            let lead_ns = operation.launch_ns?.saturating_sub(operation.start_ns);
-            (lead_ns > TOLERANCE_NS).then_some(lead_ns)
-        };
-        let (mut skewed, mut late, mut unordered) = (0, 0, 0);
-        for operation in &*operations {
-            if let Some(lead_ns) = lead_ns(operation) {
-                let [second, first] = self.leads_ns.entry(operation.device).or_default();
-                (*second, *first) = (lead_ns.min(*first).max(*second), lead_ns.max(*first));
-            }
-            let latest_ns = self
-                .latest_start_ns
-                .entry((operation.context, operation.stream))
-                .or_default();
-            unordered += u64::from(operation.start_ns < *latest_ns);
-            *latest_ns = operation.start_ns.max(*latest_ns);
-        }
-        for operation in operations {
-            // The second longest, so that one wrong record does not move all that follow it.
-            let lag_ns = self
-                .leads_ns
-                .get(&operation.device)
-                .map_or(0, |&[second, _]| second);
-            let shift_ns = lead_ns(operation).unwrap_or(0).max(lag_ns);
+        counts.add(
+            Counter::GpuRecordsUnordered,
+            self.count_unordered(operations),
+        );
+        let mut in_order = Vec::from_iter(operations);
+        in_order.sort_unstable_by_key(|operation| operation.start_ns);
+        let (mut skewed, mut late) = (0, 0);
+        for operation in in_order {
+            let shift_ns = self.shift_ns(operation);
             operation.start_ns = operation.start_ns.saturating_add(shift_ns);
             operation.end_ns = operation.end_ns.saturating_add(shift_ns);
             skewed += u64::from(shift_ns > 0 || operation.end_ns > now_ns + TOLERANCE_NS);
@@ -56,6 +51,38 @@ impl Timing {
         }
         counts.add(Counter::GpuRecordsSkewed, skewed);
         counts.add(Counter::GpuRecordsLate, late);
-        counts.add(Counter::GpuRecordsUnordered, unordered);
+    }
+
+    fn count_unordered(&self, operations: &[Operation]) -> u64 {
+        let mut starts_ns = FxHashMap::default();
+        let is_unordered = |operation: &&Operation| {
+            let stream = (operation.context, operation.stream);
+            let before = || self.latest.get(&stream).map_or(0, |latest| latest.start_ns);
+            let latest_ns = starts_ns.entry(stream).or_insert_with(before);
+            *latest_ns = operation.start_ns.max(*latest_ns);
+            operation.start_ns < *latest_ns
+        };
+        operations.iter().filter(is_unordered).count() as u64
+    }
+
+    fn shift_ns(&mut self, operation: &Operation) -> u64 {
+        let launch_ns = operation.launch_ns.unwrap_or(0);
+        let lead_ns = launch_ns.saturating_sub(operation.start_ns);
+        let mut shift_ns = if lead_ns > TOLERANCE_NS { lead_ns } else { 0 };
+        let latest = (self.latest.entry((operation.context, operation.stream))).or_default();
+        if operation.start_ns >= latest.start_ns {
+            // A wrong time can put a record ahead of work that was launched before it.
+            if launch_ns >= latest.launch_ns {
+                let gap_ns = operation.start_ns.saturating_sub(latest.end_ns);
+                shift_ns = shift_ns.max(latest.shift_ns.saturating_sub(gap_ns));
+            }
+            *latest = Latest {
+                start_ns: operation.start_ns,
+                end_ns: operation.end_ns,
+                launch_ns,
+                shift_ns,
+            };
+        }
+        shift_ns
     }
 }

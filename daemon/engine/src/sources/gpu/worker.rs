@@ -37,6 +37,7 @@ pub(super) enum Request {
     Options(GpuOptions),
     MarkerRing(OwnedFd),
     Release,
+    Proceed,
     /// Ends the link, for a problem that the engine's own thread has met.
     Fail(Problem),
     Settle(u64),
@@ -63,6 +64,8 @@ pub(super) struct Worker {
     marker_ring: Option<OwnedFd>,
     /// When a release was asked for, and whether the library has been told.
     releasing: Option<(Instant, bool)>,
+    /// The job waits in `cudaProfilerStart` until the library has been told all that was asked before.
+    owes_proceed: bool,
     failure: Option<Problem>,
     /// Tracing was turned off, even if it has been turned on again since.
     must_stop: bool,
@@ -86,6 +89,7 @@ impl Worker {
             told: Default::default(),
             marker_ring: None,
             releasing: None,
+            owes_proceed: false,
             failure: None,
             must_stop: false,
             closing_since: None,
@@ -109,6 +113,7 @@ impl Worker {
                 None => {
                     self.tell_wishes(channel)?;
                     self.steer(channel)?;
+                    self.let_proceed(channel)?;
                     self.await_release(channel)?;
                 }
                 Some(since) if since.elapsed() > ANSWER_LIMIT => return Ok(()),
@@ -146,6 +151,7 @@ impl Worker {
                 }
                 Ok(Request::MarkerRing(ring)) => self.marker_ring = Some(ring),
                 Ok(Request::Release) => self.releasing = Some((Instant::now(), false)),
+                Ok(Request::Proceed) => self.owes_proceed = true,
                 Ok(Request::Fail(problem)) => self.failure = Some(problem),
                 Ok(Request::Settle(through_ns)) => {
                     self.settling.push(Settling {
@@ -176,6 +182,14 @@ impl Worker {
         if told_markers != markers {
             let ring = self.marker_ring.as_ref().filter(|_| !told_markers.any());
             channel.send(Command::Watch(markers), ring.map(AsFd::as_fd))?;
+        }
+        Ok(())
+    }
+
+    fn let_proceed(&mut self, channel: &Channel) -> Result<(), Problem> {
+        let is_between_windows = self.window.as_ref().is_some_and(|one| one.is_stopping);
+        if !is_between_windows && std::mem::take(&mut self.owes_proceed) {
+            channel.send(Command::Proceed, None)?;
         }
         Ok(())
     }

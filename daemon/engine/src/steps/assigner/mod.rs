@@ -32,6 +32,8 @@ pub(crate) enum Numbering {
     FirstBoundary,
     /// As `FirstBoundary`, but the recording may have begun between two ranks' boundaries.
     MidRun,
+    /// As `FirstBoundary`, but each step has an end of its own, and nothing outside a step is kept.
+    Ranges,
 }
 
 pub(crate) struct StepAssigner {
@@ -116,6 +118,15 @@ impl StepAssigner {
         self.changed(time_ns);
     }
 
+    /// With [`Numbering::Ranges`], a process's step has ended.
+    pub fn end_step(&mut self, id: u32, time_ns: u64) {
+        if let Some(stepper) = (self.steppers.get_mut(&id)).filter(|one| !one.is_between_steps) {
+            self.records
+                .extend(stepper.end_step(time_ns).map(Kind::Step));
+            self.changed(time_ns);
+        }
+    }
+
     /// Ends the phases whose time is up.
     pub fn advance(&mut self, now_ns: u64) {
         while self.next_deadline_ns <= now_ns.min(self.pending_from_ns) {
@@ -177,7 +188,11 @@ impl StepAssigner {
             .filter_map(Position::deadline);
         self.next_deadline_ns = deadlines.min().unwrap_or(u64::MAX);
 
-        let cycle = self.positions().filter_map(Position::active_cycle).max();
+        let live = self.steppers.values().filter(|stepper| stepper.is_live());
+        let session = (self.session_position()).filter(|_| self.numbering != Numbering::Ranges);
+        let cycle = (live.filter_map(Stepper::active_cycle))
+            .chain(session.and_then(Position::active_cycle))
+            .max();
         let cycle = cycle.filter(|_| self.is_paused != Some(true));
         let open = self.windows.open();
         if open.map(|(_, place)| place.cycle) != cycle {

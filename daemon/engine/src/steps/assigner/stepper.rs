@@ -25,6 +25,8 @@ pub(super) struct Stepper {
     measured: (u64, u64),
     pub first_kept: Option<Step>,
     is_paused: bool,
+    /// Its last step has ended, and the next has not begun.
+    pub is_between_steps: bool,
 }
 
 impl Stepper {
@@ -48,6 +50,7 @@ impl Stepper {
             measured: (0, u64::MAX),
             first_kept: None,
             is_paused: false,
+            is_between_steps: false,
         }
     }
 
@@ -66,9 +69,22 @@ impl Stepper {
     /// Begins the next step. This also counts a step whose boundary was missed.
     pub fn begin_step(&mut self, time_ns: u64) {
         self.step = Some((self.step.map_or(0, |(number, _)| number + 1), time_ns));
-        self.position.boundary(time_ns);
+        // If the last step has ended already, the schedule has counted that.
+        if !std::mem::take(&mut self.is_between_steps) || self.position.since_ns.is_none() {
+            self.position.boundary(time_ns);
+        }
         self.kept_in = self.active_cycle();
         self.mark(time_ns);
+    }
+
+    /// Ends the step without beginning the next. Returns it if it was kept.
+    pub fn end_step(&mut self, time_ns: u64) -> Option<Step> {
+        let ended = self.kept_step(time_ns, false);
+        self.first_kept = self.first_kept.or(ended);
+        self.position.boundary(time_ns);
+        (self.is_between_steps, self.kept_in) = (true, None);
+        self.mark(time_ns);
+        ended
     }
 
     /// Either way, the step that it is in is not whole.
@@ -77,8 +93,10 @@ impl Stepper {
         self.mark(time_ns);
     }
 
-    fn active_cycle(&self) -> Option<u32> {
-        self.position.active_cycle().filter(|_| !self.is_paused)
+    pub fn active_cycle(&self) -> Option<u32> {
+        self.position
+            .active_cycle()
+            .filter(|_| !self.is_paused && !self.is_between_steps)
     }
 
     pub fn expire(&mut self, time_ns: u64) {
