@@ -1,331 +1,131 @@
 """Checks profd on a real GPU. It needs PyTorch with CUDA and a built profctl, and no network.
 
-Each check prints PASS or FAIL with its figures. eBPF and root are used if they are there.
+Each check prints PASS, FAIL or SKIP with its figures. eBPF and root are used if they work.
 The log and an archive of every capture are left in the folder given by --out.
 """
 
 import argparse
-import bisect
-import collections
-import contextlib
-import json
 import os
-import shlex
-import signal
+import platform
 import subprocess
 import sys
 import tarfile
 import tempfile
+import threading
 import time
 import traceback
 from pathlib import Path
 
-import job
+from checks import CHECKS
+from rig import Failure, Rig, Skipped
 
-CHECK_LIMIT_S = 90
-TOTAL_LIMIT_S = 450
-TIME_TOLERANCE = 0.02
-# How far a kernel may lie outside the calls around it. The GPU's clock is only interpolated.
-CLOCK_TOLERANCE_US = 50
-LOSSES = ["records_lost", "records_mistimed", "launches_without_record", "graphs_unconfirmed"]
-
-
-class Failure(Exception):
-    pass
-
-
-class OutOfTime(Exception):
-    pass
+# With the time to write the archive, this stays under eight minutes.
+TOTAL_LIMIT_S = 440
+ARCHIVE_BYTES = 15 << 20
+GPU_PROBE = """
+import importlib.metadata, torch
+print(torch.cuda.get_device_name(), "PyTorch", torch.__version__, "CUDA", torch.version.cuda)
+for package in importlib.metadata.distributions():
+    if any(word in package.name for word in ("cupti", "nccl", "nvtx", "triton", "jax", "cupy")):
+        print(package.name, package.version)
+"""
 
 
-def require(condition, figures):
-    if not condition:
-        raise Failure(figures)
-    return figures
+class Run:
+    """One check, on a thread of its own. No error or hang of it keeps the others from running."""
 
+    def __init__(self, check, rig, limit_s):
+        self.check, self.rig, self.limit_s = check, rig, limit_s
+        self.start, self.result = time.monotonic(), None
+        threading.Thread(target=self.run, daemon=True).start()
 
-@contextlib.contextmanager
-def started(command, **options):
-    """Ends the process and all that it started, whatever happens."""
-    with subprocess.Popen(command, text=True, start_new_session=True, **options) as process:
+    def run(self):
         try:
-            yield process
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            self.result = "PASS", self.check.function(self.rig)
+        except Skipped as reason:
+            self.result = "SKIP", reason
+        except Exception as error:
+            cause = error if isinstance(error, Failure) else traceback.format_exc()
+            self.result = "FAIL", f"{cause}\n{self.rig.last_words()}"
+
+    def poll(self):
+        """The verdict and its figures, once there are any."""
+        took_s, result = time.monotonic() - self.start, self.result
+        if not result and took_s > self.limit_s:
+            result = "FAIL", f"it took over {self.limit_s:.0f} s\n{self.rig.last_words()}"
+        if result:
+            self.rig.end_processes()
+            return result[0], f"({took_s:.0f} s) {result[1]}"
 
 
-def finished(command):
-    """The standard output and error of a command that must succeed."""
-    with started(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        output, errors = process.communicate()
-    require(process.returncode == 0, f"{shlex.join(command)} gave {process.returncode}:\n{errors}")
-    return output, errors
-
-
-def output_of(command):
-    return finished(command)[0]
-
-
-class Checks:
-    # The most informative go first, in case the time runs out.
-    ALL = [
-        "against_torch_profiler",
-        "placement",
-        "graphs_after_detach",
-        "graphs",
-        "capturing",
-        "prompt_end",
-        "nvtx",
-        "afterwards",
-        "attach",
-        "import_order",
-        "slowdown",
-    ]
-
-    def __init__(self, options, directory):
-        self.options = options
-        self.directory = directory
-        self.recordings = 0
-        self.messages = ""
-
-    @property
-    def out(self):
-        return f"{self.directory}/{self.recordings}"
-
-    def command(self, verb, *options):
-        """Each recording has a folder of its own, so that all can be studied afterwards."""
-        self.recordings += 1
-        gpu_only = ["--gpu-only"] if self.options.gpu_only else []
-        return [self.options.profctl, verb, "--embedded", "-o", self.out, *gpu_only, *options]
-
-    def job(self, name):
-        return [sys.executable, job.__file__, self.options.standin or "torch", name]
-
-    def profctl(self, *words):
-        return output_of([self.options.profctl, *words])
-
-    def run(self, options, name):
-        _, self.messages = finished(self.command("run", *options.split(), "--", *self.job(name)))
-
-    def record(self, pid, options):
-        self.messages = "".join(finished(self.command("record", f"--pid={pid}", *options.split())))
-
-    def rows(self, view):
-        report = self.profctl("report", self.out, "--view", view, "--format", "json")
-        return json.loads(report)["rows"]
-
-    def export(self, *options):
-        self.profctl("export", self.out, "-o", f"{self.out}/exported", *options)
-        return Path(self.out, "exported").read_text()
-
-    def events(self):
-        return json.loads(self.export("--format", "chrome"))["traceEvents"]
-
-    def kernels(self):
-        return [event for event in self.events() if event.get("cat") == "kernel"]
-
-    def require_no_loss(self):
-        counts = {row["name"]: row["value"] for row in self.rows("quality")}
-        losses = {name: count for name in LOSSES if (count := counts.get(f"gpu_{name}"))}
-        require(not losses, f"losses: {losses}")
-
-    def share_under(self, function):
-        """How much of the GPU's time was launched from this Python function."""
-        lines = self.export("--format", "folded", "--metric", "gpu").splitlines()
-        times = [(f"{function} (job.py:" in line, int(line.rsplit(" ", 1)[1])) for line in lines]
-        return sum(ns for is_under, ns in times if is_under) / max(sum(ns for _, ns in times), 1)
-
-    def run_training(self):
-        schedule = f"--warmup {job.KEPT.start} --active {len(job.KEPT)}"
-        self.run(f"--step-on nvtx:step {schedule}", "train")
-
-    @contextlib.contextmanager
-    def server(self, name="serve", is_prepared=True):
-        """Yields the job's pid, and a function that gives it a command."""
-        exports = self.profctl("env").splitlines() if is_prepared else []
-        variables = dict(shlex.split(line)[1].split("=", 1) for line in exports)
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        environment = {**os.environ, **variables}
-        with started(self.job(name), env=environment, **pipes) as server:
-
-            def ask(command):
-                print(command, file=server.stdin, flush=True)
-                return float(require_line(server))
-
-            require_line(server)
-            yield server.pid, ask
-            server.stdin.close()
-            require(server.wait() == 0, f"the job ended with {server.returncode}")
-
-    @contextlib.contextmanager
-    def window(self, pid, *options):
-        """Enters once kernels are being recorded."""
-        command = self.command("record", f"--pid={pid}", *options)
-        with tempfile.TemporaryFile("w+") as log:
-            with started(command, stdout=log, stderr=log) as recorder:
-                while recorder.poll() is None:
-                    time.sleep(0.3)
-                    with contextlib.suppress(Failure):
-                        if self.rows("kernels"):
-                            break
-                yield
-                recorder.send_signal(signal.SIGINT)
-                recorder.wait()
-            log.seek(0)
-            self.messages = log.read()
-            require(recorder.returncode == 0 and self.rows("kernels"), "nothing was recorded")
-
-    def against_torch_profiler(self):
-        theirs = json.loads(output_of(self.job("reference")).splitlines()[-1])
-        self.run_training()
-        rows = self.rows("kernels")
-        count, total_ns = (sum(row[column] for row in rows) for column in ("count", "total_ns"))
-        figures = f"{count} kernels in {total_ns} ns, against {len(theirs)} in {sum(theirs)} ns"
-        is_close = abs(total_ns - sum(theirs)) <= TIME_TOLERANCE * sum(theirs)
-        return require(count == len(theirs) > 0 and is_close, figures)
-
-    def placement(self):
-        self.run_training()
-        self.require_no_loss()
-        apis = ("cuda_runtime", "cuda_driver")
-        calls = [event for event in self.events() if event.get("cat") in apis]
-        launched = {call["args"]["correlation"]: call["ts"] for call in calls}
-        waits = sorted((c["ts"], c["ts"] + c["dur"]) for c in calls if "Synchronize" in c["name"])
-        leads, slacks = [], []
-        for kernel in self.kernels():
-            launch = launched[kernel["args"]["correlation"]]
-            _, returned = waits[bisect.bisect(waits, (launch,))]
-            leads.append(kernel["ts"] - launch)
-            slacks.append(returned - kernel["ts"] - kernel["dur"])
-        figures = f"{len(leads)} kernels start at least {min(leads):.1f} us after their launch, "
-        figures += f"and end at least {min(slacks):.1f} us before the next synchronisation does"
-        return require(min(leads + slacks) > -CLOCK_TOLERANCE_US, figures)
-
-    def graphs_after_detach(self):
-        nodes = []
-        with self.server("replay") as (pid, _):
-            for _ in range(3):
-                self.record(pid, "--step-on graph --warmup 20 --active 5")
-                self.require_no_loss()
-                launches = [k["args"]["correlation"] for k in self.kernels() if in_graph(k)]
-                nodes.append(list(collections.Counter(launches).values()))
-                require(self.share_under("obey") == 1, "a node lacks its launch's stack")
-        return require(nodes == [[job.GRAPH_KERNELS] * 5] * 3, f"nodes of each launch: {nodes}")
-
-    def capturing(self):
-        windows, attached = 2 if self.options.standin else 15, 0
-        with self.server("recapture") as (pid, _):
-            for _ in range(windows):
-                with self.window(pid):
-                    pass
-                attached += "could not be detached" in self.messages
-        return f"the job survived {windows} recordings, and {attached} left CUPTI attached"
-
-    def prompt_end(self):
-        with self.server("convolve") as (pid, _):
-            with self.window(pid):
-                time.sleep(0.3)
-                start = time.monotonic()
-            took = time.monotonic() - start
-        self.require_no_loss()
-        return f"profctl returned {took:.2f} s after Ctrl-C, and every launch has its record"
-
-    def import_order(self):
-        self.run("", "late")
-        count = sum(row["count"] for row in self.rows("kernels"))
-        return require(count >= job.BATCH, f"{count} kernels, with {job.BATCH} in the job's loop")
-
-    def nvtx(self):
-        self.run_training()
-        steps = [row["step"] for row in self.rows("steps")]
-        ranges = sum(event["name"] == "step" for event in self.events())
-        # The backward pass is launched by a thread that runs no Python.
-        share = self.share_under("train_step")
-        figures = f"steps {steps}, {ranges} ranges, {share:.0%} of GPU time under train_step"
-        return require(steps == list(job.KEPT) and ranges == len(steps) and share > 0.2, figures)
-
-    def graphs(self):
-        self.run("--step-on graph --wait 20 --warmup 10 --active 2 --repeat 3", "graphs")
-        rows = self.rows("steps")
-        steps = [row["step"] for row in rows if row["kernel_ns"] > 0]
-        kernels = self.kernels()
-        nodes = sum(map(in_graph, kernels))
-        share = self.share_under("graphs")
-        figures = f"steps {steps}, {nodes} of {len(kernels)} kernels in graphs, {share:.0%} placed"
-        # PyTorch may launch kernels of its own before a replay.
-        is_whole = nodes == 6 * job.GRAPH_KERNELS and share == 1
-        return require(steps == [30, 31, 62, 63, 94, 95] and is_whole, figures)
-
-    def slowdown(self):
-        measure = f"measure {0.3 if self.options.standin else 2}"
-        with self.server() as (pid, ask):
-            before = min(ask(measure) for _ in range(3))
-            with self.window(pid):
-                during = ask(measure)
-            after = min(ask(measure) for _ in range(3))
-        during_percent, after_percent = (100 * (ns / before - 1) for ns in (during, after))
-        figures = f"{before:.0f} ns a launch, {during_percent:+.1f}% during a window, "
-        figures += f"{after_percent:+.1f}% after it"
-        return require(after_percent <= self.options.slowdown_limit, figures)
-
-    def afterwards(self):
-        with self.server() as (pid, ask):
-            with self.window(pid):
-                pass
-            seen = ask("profile")
-        return require(seen == job.BATCH, f"torch.profiler saw {seen:.0f} of {job.BATCH} kernels")
-
-    def attach(self):
-        shares = []
-        with self.server(is_prepared=False) as (pid, _):
-            for _ in range(3):
-                with self.window(pid, "--attach"):
-                    pass
-                shares.append(self.share_under("launch_batch"))
-        figures = "GPU time under launch_batch: " + ", ".join(f"{share:.1%}" for share in shares)
-        return require(min(shares) > 0.99, figures)
-
-
-def in_graph(kernel):
-    return bool(kernel["args"].get("graph id"))
-
-
-def require_line(process):
-    line = process.stdout.readline()
-    require(line, "the job ended early")
-    return line
-
-
-def describe_gpu():
-    probe = "import torch; print(torch.cuda.get_device_name(), 'CUDA', torch.version.cuda)"
+def run_checks(options, directory, deadline):
+    """Yields each check's name, verdict and figures as it ends."""
+    waiting, running = [CHECKS[name] for name in options.only or CHECKS], []
     try:
-        return output_of([sys.executable, "-c", probe]).strip()
-    except Failure as failure:
+        while waiting or running:
+            left_s = deadline - time.monotonic()
+            together = waiting[:1] + [run.check for run in running]
+            has_room = len(running) < options.jobs and not any(one.is_alone for one in together)
+            if waiting and left_s <= 0:
+                yield waiting.pop(0).name, "FAIL", "no time was left for it"
+            elif waiting and (has_room or not running):
+                check = waiting.pop(0)
+                rig = Rig(options, directory / check.name)
+                running.append(Run(check, rig, min(options.limit or check.limit_s, left_s)))
+            for run in list(running):
+                if result := run.poll():
+                    running.remove(run)
+                    yield run.check.name, *result
+            time.sleep(0.05)
+    finally:
+        for run in running:
+            run.rig.end_processes()
+
+
+def describe_machine(options, rig):
+    if options.standin:
+        return "the CUDA stand-in, which is no GPU"
+    try:
+        gpu = rig.output_of([sys.executable, "-c", GPU_PROBE], limit_s=120)
+    except (Failure, subprocess.TimeoutExpired) as failure:
         cause = str(failure).strip().splitlines()[-1]
         sys.exit(f"no GPU that {sys.executable} can use through PyTorch ({cause})")
+    driver = Path("/proc/driver/nvidia/version")
+    driver = driver.read_text().splitlines()[0] if driver.exists() else "an unknown driver"
+    return f"{gpu}{driver}\n{platform.platform()}, {os.cpu_count()} CPUs, user {os.getuid()}"
 
 
-def run_check(checks, name, limit_s):
-    """Whether it passed, and its figures. No error keeps the other checks from running."""
-
-    def give_up(*_):
-        raise OutOfTime(f"it took over {limit_s} s")
-
-    signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(limit_s)
+def why_no_cpu_side(rig):
+    """A fault of the CPU side must not fail every check of the GPU side."""
+    spin = [sys.executable, "-c", "sum(range(10**7))"]
     try:
-        return True, getattr(checks, name)()
-    except Exception as error:
-        cause = error if isinstance(error, Failure) else traceback.format_exc()
-        return False, f"{cause}\n{checks.messages}"
-    finally:
-        signal.alarm(0)
+        rig.output_of(rig.command("run", "--strict", "--", *spin), limit_s=20)
+    except (Failure, subprocess.TimeoutExpired) as failure:
+        return str(failure).strip().splitlines()[-1]
 
 
-def main():
+def write_archive(directory, path):
+    """If all is too large, keeps only the start of the largest files, which is still valid."""
+    files = {file: file.relative_to(directory) for file in directory.glob("*/*") if file.is_file()}
+    for capture in directory.glob("*/*/capture.profd"):
+        files[capture] = capture.parent.relative_to(directory).with_suffix(".profd")
+    sizes = {file: file.stat().st_size for file in files}
+    most_bytes = min(max(sizes.values(), default=0), 4 * ARCHIVE_BYTES)
+    while True:
+        with tarfile.open(path, "w:gz", compresslevel=3) as archive:
+            for file, name in sorted(files.items()):
+                member = archive.gettarinfo(file, name)
+                member.size = min(sizes[file], most_bytes)
+                with open(file, "rb") as content:
+                    archive.addfile(member, content)
+        if path.stat().st_size <= ARCHIVE_BYTES:
+            return [str(name) for file, name in files.items() if sizes[file] > most_bytes]
+        most_bytes //= 2
+
+
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("profctl")
+    parser.add_argument("profctl", type=os.path.abspath)
     parser.add_argument(
         "--standin",
         nargs="?",
@@ -333,34 +133,45 @@ def main():
         choices=["standin", "cpu-torch"],
         help="rehearse on the CUDA stand-in, alone or under PyTorch's CPU operators",
     )
-    parser.add_argument("--only", action="append", choices=Checks.ALL)
+    parser.add_argument("--only", action="append", choices=CHECKS, metavar="CHECK")
+    parser.add_argument("--limit", type=float, metavar="SECONDS", help="the time for each check")
+    jobs = max(1, min(4, len(os.sched_getaffinity(0)) // 3))
+    parser.add_argument("--jobs", type=int, default=jobs, help="how many checks run at once")
     parser.add_argument("--slowdown-limit", type=float, default=1, metavar="PERCENT")
     parser.add_argument("--gpu-only", action="store_true", help="record without eBPF")
     parser.add_argument("--out", type=Path, default=os.environ.get("OUT", "profd-hardware"))
     options = parser.parse_args()
-    deadline = time.monotonic() + TOTAL_LIMIT_S
-    device = "the CUDA stand-in, which is no GPU" if options.standin else describe_gpu()
+    if not os.access(options.profctl, os.X_OK):
+        parser.error(f"{options.profctl} is not a program that can be run")
+    return options
+
+
+def main():
+    options, deadline = parse_options(), time.monotonic() + TOTAL_LIMIT_S
     options.out.mkdir(parents=True, exist_ok=True)
-    has_failed = False
-    log_path, archive_path = options.out / "hardware.log", options.out / "captures.tar.gz"
-    with open(log_path, "w") as log, tarfile.open(archive_path, "w:gz") as archive:
+    verdicts = []
+    with open(options.out / "hardware.log", "w") as log, tempfile.TemporaryDirectory() as directory:
 
         def say(line):
             for stream in (sys.stdout, log):
                 print(line, file=stream, flush=True)
 
-        say(device)
-        for name in options.only or Checks.ALL:
-            limit_s = min(CHECK_LIMIT_S, int(deadline - time.monotonic()))
-            with tempfile.TemporaryDirectory() as directory:
-                has_passed, figures = False, "no time was left for it"
-                if limit_s > 0:
-                    has_passed, figures = run_check(Checks(options, directory), name, limit_s)
-                say(f"{'PASS' if has_passed else 'FAIL'} {name}: {figures}")
-                has_failed |= not has_passed
-                for capture in Path(directory).glob("*/capture.profd"):
-                    archive.add(capture, f"{name}/{capture.parent.name}.profd")
-    sys.exit(int(has_failed))
+        rig = Rig(options, Path(directory, "machine"))
+        say(describe_machine(options, rig))
+        if not options.gpu_only and (why := why_no_cpu_side(rig)):
+            options.gpu_only = True
+            say(f"recording with --gpu-only, after this: {why}")
+        try:
+            for name, verdict, figures in run_checks(options, Path(directory), deadline):
+                say(f"{verdict} {name}: {figures}")
+                verdicts.append(verdict)
+        finally:
+            if cut := write_archive(Path(directory), options.out / "captures.tar.gz"):
+                say(f"the archive has only the start of {', '.join(cut)}")
+        passed, failed, skipped = map(verdicts.count, ("PASS", "FAIL", "SKIP"))
+        say(f"{passed} passed, {failed} failed and {skipped} were skipped")
+    sys.exit(int(failed > 0))
 
 
-main()
+if __name__ == "__main__":
+    main()

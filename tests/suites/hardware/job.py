@@ -1,200 +1,44 @@
-"""The jobs of check.py, on PyTorch or on the CUDA stand-in: job.py torch|standin|cpu-torch JOB
+"""The jobs that the checks record: job.py LIBRARY JOB [ARGUMENT]
 
-train      ten steps, each in the NVTX range `step`
-reference  the same under torch.profiler; prints the kernels of the steps in KEPT
-graphs     replays a CUDA graph, once a step
-serve      launches small kernels, and answers each command on standard input with a line
-replay     the same, but replays a graph
-recapture  the same, but keeps capturing new graphs
-convolve   the same, but trains a convolution, for which cuDNN makes memsets of no bytes
-late       starts CUDA, and only then imports PyTorch
+LIBRARY is one of gpus.py. WORK is a method of that, or one of the functions in WORKS.
+
+steps WORK   ten steps, each in the NVTX range `step`
+ranges WORK  the same, with cudaProfilerStart and cudaProfilerStop around those in KEPT
+compare WORK the same as steps, and then under the job's own profiler
+graphs       replays a CUDA graph, once a step
+serve WORK   keeps working, and answers each command on standard input with a line
+late         starts CUDA, and only then imports the library
+dump FILE    writes down what CUPTI itself says of some work
 """
 
-import contextlib
 import ctypes
+import faulthandler
 import json
-import os
+import resource
 import select
 import sys
-import tempfile
 import time
-import types
+
+import gpus
+import raw_dump
 
 STEPS = 10
 KEPT = range(4, 9)
 GRAPH_KERNELS = 3
+LARGE_GRAPH_KERNELS = 2000
 GRAPH_STEPS = 100
 PAUSE_S = 0.05
 BATCH = 200
+ANSWER = "answer: "
 PR_SET_PTRACER, PR_SET_PTRACER_ANY = 0x59616D61, -1
 
 
-class Torch:
-    # Wide enough that kernels last hundreds of microseconds, and so are timed steadily.
-    DEVICE, WIDTH, CATEGORY = "cuda", 4096, "kernel"
-
-    def __init__(self):
-        import torch
-
-        self.torch = torch
-        torch.manual_seed(0)
-        layers = [torch.nn.Linear(self.WIDTH, self.WIDTH) for _ in range(4)]
-        self.model = torch.nn.Sequential(*layers).to(self.DEVICE)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-4)
-        self.batch = torch.randn(self.WIDTH, self.WIDTH, device=self.DEVICE)
-        self.small = torch.zeros(64, device=self.DEVICE)
-        self.push, self.pop = torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop
-        self.synchronize = torch.cuda.synchronize
-
-    def train_step(self):
-        self.optimizer.zero_grad()
-        self.model(self.batch).square().mean().backward()
-        self.optimizer.step()
-
-    def launch(self):
-        self.small.add_(1)
-
-    def convolve(self):
-        torch = self.torch
-        layer = torch.nn.Conv2d(64, 64, 3).to(self.DEVICE)
-        images = torch.randn(32, 64, 56, 56, device=self.DEVICE, requires_grad=True)
-        layer(images).sum().backward()
-        # Whether cuDNN makes one depends on the algorithm that it chooses.
-        clear = ctypes.CDLL("libcuda.so.1").cuMemsetD8Async
-        clear(ctypes.c_void_p(self.small.data_ptr()), 0, ctypes.c_size_t(0), None)
-
-    def capture(self, pause_s=0):
-        graph = self.torch.cuda.CUDAGraph()
-        with self.torch.cuda.graph(graph):
-            for _ in range(GRAPH_KERNELS):
-                self.launch()
-                time.sleep(pause_s)
-        return graph.replay
-
-    def profile(self, work):
-        """The duration in nanoseconds of each kernel that `work` launches."""
-        profiler = self.torch.profiler
-        activity = getattr(profiler.ProfilerActivity, self.DEVICE.upper())
-        with profiler.profile(activities=[activity]) as profile:
-            work()
-        with tempfile.TemporaryDirectory() as directory:
-            profile.export_chrome_trace(f"{directory}/trace.json")
-            with open(f"{directory}/trace.json") as file:
-                events = json.load(file)["traceEvents"]
-        kernels = [event for event in events if event.get("cat") == self.CATEGORY]
-        return [round(kernel["dur"] * 1000) for kernel in kernels]
+def answer(value):
+    print(ANSWER + json.dumps(value), flush=True)
 
 
-class Standin:
-    def __init__(self):
-        self.truth = os.environ["STANDIN_TRUTH"]
-        driver = os.environ["STANDIN_DRIVER"]
-        self.cuda = ctypes.CDLL(driver)
-        self.cupti = ctypes.CDLL(os.environ["STANDIN_CUPTI"])
-        nvtx = ctypes.CDLL(os.path.join(os.path.dirname(driver), "libranges.so"))
-        self.push, self.pop = lambda name: nvtx.range_push(name.encode()), nvtx.range_pop
-        self.synchronize = self.cuda.standin_synchronize
-        del os.environ["STANDIN_TRUTH"]
-        self.cuda.cuInit(0)
-
-    def train_step(self):
-        for layer in range(12):
-            self.cuda.standin_kernel(b"gemm", 7, 300_000 + layer, 1, 1)
-
-    def launch(self):
-        self.cuda.standin_kernel(b"add", 7, 100, 1, 1)
-
-    def convolve(self):
-        self.cuda.standin_memset(7, 1000, 0)
-        self.launch()
-
-    def capture(self, pause_s=0):
-        self.cuda.standin_begin_capture()
-        for _ in range(GRAPH_KERNELS):
-            self.launch()
-            time.sleep(pause_s)
-        graph = self.cuda.standin_end_capture()
-        return lambda: self.cuda.standin_graph(graph)
-
-    def profile(self, work):
-        """Like torch.profiler, it sees nothing unless it can subscribe."""
-        if self.cupti.standin_other_profiler(1) != 0:
-            return []
-        os.environ["STANDIN_TRUTH"] = self.truth
-        open(self.truth, "w").close()
-        work()
-        del os.environ["STANDIN_TRUTH"]
-        self.cupti.standin_other_profiler(0)
-        with open(self.truth) as file:
-            lines = [json.loads(line) for line in file]
-        return [line["end_ns"] - line["start_ns"] for line in lines if line["what"] == "kernel"]
-
-
-class CpuTorch(Torch):
-    """The PyTorch jobs with no GPU: each operator also launches a kernel on the stand-in."""
-
-    DEVICE, WIDTH, CATEGORY = "cpu", 16, "cpu_op"
-
-    def __init__(self):
-        import torch
-        from torch.utils._python_dispatch import TorchDispatchMode
-
-        standin = self.standin = Standin()
-
-        class Launching(TorchDispatchMode):
-            def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
-                if operator.namespace == "aten":
-                    standin.cuda.standin_kernel(operator.name().encode(), 7, 1000, 1, 1)
-                return operator(*args, **(kwargs or {}))
-
-        @contextlib.contextmanager
-        def capture(graph):
-            def replay():
-                # PyTorch may fill in its random generator's seed before a replay.
-                standin.launch()
-                standin.cuda.standin_graph(number)
-
-            standin.cuda.standin_begin_capture()
-            yield
-            number, graph.replay = standin.cuda.standin_end_capture(), replay
-
-        nvtx = types.SimpleNamespace(rangePushA=standin.push, rangePop=standin.pop)
-        torch.cuda.nvtx._nvtx, torch.cuda.synchronize = nvtx, lambda: standin.synchronize()
-        torch.cuda.CUDAGraph, torch.cuda.graph = types.SimpleNamespace, capture
-        super().__init__()
-        Launching().__enter__()
-
-    def profile(self, work):
-        operators = []
-        kernels = self.standin.profile(lambda: operators.extend(Torch.profile(self, work)))
-        return kernels if operators else []
-
-
-def run_steps(gpu, steps):
-    for _ in steps:
-        gpu.push("step")
-        gpu.train_step()
-        gpu.synchronize()
-        gpu.pop()
-        time.sleep(PAUSE_S)
-
-
-def train(gpu):
-    run_steps(gpu, range(STEPS))
-
-
-def reference(gpu):
-    run_steps(gpu, range(KEPT.start))
-    print(json.dumps(gpu.profile(lambda: run_steps(gpu, KEPT))))
-
-
-def graphs(gpu):
-    gpu.launch()
-    replay = gpu.capture()
-    for _ in range(GRAPH_STEPS):
-        replay()
-        gpu.synchronize()
-        time.sleep(PAUSE_S)
+def has_command(timeout_s):
+    return bool(select.select([sys.stdin], [], [], timeout_s)[0])
 
 
 def launch_batch(gpu):
@@ -207,60 +51,158 @@ def launch_batch(gpu):
     return took_ns / BATCH
 
 
-def measure(gpu, seconds):
-    """The tenth percentile, which neither an interruption nor one lucky batch moves."""
-    end, batches = time.monotonic() + seconds, []
-    while time.monotonic() < end or len(batches) < 10:
-        batches.append(launch_batch(gpu))
-    return sorted(batches)[len(batches) // 10]
+def add_nodes(gpu, count=GRAPH_KERNELS, pause_s=0):
+    for _ in range(count):
+        gpu.launch()
+        time.sleep(pause_s)
 
 
-def obey(gpu, work):
-    """Between commands it keeps working."""
-    # Where Yama is on, only root or an ancestor could attach otherwise.
-    ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_long(PR_SET_PTRACER_ANY), 0, 0, 0)
-    work()
-    print("ready", flush=True)
-    while True:
+def captured(gpu, *nodes):
+    """Returns what replays the graph. The kernel is loaded first, which no capture allows."""
+    gpu.launch()
+    return gpu.capture(lambda: add_nodes(gpu, *nodes))
+
+
+# Each gives the function that does the work once.
+WORKS = {
+    "launch_batch": lambda gpu: lambda: launch_batch(gpu),
+    "replay": captured,
+    "replay_large": lambda gpu: captured(gpu, LARGE_GRAPH_KERNELS),
+    "recapture": lambda gpu: lambda: captured(gpu, GRAPH_KERNELS, PAUSE_S)(),
+}
+
+
+def work_named(gpu, name):
+    return WORKS[name](gpu) if name in WORKS else getattr(gpu, name)
+
+
+def run_steps(gpu, work, count):
+    for _ in range(count):
+        gpu.push("step")
         work()
         gpu.synchronize()
-        if not select.select([sys.stdin], [], [], 0.01)[0]:
-            continue
-        words = sys.stdin.readline().split()
-        if not words:
-            return
-        if words[0] == "measure":
-            print(measure(gpu, float(words[1])), flush=True)
-        else:
-            print(len(gpu.profile(lambda: launch_batch(gpu))), flush=True)
+        gpu.pop()
+        time.sleep(PAUSE_S)
 
 
-def serve(gpu):
-    obey(gpu, lambda: launch_batch(gpu))
+def steps(gpu, work):
+    work = work_named(gpu, work)
+    run_steps(gpu, work, 1)
+    time.sleep(gpu.START_S)
+    run_steps(gpu, work, STEPS - 1)
 
 
-def replay(gpu):
-    gpu.launch()
-    obey(gpu, gpu.capture())
+def ranges(gpu, work):
+    work = work_named(gpu, work)
+    for step in range(STEPS):
+        if step in KEPT:
+            gpu.start_range()
+        work()
+        if step in KEPT:
+            gpu.stop_range()
+    gpu.synchronize()
 
 
-def recapture(gpu):
-    gpu.launch()
-    obey(gpu, lambda: gpu.capture(PAUSE_S)())
+def compare(gpu, work):
+    """After the steps that profd records, waits for it to go, and profiles them twice itself."""
+    steps(gpu, work)
+    time.sleep(2)
+    work = work_named(gpu, work)
+    for _ in range(2):
+        run_steps(gpu, work, KEPT.start)
+        answer(gpu.profile(lambda: run_steps(gpu, work, len(KEPT))))
 
 
-def convolve(gpu):
-    obey(gpu, gpu.convolve)
+def graphs(gpu):
+    replay = captured(gpu)
+    for _ in range(GRAPH_STEPS):
+        replay()
+        gpu.synchronize()
+        time.sleep(PAUSE_S)
+
+
+class Commands:
+    """What a job that serves can be asked. Each command takes numbers, and returns the answer."""
+
+    def __init__(self, gpu, work):
+        self.gpu, self.work, self.longest_s = gpu, work, 0
+
+    def work_once(self):
+        start = time.monotonic()
+        self.work()
+        self.gpu.synchronize()
+        self.longest_s = max(self.longest_s, time.monotonic() - start)
+
+    def longest(self):
+        """The longest that the work has taken since this was last asked, in seconds."""
+        longest_s, self.longest_s = self.longest_s, 0
+        return longest_s
+
+    def measure(self, seconds):
+        """The tenth percentile, which neither an interruption nor one lucky batch moves."""
+        end, batches = time.monotonic() + seconds, []
+        while time.monotonic() < end or len(batches) < 10:
+            batches.append(launch_batch(self.gpu))
+        return sorted(batches)[len(batches) // 10]
+
+    def measure_profiled(self, seconds):
+        times = []
+        self.gpu.profile(lambda: times.append(self.measure(seconds)), is_read=False)
+        return times[0]
+
+    def profile(self):
+        return self.gpu.profile(self.work_once)
+
+    def hold_capture(self, launches):
+        """Answers inside a capture, which lasts until the next line."""
+
+        def hold():
+            self.gpu.launch()
+            answer(None)
+            while not has_command(PAUSE_S):
+                add_nodes(self.gpu, int(launches))
+            sys.stdin.readline()
+
+        self.gpu.capture(hold)()
+
+    def compile(self):
+        """The seconds that a compilation takes, and the most memory that the job has had."""
+        start = time.monotonic()
+        self.gpu.compile_anew()
+        return time.monotonic() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+    def used_bytes(self):
+        return self.gpu.used_bytes()
+
+
+def serve(gpu, work):
+    # Where Yama is on, only root or an ancestor could attach otherwise.
+    ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_long(PR_SET_PTRACER_ANY), 0, 0, 0)
+    commands = Commands(gpu, work_named(gpu, work))
+    commands.work_once()
+    answer(None)
+    while True:
+        commands.work_once()
+        if has_command(0.01):
+            if not (words := sys.stdin.readline().split()):
+                return
+            answer(getattr(commands, words[0])(*map(float, words[1:])))
 
 
 def late(gpu):
     launch_batch(gpu)
 
 
+def dump(gpu, path):
+    with open(path, "w", buffering=1) as file:
+        answer(raw_dump.write(gpu, file, lambda: captured(gpu)))
+
+
 if __name__ == "__main__":
-    if sys.argv[1:] == ["torch", "late"]:
+    # A crash in CUPTI then shows where the job was.
+    faulthandler.enable()
+    _, library, name, *arguments = sys.argv
+    if (library, name) == ("torch", "late"):
         ctypes.CDLL("libcuda.so.1").cuInit(0)
-    every_job = (train, reference, graphs, serve, replay, recapture, convolve, late)
-    jobs = {job.__name__: job for job in every_job}
-    kinds = {"torch": Torch, "standin": Standin, "cpu-torch": CpuTorch}
-    jobs[sys.argv[2]](kinds[sys.argv[1]]())
+    jobs = {job.__name__: job for job in (steps, ranges, compare, graphs, serve, late, dump)}
+    jobs[name](gpus.LIBRARIES[library](), *arguments)
