@@ -45,9 +45,9 @@ pub(super) fn describe_collective(collective: abi::Collective, names: &Names) ->
             0 => "".into(),
             hash => format!("{hash:#x}").into(),
         },
-        ranks: "".into(),
         size: collective.size,
         bytes: collective.bytes,
+        ..Collective::default()
     }
 }
 
