@@ -9,6 +9,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 QUERY = Path(__file__).with_name("perfetto-query")
@@ -59,8 +60,31 @@ def anatomies(profctl, trace, scratch):
     rows = report(profctl, folder, "summary")
     ours = {row["name"]: row["total_ns"] for row in rows if row["kind"] == "gpu_anatomy"}
     read = output(output(READERS).strip(), "-Wignore", READ_EXPORT, "hta-breakdown", folder)
-    found = [ours["compute"], ours["copies"] + ours["exposed communication"], ours["idle"]]
+    idle_ns = ours["idle"] + ours.get("not recorded", 0)
+    found = [ours["compute"], ours["copies"] + ours["exposed communication"], idle_ns]
     return near(found, json.loads(read.splitlines()[-1]))
+
+
+def kernels_in(text):
+    events = json.loads(text)["traceEvents"]
+    return [event for event in events if event.get("cat") in ("kernel", "Kernel")]
+
+
+def occupancies(kernels):
+    keys = ("grid", "block", "registers per thread", "shared memory", "est. achieved occupancy %")
+    return Counter(str([one["name"], *map(one["args"].get, keys)]) for one in kernels)
+
+
+def stated_facts(trace, chrome, collectives):
+    """What Kineto says of each kernel, against what profd has worked out."""
+    stated = kernels_in(gzip.decompress(trace.read_bytes()))
+    missed = occupancies(stated) - occupancies(kernels_in(Path(chrome).read_text()))
+    yield "kernels with another occupancy", missed.total(), 0
+    reduced = [one["args"] for one in stated if one["args"].get("Collective name") == "allreduce"]
+    if reduced and all(one["dtype"] == "Float" for one in reduced):
+        found = sum(row["bytes"] for row in collectives if row["name"] == "allreduce")
+        yield "bytes of all-reduces", found, sum(4 * one["In msg nelems"] for one in reduced)
+    yield "waits known from one rank", [row for row in collectives if row["waited_ns"] is not None], []
 
 
 def comparisons(profctl, trace, facts, scratch):
@@ -83,6 +107,9 @@ def comparisons(profctl, trace, facts, scratch):
     yield "kernels", sum(row["count"] for row in kernels), facts["kernels"]
     nccl = sum(row["count"] for row in kernels if row["name"].startswith("nccl"))
     yield "NCCL kernels", nccl, facts["nccl_kernels"]
+    collectives = rows("collectives")
+    yield "collectives", sum(row["count"] for row in collectives), facts["nccl_kernels"]
+    yield "kernels above the peak", [row for row in kernels if (row["percent_of_peak"] or 0) > 100], []
     by_step = (facts["upstream_expected"] or {}).get("kernel_us_steps_5_to_10")
     if by_step:
         yield "kernel time by step", [row["kernel_ns"] / 1000 for row in rows("steps")], by_step
@@ -95,6 +122,7 @@ def comparisons(profctl, trace, facts, scratch):
         yield f"problems in {kind}", problems, []
         for fact, category in CATEGORIES.items():
             yield f"{fact} in {kind}", counts.get(category, 0), facts[fact]
+    yield from stated_facts(trace, f"{scratch}/chrome", collectives)
 
 
 def main(profctl, folder):

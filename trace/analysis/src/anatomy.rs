@@ -91,8 +91,11 @@ pub fn by_line(aggregates: &Aggregates<'_>) -> Option<Anatomy> {
 /// The GPU's time by class of work. With no steps, it covers the first operation to the last.
 pub fn of_gpu(aggregates: &Aggregates<'_>) -> Option<Anatomy> {
     let blocking_times = BlockingTime::all(aggregates);
-    let on_gpus =
-        (blocking_times.iter()).filter_map(|one| Some((one.stepper, one.device?.in_steps())));
+    let on_gpus = blocking_times.iter().filter_map(|one| {
+        let mut by_class = one.device?.in_steps();
+        by_class[IDLE] = (by_class[IDLE] - one.device?.graph_gaps_ns()).max(0.0);
+        Some((one.stepper, by_class))
+    });
     let (steppers, times): (Vec<_>, Vec<_>) = on_gpus.unzip();
     let steps: f64 = steppers.iter().map(|stepper| stepper.steps()).sum();
     let classes = [
@@ -105,8 +108,18 @@ pub fn of_gpu(aggregates: &Aggregates<'_>) -> Option<Anatomy> {
         let each = times.iter().map(|by_class| by_class[class]);
         (name.to_owned(), each.sum::<f64>() / steps)
     }));
-    let stepping = steppers.iter().zip(times).filter(|(one, _)| one.has_steps);
-    let unrecorded = stepping.map(|(one, by_class)| one.total_ns() - by_class.iter().sum::<f64>());
+    let unrecorded = blocking_times.iter().filter_map(|one| {
+        let device = one.device?;
+        let at_edges_ns = one.stepper.total_ns() - device.in_steps().iter().sum::<f64>();
+        Some(
+            device.graph_gaps_ns()
+                + if one.stepper.has_steps {
+                    at_edges_ns
+                } else {
+                    0.0
+                },
+        )
+    });
     let unrecorded_ns: f64 = unrecorded.sum();
     parts
         .extend((unrecorded_ns >= steps).then_some(("not recorded".into(), unrecorded_ns / steps)));

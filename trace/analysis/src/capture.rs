@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use profd_capture::model::{Event, Metric, StepPosition};
 use profd_capture::proto::record::Kind;
 use profd_capture::proto::{Device, End, Gpu, Header, Marker, Note, Process, Step, Thread, Window};
 use profd_capture::{CounterTotals, Encoder, Reader};
+use rustc_hash::FxHashMap;
 
 use crate::Error;
 use crate::error::unreadable;
@@ -16,6 +18,8 @@ use crate::gpu_state::GpuState;
 use crate::spool::{Spool, Tape};
 
 pub const UNKNOWN_HOST: &str = "unknown";
+
+pub type LaunchSizes = ([u32; 3], [u32; 3], u32, u32);
 
 #[derive(Clone, Default)]
 pub struct Capture {
@@ -45,6 +49,9 @@ pub struct Capture {
     pub has_samples: bool,
     /// It is another profiler's trace. Its events are in order of their starts, outer ones first.
     pub is_imported: bool,
+    /// The occupancy that a trace gives its kernels, by grid, block, registers and shared memory. It
+    /// is kept only if the trace lacks the devices' properties, from which it could be worked out.
+    pub stated_occupancy: Arc<FxHashMap<LaunchSizes, u32>>,
     /// How many operators, labels and GPU calls each of `steps` has. It is filled in only for a
     /// trace that does not say which steps are partial.
     pub calls_by_step: BTreeMap<(u64, u32), u64>,

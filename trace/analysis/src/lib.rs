@@ -33,6 +33,7 @@ pub mod gpu_state;
 pub mod idle_time;
 mod import;
 pub mod nesting;
+pub mod occupancy;
 pub mod recent;
 pub mod recording;
 mod selection;

@@ -29,3 +29,61 @@ pub fn is_communication(kernel: &str) -> bool {
 pub fn communicates(work: &GpuWork) -> bool {
     matches!(work, GpuWork::Kernel { name, .. } if is_communication(name))
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CollectiveKind {
+    pub name: &'static str,
+    /// How names spell it, in lower case and without underscores.
+    spellings: &'static [&'static str],
+    /// How often all but a rank's own part of the data crosses a link. 0 if all of it does, once.
+    crossings: u8,
+}
+
+/// A longer word comes before those that it holds.
+#[rustfmt::skip]
+const COLLECTIVES: [CollectiveKind; 12] = [
+    CollectiveKind::new("allreduce", &["allreduce", "crossdevicereduce", "quickreduce"], 2),
+    CollectiveKind::new("reduce_scatter", &["reducescatter"], 1),
+    CollectiveKind::new("allgather", &["allgather"], 1),
+    CollectiveKind::new("all_to_all", &["alltoall"], 1),
+    CollectiveKind::new("broadcast", &["broadcast"], 0),
+    CollectiveKind::new("reduce", &["reduce"], 0),
+    CollectiveKind::new("gather", &["gather"], 1),
+    CollectiveKind::new("scatter", &["scatter"], 1),
+    CollectiveKind::new("sendrecv", &["sendrecv"], 0),
+    CollectiveKind::new("send", &["send"], 0),
+    CollectiveKind::new("recv", &["recv"], 0),
+    CollectiveKind::new("barrier", &["barrier"], 0),
+];
+
+impl CollectiveKind {
+    const fn new(name: &'static str, spellings: &'static [&'static str], crossings: u8) -> Self {
+        Self {
+            name,
+            spellings,
+            crossings,
+        }
+    }
+
+    /// By a framework's name for it, such as `_allgather_base`, or by that of its kernel.
+    pub fn named_in(name: &str) -> Option<Self> {
+        let name = name.replace("(anonymous namespace)", "");
+        let name = name
+            .split(['<', '('])
+            .next()?
+            .replace('_', "")
+            .to_lowercase();
+        (COLLECTIVES.into_iter()).find(|kind| kind.spellings.iter().any(|word| name.contains(word)))
+    }
+
+    /// What nccl-tests multiplies bytes per second by, so that the result can be compared with a
+    /// link's speed whatever the number of ranks.
+    pub fn bus_factor(self, ranks: Option<u32>) -> Option<f64> {
+        match self.crossings {
+            0 => Some(1.0),
+            crossings => ranks
+                .map(f64::from)
+                .map(|ranks| f64::from(crossings) * (ranks - 1.0) / ranks),
+        }
+    }
+}

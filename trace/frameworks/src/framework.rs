@@ -29,6 +29,15 @@ pub struct Framework {
     pub operator: fn(&str) -> Option<Operator>,
     /// How the names, or namespaces, of its GPU kernels that communicate start.
     pub communication_kernels: &'static [&'static str],
+    /// What its other kernels do, by their names in lower case, with namespaces and without
+    /// arguments. The first pattern that fits counts.
+    pub kernels: &'static [(KernelKind, Patterns)],
+    /// The type that its kernels compute in, by their names in lower case with template arguments.
+    pub precisions: &'static [(Precision, Patterns)],
+    /// Its kernels whose template arguments, and not their names, say what they do.
+    pub generic_kernels: Patterns,
+    /// The operators whose arithmetic can be counted from their shapes.
+    pub formulas: &'static [(&'static str, Formula)],
     pub step_functions: &'static [StepFunction],
     /// How the names start of the libraries that hold those. No others are searched, as that is slow.
     pub step_libraries: &'static [&'static str],
@@ -52,6 +61,10 @@ impl Framework {
         native: &[],
         operator: |_| None,
         communication_kernels: &[],
+        kernels: &[],
+        precisions: &[],
+        generic_kernels: &[],
+        formulas: &[],
         step_functions: &[],
         step_libraries: &[],
         step_clues: &[],
@@ -123,4 +136,69 @@ impl Operator {
             is_backward: true,
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum KernelKind {
+    Matmul,
+    Attention,
+    Convolution,
+    Elementwise,
+    /// Also normalisation, softmax, pooling, scans and sorts.
+    Reduction,
+    /// A change of layout, such as from NCHW to NHWC.
+    Layout,
+    /// Also concatenation, gathers and scatters.
+    Copy,
+    Communication,
+    Other,
+}
+
+impl KernelKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Matmul => "matmul",
+            Self::Attention => "attention",
+            Self::Convolution => "convolution",
+            Self::Elementwise => "elementwise",
+            Self::Reduction => "reduction",
+            Self::Layout => "layout",
+            Self::Copy => "copy",
+            Self::Communication => "communication",
+            Self::Other => "other",
+        }
+    }
+}
+
+/// The types for which a GPU has different peaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    Fp64,
+    Fp32,
+    Tf32,
+    /// FP16 or BF16.
+    Half,
+    Fp8,
+    Int8,
+}
+
+/// How an operator's arithmetic follows from its arguments. The numbers are their positions.
+#[derive(Clone, Copy)]
+pub enum Formula {
+    /// The right factor follows the left.
+    Product { left: usize },
+    /// Input, weight, bias, stride, padding, dilation and whether it is transposed.
+    Convolution,
+    /// The weight is the third argument. `mask` says which gradients are wanted.
+    ConvolutionBackward {
+        input: usize,
+        output: usize,
+        mask: usize,
+    },
+    /// The key and the value follow the query. Each is batch, heads, length and width.
+    Attention {
+        query: usize,
+        causal: usize,
+        is_backward: bool,
+    },
 }

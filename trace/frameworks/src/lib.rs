@@ -20,20 +20,23 @@
 //! ```
 
 pub mod arguments;
+pub mod arithmetic;
 pub mod cause;
 pub mod code;
 pub mod command_line;
 mod communication;
 mod framework;
 mod glob;
+pub mod kernels;
 pub mod known;
 pub mod labels;
 pub mod operators;
+pub mod peaks;
 mod rules;
 pub mod steps;
 pub mod system;
 mod traits;
 
-pub use communication::{communicates, is_communication};
-pub use framework::{Framework, Meaning, Operator};
+pub use communication::{CollectiveKind, communicates, is_communication};
+pub use framework::{Formula, Framework, KernelKind, Meaning, Operator, Precision};
 pub use traits::{FrameTraits, dispatches};

@@ -10,6 +10,7 @@ use itertools::Itertools;
 use profd_frameworks::is_communication;
 use rustc_hash::FxHashMap;
 
+use super::meetings::Meetings;
 use super::{Collective, SteppingProcess};
 use crate::sorter::Sorted;
 
@@ -39,8 +40,9 @@ pub fn compare(
     mut rows: Sorted<Collective>,
     steppers: &[SteppingProcess<'_>],
     is_aside: &[bool],
+    meetings: &mut Meetings,
 ) -> io::Result<Vec<Arrivals>> {
-    let mut matcher = Matcher::new(steppers);
+    let mut matcher = Matcher::new(steppers, meetings);
     let has_kernels = (steppers.iter().flat_map(|stepper| stepper.gpu.keys()))
         .any(|key| is_communication(&key.2));
     let runs = runs(steppers);
@@ -87,10 +89,13 @@ struct Matcher<'a, 'b> {
     arrivals: Vec<Arrivals>,
     /// For each stepping process, the first one that has the same clock.
     clocks: Vec<usize>,
+    meetings: &'b mut Meetings,
+    /// The number of the job's ranks, if all of them are recorded.
+    job_size: Option<u32>,
 }
 
 impl<'a, 'b> Matcher<'a, 'b> {
-    fn new(steppers: &'b [SteppingProcess<'a>]) -> Self {
+    fn new(steppers: &'b [SteppingProcess<'a>], meetings: &'b mut Meetings) -> Self {
         let mut firsts = FxHashMap::default();
         let clocks = steppers.iter().enumerate().map(|(index, stepper)| {
             let host = stepper.capture.host();
@@ -101,7 +106,17 @@ impl<'a, 'b> Matcher<'a, 'b> {
             component,
             ..Arrivals::default()
         });
+        let ranks = steppers
+            .iter()
+            .filter_map(|stepper| stepper.rank())
+            .unique()
+            .count();
+        let job_size = steppers
+            .iter()
+            .find_map(|stepper| stepper.process?.world_size);
         Self {
+            meetings,
+            job_size: job_size.filter(|&size| size as usize == ranks),
             steppers,
             arrivals: arrivals.collect(),
             clocks: clocks.collect(),
@@ -157,6 +172,7 @@ impl<'a, 'b> Matcher<'a, 'b> {
             self.arrivals[last.stepper as usize].unmatched += 1;
             return;
         }
+        self.meetings.add(ranks, self.job_size);
         let mut others_ns = 0.0;
         for rank in ranks {
             self.unite(rank.stepper as usize, last.stepper as usize);

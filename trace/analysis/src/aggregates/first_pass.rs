@@ -6,8 +6,8 @@ use std::io;
 use std::sync::Arc;
 
 use profd_capture::model::{
-    ApiCall, Call, CallKind, CopyDirection, Event, GpuOp, GpuWork, MemoryKind, Range, Sample, Wait,
-    WaitState,
+    ApiCall, Call, CallKind, CopyDirection, Event, GpuOp, GpuWork, MemoryKind, Range, Sample,
+    SyncKind, Synchronization, Wait, WaitState,
 };
 use profd_capture::names;
 use profd_frameworks::cause::{Cause, Phase};
@@ -16,10 +16,13 @@ use profd_frameworks::{communicates, system};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::Device;
+use super::gpu_waits::BlockingCall;
 use super::labels::{self, Closure};
+use super::meetings::{GroupCollective, Meetings};
 use super::process::{OUTSIDE, SteppingProcess};
 use super::scopes::Scopes;
 use super::spans::{self, Collective, NO_THREAD, STATES, Span, Work};
+use super::streams::Streams;
 use super::threads::{Thread, Threads};
 use crate::capture::Capture;
 use crate::nesting::Nesting;
@@ -31,6 +34,10 @@ use crate::sorter::Sorter;
 const TINY_OPERATOR_NS: u64 = 15_000;
 /// A call that returns sooner after its copy has started was not waiting for the copy.
 const MIN_HELD_NS: u64 = 50_000;
+/// A launch of one kernel takes this long only if the driver loads or compiles code, or waits.
+const SLOW_LAUNCH_NS: u64 = 20_000_000;
+/// A wait for the GPU is looked at by itself if it takes this long, and a twentieth of a step.
+const LONG_WAIT_NS: u64 = 1_000_000;
 const MAX_UNWOKEN: usize = 64;
 
 pub struct FirstPass<'a, 'b> {
@@ -41,6 +48,7 @@ pub struct FirstPass<'a, 'b> {
     pub owners: FxHashMap<u32, usize>,
     pub sites: &'b mut Sites,
     pub collectives: &'b mut Sorter<Collective>,
+    pub meetings: &'b mut Meetings,
     pub found: Gathered,
 }
 
@@ -50,13 +58,16 @@ pub struct Gathered {
     pub spans: Sorter<Span>,
     pub work: Sorter<Work>,
     pub devices: Vec<Device>,
+    pub streams: Streams,
+    pub blocking_calls: Vec<BlockingCall>,
     pub has_waits: bool,
     device_indices: FxHashMap<(u32, u32), u32>,
     nesting: Nesting,
     scopes: Scopes,
     closure: Closure,
-    /// By process and correlation: the thread and the times of the call.
-    launches: Recent<(u32, u64), (u32, u64, u64)>,
+    /// By process and correlation: the thread and the times of the call, and whether it launches a
+    /// graph.
+    launches: Recent<(u32, u64), (u32, u64, u64, bool)>,
     unlaunched: VecDeque<GpuOp>,
     /// By process and autograd's number.
     forward_sites: Recent<(u32, u64), SiteId>,
@@ -84,6 +95,7 @@ impl FirstPass<'_, '_> {
             Event::Range(range) => self.range(&range, timed_site)?,
             Event::Call(call) => self.call(&call, timed_site)?,
             Event::ApiCall(call) => self.api_call(&call, timed_site)?,
+            Event::Synchronization(sync) => self.synchronization(&sync)?,
             Event::GpuOp(op) => self.found.unlaunched.push_back(op),
             _ => {}
         }
@@ -106,6 +118,7 @@ impl FirstPass<'_, '_> {
         while !self.found.unlaunched.is_empty() {
             self.next_gpu_op()?;
         }
+        self.found.streams.sort();
         self.found.scopes.settle(self.sites, self.capture);
         if let Some(closure) = self.found.closure.finish() {
             self.found.spans.push(closure)?;
@@ -285,22 +298,92 @@ impl FirstPass<'_, '_> {
         let times = (call.start_ns, call.end_ns);
         let (index, thread) = self.thread(call.thread, times);
         let key = (thread.process, call.correlation);
-        self.found
-            .launches
-            .insert(key, (index, call.start_ns, call.end_ns));
-        let site = timed_site.or_else(|| {
-            Some(
+        self.found.launches.insert(
+            key,
+            (
+                index,
+                call.start_ns,
+                call.end_ns,
+                call.name.contains("GraphLaunch"),
+            ),
+        );
+        let is_slow_launch =
+            call.end_ns - call.start_ns >= SLOW_LAUNCH_NS && call.name.contains("LaunchKernel");
+        let site = match timed_site {
+            Some(site) if is_slow_launch => self.sites.with_cause(site, Cause::CudaCall),
+            Some(site) => site,
+            None => {
+                let cause =
+                    system::cause_of_gpu_call(&call.name).filter(|_| !call.name.contains("Memcpy"));
+                let Some(cause) = cause.or(is_slow_launch.then_some(Cause::CudaCall)) else {
+                    return Ok(());
+                };
                 self.sites.intern(Site {
-                    cause: system::cause_of_gpu_call(&call.name)
-                        .filter(|_| !call.name.contains("Memcpy"))?,
+                    cause,
                     callee: Some(call.name.clone()),
                     ..Site::default()
-                }),
-            )
-        });
-        site.map_or(Ok(()), |site| {
-            self.found.push(spans::CALL, index, times, site)
-        })
+                })
+            }
+        };
+        if self.sites[site].cause == Cause::Sync {
+            self.note_blocking(index, times, site, None);
+        }
+        self.found.push(spans::CALL, index, times, site)
+    }
+
+    fn note_blocking(
+        &mut self,
+        thread: u32,
+        (start_ns, end_ns): (u64, u64),
+        site: SiteId,
+        copy_ns: Option<u64>,
+    ) {
+        let stepper = &self.steppers[self.found.threads.list[thread as usize].stepper];
+        let least_ns = if stepper.has_steps {
+            stepper.median_ns / 20
+        } else {
+            0
+        };
+        if let Some(period) = stepper.period_at(start_ns)
+            && end_ns - start_ns >= least_ns.max(LONG_WAIT_NS)
+        {
+            let end_ns = end_ns.min(period.end_ns);
+            self.found.blocking_calls.push(BlockingCall {
+                thread,
+                start_ns,
+                end_ns,
+                site,
+                copy_ns,
+            });
+        }
+    }
+
+    fn synchronization(&mut self, sync: &Synchronization) -> io::Result<()> {
+        let cause = match sync.kind {
+            SyncKind::LaunchQueueFull => Cause::LaunchQueue,
+            SyncKind::LazyLoading => Cause::LazyLoading,
+            SyncKind::Jit => Cause::Jit,
+            SyncKind::StreamWaitsForEvent => {
+                if let Some((stream, awaited)) = sync.stream.zip(sync.awaited)
+                    && let Some(process) = self.capture.process_of(sync.thread)
+                {
+                    self.found.streams.add_wait(
+                        process.id,
+                        stream,
+                        sync.correlation,
+                        awaited.stream,
+                    );
+                }
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
+        let times = (sync.start_ns, sync.end_ns);
+        let (index, _) = self.thread(sync.thread, times);
+        // Only an imported trace has calls open here.
+        let site = self.sites.of(&self.found.nesting.stack(sync.thread));
+        let site = self.sites.with_cause(site, cause);
+        self.found.push(spans::CALL, index, times, site)
     }
 
     fn next_gpu_op(&mut self) -> io::Result<()> {
@@ -315,20 +398,26 @@ impl FirstPass<'_, '_> {
         let devices = &mut self.found.devices;
         let device = self.found.device_indices.entry((op.process, op.device));
         let device = *device.or_insert_with(|| {
-            devices.push(Device::new(stepper));
+            devices.push(Device::new(stepper, op.process));
             devices.len() as u32 - 1
         });
         let hold = holds_thread(&op, launch.map_or(0, |launch| launch.2));
         if let Some(cause) = hold {
             site = self.sites.with_cause(site, cause);
         }
-        if let Some((thread, start_ns, end_ns)) = launch {
+        if let Some((thread, start_ns, end_ns, _)) = launch {
             let latency_ns = &mut devices[device as usize].latency_ns;
             *latency_ns = op.start_ns.saturating_sub(start_ns).min(*latency_ns);
             let counts = &mut self.found.threads.list[thread as usize];
             counts.events += 1;
             counts.model_events += u64::from(self.sites[site].phase != Phase::Backward);
             if hold.is_some() {
+                self.note_blocking(
+                    thread,
+                    (start_ns, end_ns),
+                    site,
+                    Some(op.end_ns - op.start_ns),
+                );
                 self.found
                     .push(spans::CALL, thread, (start_ns, end_ns), site)?;
             }
@@ -336,7 +425,7 @@ impl FirstPass<'_, '_> {
         self.note_origins(stepper, site);
         let (name, ns): (Arc<str>, _) = (names::gpu_work(&op.work), op.end_ns - op.start_ns);
         if let Some(&period) = self.steppers[stepper].period_of(op.place, op.start_ns) {
-            if communicates(&op.work) {
+            if let Some(collective) = GroupCollective::of(&op) {
                 let known = op.collective.as_deref();
                 let group = known.map_or(("", ""), |one| (&*one.group, &*one.ranks));
                 // No record names the peer of a transfer between two ranks of a larger group.
@@ -351,6 +440,8 @@ impl FirstPass<'_, '_> {
                     order: op.correlation,
                     start_ns: op.start_ns,
                     ns,
+                    meeting: self.meetings.index(collective),
+                    bytes: known.and_then(|one| one.bytes).unwrap_or(0),
                 })?;
             }
             let amount = self.steppers[stepper]
@@ -358,16 +449,26 @@ impl FirstPass<'_, '_> {
                 .entry((period.bucket, site, name));
             amount.or_default().add(op.start_ns, ns);
         }
+        let class = match op.work {
+            _ if communicates(&op.work) => spans::COMMUNICATION,
+            GpuWork::Kernel { .. } => spans::COMPUTE,
+            _ => spans::COPY,
+        };
+        self.found.streams.add_work(&op, class);
+        let is_node = op.graph.is_some() || launch.is_some_and(|launch| launch.3);
         self.found.work.push(Work {
             start_ns: op.start_ns,
             end_ns: op.end_ns,
             launch_end_ns: launch.map_or(0, |launch| launch.2),
             device,
-            class: match op.work {
-                _ if communicates(&op.work) => spans::COMMUNICATION,
-                GpuWork::Kernel { .. } => spans::COMPUTE,
-                _ => spans::COPY,
-            } as u32,
+            class: class as u32,
+            correlation: op.correlation,
+            stream: op.stream,
+            delay: if is_node {
+                spans::IN_GRAPH
+            } else {
+                spans::QUEUED
+            },
             thread: launch.map_or(NO_THREAD, |launch| launch.0),
             site,
             cycle: op.place.cycle.into(),

@@ -8,10 +8,14 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use rustc_hash::FxHashMap;
+
 use super::Device;
+use super::gpu_waits::IN_GRAPHS;
 use super::ledger::Entry;
 use super::process::{OUTSIDE, SteppingProcess};
 use super::spans::{self, IDLE, NO_THREAD, Span, Work};
+use super::streams::Streams;
 use crate::site::NOWHERE;
 use crate::sorter::{Sorted, Sorter};
 
@@ -20,6 +24,9 @@ const LATENCY_SLACK_NS: u64 = 50_000;
 /// A cycle's first operation that waits this long, and for a tenth of the time before it, shows
 /// that earlier work had kept the GPU busy.
 const QUEUED_BEHIND_NS: u64 = 1_000_000;
+
+/// A graph takes less than this to start, or to go from one node to the next.
+const GRAPH_LATENCY_NS: u64 = 200_000;
 
 /// The kinds of gap. Each of the first three has a ledger of its own in the sweep.
 const BETWEEN_OPERATIONS: u32 = 0;
@@ -80,6 +87,7 @@ pub fn find(
     mut work: Sorted<Work>,
     devices: &mut [Device],
     steppers: &[SteppingProcess<'_>],
+    streams: &Streams,
     blamed: &mut Sorter<Span>,
 ) -> io::Result<()> {
     while let Some(index) = work.peek().map(|op| op.device) {
@@ -93,6 +101,8 @@ pub fn find(
             index,
             cycles: cycles(stepper),
             gaps: Sorter::default(),
+            streams,
+            last_on_stream: FxHashMap::default(),
             device,
             stepper,
         };
@@ -124,6 +134,8 @@ struct Walk<'a, 'b> {
     cycles: BTreeMap<u64, Cycle>,
     /// Each is the operation that ends the gap, with the gap's times and its kind as the class.
     gaps: Sorter<Work>,
+    streams: &'b Streams,
+    last_on_stream: FxHashMap<u32, Work>,
 }
 
 impl Walk<'_, '_> {
@@ -149,18 +161,23 @@ impl Walk<'_, '_> {
             }
             match next {
                 _ if all.now_ns >= until_ns => {}
-                Some(op) if last_cycle == Some(op.cycle) => self.gaps.push(Work {
-                    start_ns: all.now_ns,
-                    end_ns: until_ns,
-                    class: BETWEEN_OPERATIONS,
-                    ..op
-                })?,
+                Some(op) if last_cycle == Some(op.cycle) => {
+                    let delay = self.explain_delay(&op, all.now_ns);
+                    self.gaps.push(Work {
+                        start_ns: all.now_ns,
+                        end_ns: until_ns,
+                        class: BETWEEN_OPERATIONS,
+                        delay,
+                        ..op
+                    })?
+                }
                 _ => self.find_edges(all.now_ns, last_cycle, next)?,
             }
             let Some(op) = next else { break };
             work.pop()?;
             (first_ns, last_cycle) = (first_ns.min(op.start_ns), Some(op.cycle));
             all.add(&op);
+            self.last_on_stream.insert(op.stream, op);
             let cycle = self.cycles.entry(op.cycle).or_default();
             if let Some((start_ns, _)) = cycle.steps.filter(|_| op.thread != NO_THREAD) {
                 cycle.opener.get_or_insert(op);
@@ -175,6 +192,30 @@ impl Walk<'_, '_> {
         let least_share = if stepper.has_steps { 1.0 / 3.0 } else { 0.0 };
         self.device.is_in_use = used_ns > least_share * stepper.total_ns();
         Ok(())
+    }
+
+    /// The kind of gap for the time in which the GPU was idle although `op` had been launched.
+    fn explain_delay(&mut self, op: &Work, idle_since_ns: u64) -> u32 {
+        let delay_ns = op
+            .start_ns
+            .saturating_sub(idle_since_ns.max(op.launch_end_ns));
+        let last = self.last_on_stream.get(&op.stream);
+        let after = last.map_or(0, |last| last.correlation);
+        if let Some(awaited) =
+            self.streams
+                .awaited(self.device.process, op.stream, after, op.correlation)
+        {
+            let total_ns = self.device.awaited.entry(awaited).or_default();
+            *total_ns = total_ns.saturating_add(delay_ns);
+            return spans::BEHIND_EVENT;
+        }
+        // A graph's last nodes may be the ones that are missing.
+        let mut neighbours = last.into_iter().chain([op]);
+        match neighbours.any(|one| one.delay == spans::IN_GRAPH) {
+            true if op.start_ns - idle_since_ns >= GRAPH_LATENCY_NS => spans::IN_GRAPH,
+            true => spans::LAUNCHING,
+            false => spans::QUEUED,
+        }
     }
 
     /// For the time from the last operation of one cycle to the first of another.
@@ -221,6 +262,9 @@ impl Walk<'_, '_> {
                 thread: op.map_or(NO_THREAD, |op| op.thread),
                 site: op.map_or(NOWHERE, |op| op.site),
                 cycle: number,
+                correlation: 0,
+                stream: 0,
+                delay: op.map_or(spans::QUEUED, |op| op.delay),
             })?;
         }
         Ok(())
@@ -235,8 +279,14 @@ impl Walk<'_, '_> {
             }
             self.device
                 .spend(self.stepper, IDLE, idle_since_ns, gap.end_ns);
-            let mut parts = blame(&gap, gap.class, idle_since_ns, gap.end_ns);
-            parts.try_for_each(|part| blamed.push(part))?;
+            for part in blame(&gap, gap.class, idle_since_ns, gap.end_ns) {
+                if part.state == spans::IN_GRAPH {
+                    self.device
+                        .waits
+                        .spend(IN_GRAPHS, part.start_ns, part.end_ns);
+                }
+                blamed.push(part)?;
+            }
             if gap.class == BETWEEN_OPERATIONS {
                 let mut parts = blame(&gap, FILLED, gap.start_ns, idle_since_ns);
                 parts.try_for_each(|part| blamed.push(part))?;
@@ -280,6 +330,7 @@ impl Device {
         start_ns: u64,
         end_ns: u64,
     ) -> f64 {
+        self.waits.spend(class, start_ns, end_ns);
         let mut in_steps_ns = 0.0;
         for (period, from_ns, to_ns) in stepper.pieces(start_ns, end_ns) {
             let ns = (to_ns - from_ns) as f64;
@@ -312,7 +363,7 @@ fn blame(gap: &Work, ledger: u32, from_ns: u64, to_ns: u64) -> impl Iterator<Ite
     let rest = if gap.thread == NO_THREAD {
         spans::UNEXPLAINED
     } else {
-        spans::QUEUED
+        gap.delay
     };
     let parts = [
         (spans::UNLAUNCHED, from_ns, launched_ns.min(to_ns)),

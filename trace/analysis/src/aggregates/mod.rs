@@ -11,13 +11,16 @@ mod device;
 mod family;
 mod first_pass;
 mod gaps;
+pub mod gpu_waits;
 mod group;
 mod labels;
 mod ledger;
+pub mod meetings;
 mod process;
 mod scopes;
 mod shifts;
 mod spans;
+mod streams;
 mod sweep;
 mod thread_states;
 mod threads;
@@ -33,9 +36,11 @@ use self::arrivals::Arrivals;
 pub use self::device::Device;
 use self::family::Family;
 use self::first_pass::{FirstPass, Gathered};
+use self::gpu_waits::GpuWaits;
 pub use self::group::Group;
 use self::ledger::KeptWaits;
 pub use self::ledger::{Entry, Piece, Starved};
+use self::meetings::Meetings;
 pub use self::process::{EventCounts, OUTSIDE, Pooling, SteppingProcess};
 use self::spans::Span;
 pub use self::spans::{COMMUNICATION, COMPUTE, COPY, Collective, IDLE};
@@ -51,6 +56,7 @@ pub struct Aggregates<'a> {
     pub steppers: Vec<SteppingProcess<'a>>,
     /// For each stepping process.
     pub arrivals: Vec<Arrivals>,
+    pub meetings: Meetings,
     /// Launchers, and captures with no steps beside ones with steps. No analysis looks at them.
     pub left_out: Vec<SteppingProcess<'a>>,
 }
@@ -64,6 +70,7 @@ impl<'a> Aggregates<'a> {
     ) -> Result<Self, Error> {
         let (mut sites, mut all) = (Sites::new(&recording.user_code), Vec::new());
         let mut collectives = Sorter::default();
+        let mut meetings = Meetings::default();
         for capture in &recording.captures {
             let family = Family::of(capture);
             let (mut steppers, owners) = SteppingProcess::all(capture, &family, pooling);
@@ -74,6 +81,7 @@ impl<'a> Aggregates<'a> {
                 owners,
                 sites: &mut sites,
                 collectives: &mut collectives,
+                meetings: &mut meetings,
                 found: Gathered::new(capture),
             };
             for event in capture.events()? {
@@ -96,12 +104,13 @@ impl<'a> Aggregates<'a> {
         let is_aside = find_left_out(&all);
         let arrivals = collectives
             .finish()
-            .and_then(|sorted| arrivals::compare(sorted, &all, &is_aside))
+            .and_then(|sorted| arrivals::compare(sorted, &all, &is_aside, &mut meetings))
             .map_err(Error::Temporary)?;
         let mut aggregates = Self {
             sites,
             steppers: Vec::new(),
             arrivals: Vec::new(),
+            meetings,
             left_out: Vec::new(),
         };
         for ((stepper, arrivals), is_aside) in all.into_iter().zip(arrivals).zip(is_aside) {
@@ -143,12 +152,6 @@ fn sweep_in_time_order(
     sites: &Sites,
     collectives: &mut Sorter<Collective>,
 ) -> std::io::Result<()> {
-    gaps::find(
-        found.work.finish()?,
-        &mut found.devices,
-        steppers,
-        &mut found.spans,
-    )?;
     let pools = found.threads.pool().into_iter().map(Pool::of).collect();
     found.threads.relate(family);
     let loop_threads = Vec::from_iter(steppers.iter().enumerate().map(|(index, stepper)| {
@@ -163,6 +166,18 @@ fn sweep_in_time_order(
                 .loop_thread_of(index, stepper.rank().is_some()),
         }
     }));
+    for device in &mut found.devices {
+        let calls = found.blocking_calls.iter().copied();
+        device.waits =
+            GpuWaits::of(calls.filter(|call| Some(call.thread) == loop_threads[device.stepper]));
+    }
+    gaps::find(
+        found.work.finish()?,
+        &mut found.devices,
+        steppers,
+        &found.streams,
+        &mut found.spans,
+    )?;
     let of_devices = (found.devices.iter()).flat_map(|device| {
         [device.stepper; gaps::LEDGERS].map(|stepper| Watcher::new(stepper, false))
     });

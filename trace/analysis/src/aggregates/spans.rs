@@ -30,6 +30,11 @@ pub const STATES: [WaitState; 4] = [
 pub const UNLAUNCHED: u32 = 0;
 pub const QUEUED: u32 = 1;
 pub const UNEXPLAINED: u32 = 2;
+/// It was launched, and waits for an event of another stream, or for the nodes of a graph.
+pub const BEHIND_EVENT: u32 = 3;
+pub const IN_GRAPH: u32 = 4;
+/// It was launched, and the gap is what it costs to start it.
+pub const LAUNCHING: u32 = 5;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -87,6 +92,10 @@ pub struct Work {
     pub thread: u32,
     pub site: SiteId,
     pub cycle: u64,
+    pub correlation: u64,
+    pub stream: u32,
+    /// The kind of a gap between its launch and its start.
+    pub delay: u32,
 }
 
 impl Keyed for Work {
@@ -109,6 +118,9 @@ pub struct Collective {
     pub order: u64,
     pub start_ns: u64,
     pub ns: u64,
+    /// A kernel's index in `Meetings`, and its bytes if they are known.
+    pub meeting: u64,
+    pub bytes: u64,
 }
 
 impl Keyed for Collective {

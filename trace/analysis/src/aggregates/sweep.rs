@@ -307,6 +307,8 @@ impl Sweep<'_, '_> {
                 order: 0,
                 start_ns: period.start_ns,
                 ns: 0,
+                meeting: 0,
+                bytes: 0,
             });
             step.ns += ns * u64::from(own_site.phase == Phase::Communication);
         }

@@ -72,6 +72,9 @@ impl ThreadStates<'_> {
         match gap.state {
             spans::UNLAUNCHED => {}
             _ if gap.gap_us < BACK_TO_BACK_US => return unwatched(Cause::SmallKernels),
+            spans::LAUNCHING => return unwatched(Cause::SmallKernels),
+            spans::BEHIND_EVENT => return unwatched(Cause::StreamWait),
+            spans::IN_GRAPH => return unwatched(Cause::GraphGap),
             spans::QUEUED => return unwatched(Cause::Queued),
             _ => return unwatched(Cause::Unknown),
         }
@@ -93,6 +96,7 @@ impl ThreadStates<'_> {
         {
             activity.site = match activity.cause {
                 Some(Cause::Sync) if state.sync_site != NOWHERE => state.sync_site,
+                Some(Cause::LaunchQueue | Cause::LazyLoading | Cause::Jit) => gap.site,
                 Some(_) => activity.site,
                 None => gap.site,
             };

@@ -1,8 +1,9 @@
 //! Blames a GPU's idle time on what the thread that launched the next operation was doing.
 
 use profd_frameworks::cause::Cause;
+use profd_frameworks::is_communication;
 
-use crate::aggregates::{Entry, Group, IDLE};
+use crate::aggregates::{COMMUNICATION, COPY, Device, Entry, Group, IDLE};
 use crate::findings::blocking_time::BlockingTime;
 use crate::findings::hotspot::{Hotspot, finding_at_hotspot};
 use crate::findings::{Analysis, Finding, Precedence};
@@ -15,6 +16,15 @@ const UNEXPLAINED: f64 = 0.3;
 /// Operations of this mean length are not too small to fill a GPU.
 const LARGE_OPERATION_NS: f64 = 2e6;
 
+/// The calls in which the launching thread can be held up.
+const AT_A_CALL: [Cause; 5] = [
+    Cause::Sync,
+    Cause::CudaCall,
+    Cause::LaunchQueue,
+    Cause::LazyLoading,
+    Cause::Jit,
+];
+
 pub struct IdleGpu;
 
 impl Analysis for IdleGpu {
@@ -24,19 +34,18 @@ impl Analysis for IdleGpu {
         };
         findings.extend(small_kernels(blocking));
         findings.extend(pageable_copies(blocking));
-        for cause in [Cause::Sync, Cause::CudaCall, Cause::Queued] {
+        for cause in AT_A_CALL {
             let groups = blocking.by_function(blocking.own(|entry, _| entry.cause == cause), SHARE);
-            findings.extend(
-                groups
-                    .iter()
-                    .map(|group| finding_at_hotspot(blocking, cause, group)),
-            );
+            findings.extend(groups.iter().map(|group| at_a_call(blocking, cause, group)));
         }
+        findings.extend(behind_event(blocking, device));
+        findings.extend(behind_unrecorded_work(blocking));
         let explained_ns = blocking.steps * findings.iter().map(|one| one.step_ns).sum::<f64>();
         let has_finding =
             |entry: &Entry| findings.iter().any(|finding| finding.cause == entry.cause);
-        let rest = blocking.own(|entry, _| !has_finding(entry));
-        if rest.ns.min(device.in_steps()[IDLE] - explained_ns) >= UNEXPLAINED * blocking.own_ns {
+        let rest = blocking.own(|entry, _| !has_finding(entry) && entry.cause != Cause::GraphGap);
+        let idle_ns = device.in_steps()[IDLE] - device.graph_gaps_ns();
+        if rest.ns.min(idle_ns - explained_ns) >= UNEXPLAINED * blocking.own_ns {
             let largest = rest.largest(|entry| entry.cause);
             let cause = rest.main(|entry| entry.cause).unwrap_or(Cause::Unknown);
             let hotspot = Hotspot::main(blocking, &largest, cause);
@@ -68,9 +77,72 @@ impl Analysis for IdleGpu {
     }
 }
 
+fn at_a_call(blocking: &BlockingTime<'_>, cause: Cause, group: &Group<'_>) -> Finding {
+    let mut finding = finding_at_hotspot(blocking, cause, group);
+    let longest_ns = group
+        .entries
+        .iter()
+        .map(|entry| entry.example.1)
+        .max()
+        .unwrap_or(0);
+    if cause == Cause::CudaCall && !blocking.stepper.has_steps && longest_ns as f64 > group.ns / 2.0
+    {
+        let time = units::duration(longest_ns);
+        finding.remark(format!(
+            "One call takes {time}, as the first use of a library or a kernel can."
+        ));
+        finding.advice = "warm up before recording, and record a few steps";
+    }
+    finding
+}
+
+fn behind_event(blocking: &BlockingTime<'_>, device: &Device) -> Option<Finding> {
+    let group = blocking.own(|entry, _| entry.cause == Cause::StreamWait);
+    let (awaited, _) = device.awaited.iter().max_by_key(|&(_, ns)| ns)?;
+    let whose = match awaited.work {
+        Some((device, COMMUNICATION)) => format!("which runs collectives on GPU {device}"),
+        Some((device, COPY)) => format!("which runs copies on GPU {device}"),
+        Some((device, _)) => format!("which computes on GPU {device}"),
+        None => "which has no work on record".into(),
+    };
+    let site = blocking.main_site(&group, |entry| entry.site);
+    let headline = format!(
+        "The GPU idles while the work launched at {} waits for an event of stream {}, {whose}.",
+        site.name(),
+        awaited.stream
+    );
+    (blocking.exceeds(&group, SHARE))
+        .then(|| Finding::new(blocking, Cause::StreamWait, &group, site, headline))
+}
+
+/// Launched work waits although the GPU seems idle, so the place of its launch says little.
+fn behind_unrecorded_work(blocking: &BlockingTime<'_>) -> Option<Finding> {
+    let group = blocking.own(|entry, _| entry.cause == Cause::Queued);
+    let site = blocking.main_site(&group, |entry| entry.site);
+    let headline = "The GPU seems to run work that is not in this recording: another process's, or kernels that were left out.";
+    let place = match site.name() {
+        "[unknown]" => String::new(),
+        name => format!(", most of all at {name},"),
+    };
+    blocking.exceeds(&group, SHARE).then(|| Finding {
+        evidence: vec![format!(
+            "Launched work waits{place} although no recorded kernel, copy or event holds it up."
+        )],
+        is_tentative: true,
+        ..Finding::new(blocking, Cause::Queued, &group, site, headline.into())
+    })
+}
+
 fn small_kernels(blocking: &BlockingTime<'_>) -> Option<Finding> {
-    let (count, ns) = (blocking.stepper.gpu.values())
-        .fold((0, 0.0), |sum, one| (sum.0 + one.count, sum.1 + one.ns));
+    // A collective's length is mostly that of its wait for other ranks.
+    let work = blocking
+        .stepper
+        .gpu
+        .iter()
+        .filter(|(key, _)| !is_communication(&key.2));
+    let (count, ns) = work.fold((0, 0.0), |sum, (_, one)| {
+        (sum.0 + one.count, sum.1 + one.ns)
+    });
     let mean_ns = ns / count.max(1) as f64;
     let group = blocking.own(|entry, site| {
         entry.cause == Cause::SmallKernels

@@ -184,6 +184,7 @@ fn setting(event: &Fields<'_>, tables: &mut Tables) -> Setting {
         block: dimensions(args.block),
         registers_per_thread: small(args.registers).unwrap_or(0),
         shared_memory_bytes: small(args.shared_memory).unwrap_or(0),
+        occupancy: small(args.occupancy),
         graph: graph.map(|graph| GraphNode {
             graph,
             node: integer(args.graph_node).unwrap_or(0) as u64,

@@ -87,6 +87,7 @@ pub(crate) fn read(path: &Path, spool: &Spool) -> Result<Capture, ImportError> {
         spooler.push(&Event::Record(record))?;
     }
 
+    let stated_occupancy = document.tables.stated_occupancy();
     let settings = document.tables.settings;
     let operator_details = document.tables.operator_details;
     let mut events = Events::new(&imported, &texts.decoded, settings, operator_details);
@@ -106,6 +107,7 @@ pub(crate) fn read(path: &Path, spool: &Spool) -> Result<Capture, ImportError> {
         let count = |key| (key, calls.get(&key).copied().unwrap_or(0));
         capture.calls_by_step = capture.steps.keys().copied().map(count).collect();
     }
+    capture.stated_occupancy = stated_occupancy.into();
     Ok(capture)
 }
 

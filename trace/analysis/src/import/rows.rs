@@ -61,6 +61,7 @@ pub struct Setting {
     pub block: [u32; 3],
     pub registers_per_thread: u32,
     pub shared_memory_bytes: u32,
+    pub occupancy: Option<u32>,
     pub graph: Option<GraphNode>,
     pub peers: Option<[u32; 2]>,
     pub cuda_event: Option<u32>,

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::rows::{OperatorDetail, Setting, Span};
 use super::values::{self, Backslashes};
 use crate::IndexSet;
+use crate::capture::LaunchSizes;
 
 /// A pid or a tid, which the format allows to be any string.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -50,6 +51,28 @@ impl Tables {
         let text = values::unquoted(value);
         let known = self.texts.get_index_of(text);
         known.unwrap_or_else(|| self.texts.insert_full(text.to_vec()).0) as u32
+    }
+
+    /// See `Capture::stated_occupancy`.
+    pub fn stated_occupancy(&self) -> FxHashMap<LaunchSizes, u32> {
+        let has_properties = self
+            .devices
+            .iter()
+            .any(|(device, _)| device.registers_per_multiprocessor > 0);
+        let stated = self
+            .settings
+            .iter()
+            .filter(|_| !has_properties)
+            .filter_map(|one| {
+                let launch = (
+                    one.grid,
+                    one.block,
+                    one.registers_per_thread,
+                    one.shared_memory_bytes,
+                );
+                Some((launch, one.occupancy?))
+            });
+        stated.collect()
     }
 
     pub fn id(&mut self, value: &[u8]) -> Id {

@@ -79,6 +79,9 @@ fn concatenate(files: &[Capture], spool: &Spool) -> Result<Capture, Error> {
     whole.boot_realtime_ns = Some(boot_ns);
     whole.end = (files[0].end.clone()).filter(|_| files.iter().all(|file| file.end.is_some()));
     whole.notes = Vec::from_iter(files.iter().flat_map(|file| file.notes.clone()));
+    let stated = files.iter().flat_map(|file| file.stated_occupancy.iter());
+    whole.stated_occupancy =
+        FxHashMap::from_iter(stated.map(|(&launch, &percent)| (launch, percent))).into();
 
     let mut spooler = Spooler::new(&whole, spool);
     let mut ids = Ids::default();

@@ -1,14 +1,17 @@
 //! All that the summary says of a recording, as values. It takes one pass over the events.
 
 mod busy_machine;
+mod gpu_remarks;
 mod nothing_recorded;
 mod phases;
 
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
+use profd_frameworks::cause::Cause;
 
 pub use self::busy_machine::BusyMachine;
+pub use self::gpu_remarks::GpuRemark;
 pub use self::phases::{LabelCost, PhaseDetails};
 use crate::aggregates::SteppingProcess;
 use crate::anatomy::{self, Anatomy};
@@ -36,6 +39,7 @@ pub struct Summary<'a> {
     pub by_phase: Option<Anatomy>,
     pub by_line: Option<Anatomy>,
     pub on_gpu: Option<Anatomy>,
+    pub gpu_remarks: Vec<GpuRemark>,
     pub phase_details: PhaseDetails,
     pub user_lines: UserLines,
     pub functions: Functions,
@@ -54,6 +58,12 @@ pub struct HostProcess<'a> {
 }
 
 impl<'a> Summary<'a> {
+    pub fn lacks_graph_nodes(&self) -> bool {
+        self.gpu_remarks
+            .iter()
+            .any(|one| one.cause == Cause::GraphGap)
+    }
+
     pub fn of(selection: Selection<'a>) -> Result<Self, Error> {
         let mut user_lines = UserLines::new(&selection.recording.user_code);
         let (mut functions, mut gpu_work, mut quality) =
@@ -88,6 +98,7 @@ impl<'a> Summary<'a> {
             by_phase,
             by_line: anatomy::by_line(&aggregates),
             on_gpu: anatomy::of_gpu(&aggregates),
+            gpu_remarks: gpu_remarks::gpu_remarks(&aggregates),
             user_lines,
             functions,
             gpu_work,

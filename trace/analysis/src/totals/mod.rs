@@ -1,6 +1,8 @@
 //! Plain sums of events, which the summary and the views share.
 
+pub mod arithmetic;
 pub mod call_times;
+pub mod collectives;
 pub mod functions;
 pub mod gpu_time;
 pub mod gpu_work;

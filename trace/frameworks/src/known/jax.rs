@@ -2,7 +2,7 @@
 
 use crate::cause::Cause;
 use crate::framework::Meaning::*;
-use crate::framework::{Framework, Operator};
+use crate::framework::{Framework, KernelKind, Operator};
 use crate::steps::{Clue, Identity, Lookup::*, MarkerKind, StepFunction};
 
 #[rustfmt::skip]
@@ -21,6 +21,13 @@ pub static FRAMEWORK: Framework = Framework {
         (Does(Cause::Compile), &["*jax/_src/interpreters/partial_eval.py"], &["trace_to_*"]),
     ],
     operator: |function| thunk(function).map(Operator::forward),
+    kernels: &[
+        (KernelKind::Matmul, &["gemm_fusion*", "triton_gemm*"]),
+        (KernelKind::Reduction, &["input_reduce_*", "loop_reduce_*", "triton_softmax*"]),
+        (KernelKind::Layout, &["*_transpose_fusion*", "wrapped_transpose*"]),
+        (KernelKind::Copy, &["*_concatenate_fusion*", "*_gather_fusion*", "*_scatter_fusion*", "*_slice_fusion*"]),
+        (KernelKind::Elementwise, &["loop_*fusion*"]),
+    ],
     step_functions: &[
         StepFunction::new(Named("PjitFunction_tp_vectorcall"), MarkerKind::ModelCall, Identity::Jitted)
             .titled("jax.jit"),

@@ -27,6 +27,8 @@ register! {
     mod megatron;
     mod numpy;
     mod others;
+    mod rocm;
+    mod nvidia;
 }
 
 /// The frameworks that cannot run without the library at this path.

@@ -2,7 +2,7 @@
 //! such as torchtitan, are left out on purpose.
 
 use crate::cause::{Cause, Phase};
-use crate::framework::{Framework, Meaning::*};
+use crate::framework::{Framework, KernelKind, Meaning::*};
 
 #[rustfmt::skip]
 pub static FRAMEWORK: Framework = Framework {
@@ -52,9 +52,20 @@ pub static FRAMEWORK: Framework = Framework {
         // NCCL, AMD's RCCL, MSCCL and NVSHMEM.
         "nccl", "rccl", "msccl", "nvshmem",
         // vLLM, SGLang and AITER.
-        "cross_device_", "quickreduce", "allgather_", "deep_ep",
+        "cross_device_", "quickreduce", "allreduce_prototype_", "allgather_", "deep_ep",
         // TensorRT-LLM, FlashInfer and Transformer Engine.
         "oneShotAllReduce", "twoShotAllReduce", "allreduce_fusion_", "userbuffers_",
+    ],
+    // FlashAttention, FlashInfer, vLLM and SGLang.
+    kernels: &[
+        (KernelKind::Attention, &[
+            "*flash_fwd*", "*flash_bwd*", "*flashattn*", "*fmha*", "*paged_attention*", "*unified_attention*",
+            "*withpagedkvcache*", "*withraggedkvcache*", "*attn_fwd*", "*attn_bwd*",
+        ]),
+        (KernelKind::Matmul, &["*marlin", "fused_moe_kernel*", "*matmul*"]),
+        (KernelKind::Reduction, &["*rms_norm*", "*rmsnorm*"]),
+        (KernelKind::Elementwise, &["*act_and_mul*", "*rotary*"]),
+        (KernelKind::Copy, &["*reshape_and_cache*"]),
     ],
     ..Framework::EMPTY
 };

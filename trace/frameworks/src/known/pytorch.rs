@@ -5,7 +5,7 @@ use profd_capture::names::base_name;
 
 use crate::cause::{Cause, Phase};
 use crate::framework::Meaning::*;
-use crate::framework::{Framework, Operator};
+use crate::framework::{Formula, Framework, KernelKind, Operator, Precision};
 use crate::glob::Globs;
 use crate::steps::{Clue, Identity, Lookup::*, MarkerKind, StepFunction};
 
@@ -75,6 +75,50 @@ pub static FRAMEWORK: Framework = Framework {
     communication_kernels: &[
         "symmetric_memory", "intra_node_comm", "multimem_", "one_shot_all_reduce", "two_shot_all_reduce",
     ],
+    kernels: &[
+        // Inductor names a kernel after all that it has fused, so only its prefix can be trusted.
+        (KernelKind::Elementwise, &["triton_poi_*", "triton_for_*"]),
+        (KernelKind::Reduction, &["triton_red_*", "triton_per_*", "triton_spl_*"]),
+        (KernelKind::Attention, &["triton_tem_*attention*", "*pytorch_flash*", "*fmha_cutlass*"]),
+        (KernelKind::Matmul, &["triton_tem_*mm*", "triton_mm*", "triton_bmm*"]),
+        (KernelKind::Convolution, &["triton_tem_*conv*", "*conv_depthwise*"]),
+        (KernelKind::Layout, &["*im2col*", "*col2im*", "*vol2col*", "*fbgemm*permute_*", "permute_pooled_embs*"]),
+        (KernelKind::Copy, &[
+            "*catarraybatchedcopy*", "*scatter_gather_elementwise*", "*index_elementwise*", "*indexselect*",
+            "*vectorized_gather*",
+        ]),
+        (KernelKind::Reduction, &[
+            "*::reduce_kernel", "*softmax*", "*layer_norm*", "*layernorm*", "*batch_norm*", "*groupnorm*",
+            "*rowwisemoments*", "*gammabetabackward*", "*max_pool*", "*avg_pool*", "*average_pool*",
+            "*nll_loss*", "*classnllcriterion*", "*::tensor_kernel_scan*", "*topk*", "*sortkvinplace*",
+        ]),
+        (KernelKind::Elementwise, &["*elementwise*", "*multi_tensor_apply_kernel", "*fused_dropout*", "*fbgemm*fp8*"]),
+    ],
+    precisions: &[],
+    generic_kernels: &["*elementwise*", "reduce_kernel", "multi_tensor_apply_kernel"],
+    formulas: &[
+        ("aten::mm", Formula::Product { left: 0 }),
+        ("aten::bmm", Formula::Product { left: 0 }),
+        ("aten::mv", Formula::Product { left: 0 }),
+        ("aten::_scaled_mm", Formula::Product { left: 0 }),
+        ("aten::_int_mm", Formula::Product { left: 0 }),
+        ("aten::addmm", Formula::Product { left: 1 }),
+        ("aten::addmm_", Formula::Product { left: 1 }),
+        ("aten::addmv", Formula::Product { left: 1 }),
+        ("aten::addmv_", Formula::Product { left: 1 }),
+        ("aten::baddbmm", Formula::Product { left: 1 }),
+        ("aten::baddbmm_", Formula::Product { left: 1 }),
+        ("aten::_addmm_activation", Formula::Product { left: 1 }),
+        ("aten::convolution", Formula::Convolution),
+        ("aten::convolution_backward", Formula::ConvolutionBackward { input: 1, output: 0, mask: 10 }),
+        ("aten::cudnn_convolution_backward", Formula::ConvolutionBackward { input: 0, output: 1, mask: 10 }),
+        ("aten::_scaled_dot_product_flash_attention", attention(4)),
+        ("aten::_scaled_dot_product_efficient_attention", attention(6)),
+        ("aten::_scaled_dot_product_cudnn_attention", attention(6)),
+        ("aten::_scaled_dot_product_flash_attention_backward", attention_backward(11)),
+        ("aten::_scaled_dot_product_efficient_attention_backward", attention_backward(11)),
+        ("aten::_scaled_dot_product_cudnn_attention_backward", attention_backward(14)),
+    ],
     step_functions: &[
         StepFunction::new(Exported(ENGINE), MarkerKind::Backward, Identity::Site),
     ],
@@ -90,6 +134,30 @@ pub static FRAMEWORK: Framework = Framework {
     is_always_traced: false,
     releases: "1.8 and later",
 };
+
+const fn attention(causal: usize) -> Formula {
+    Formula::Attention {
+        query: 0,
+        causal,
+        is_backward: false,
+    }
+}
+
+const fn attention_backward(causal: usize) -> Formula {
+    Formula::Attention {
+        query: 1,
+        causal,
+        is_backward: true,
+    }
+}
+
+/// Words in the template arguments of a generic kernel that do not tell one from another.
+#[rustfmt::skip]
+pub static KERNEL_PLUMBING: Globs = Globs::new(&[
+    "gpu_kernel_impl*", "gpu_index_kernel", "TensorIterator*", "?UnaryFunctor", "BinaryFunctor", "ReduceOp",
+    "func_wrapper_t", "*TensorListMetadata", "TensorListScalarListMetadata", "BinaryOp*Functor", "OpaqueType",
+    "?rray", "*OffsetCalculator", "LoadWith*", "StoreWith*",
+]);
 
 /// How the labels of an optimizer start: any of them, and the one around its `step()`.
 pub const OPTIMIZER_LABEL: &str = "Optimizer.";
@@ -113,6 +181,18 @@ pub fn element_bytes(element_type: &str) -> Option<u64> {
         "Float" | "Int" | "float" | "int" => 4,
         "Double" | "Long" | "ComplexFloat" | "double" | "long" | "long int" => 8,
         "ComplexDouble" => 16,
+        _ => return None,
+    })
+}
+
+/// The precision of a tensor's type. `float` may yet be multiplied as TF32.
+pub fn precision(element_type: &str) -> Option<Precision> {
+    Some(match element_type.trim_start_matches("c10::") {
+        "double" => Precision::Fp64,
+        "float" => Precision::Fp32,
+        "Half" | "BFloat16" => Precision::Half,
+        name if name.starts_with("Float8") => Precision::Fp8,
+        "signed char" => Precision::Int8,
         _ => return None,
     })
 }

@@ -42,6 +42,7 @@ fn json(value: &Value) -> Json {
         | Value::Count(number)
         | Value::Nanos(number)
         | Value::Bytes(number)
+        | Value::FlopsPerSecond(number)
         | Value::BytesPerSecond(number) => number.into(),
     }
 }

@@ -63,6 +63,9 @@ pub fn write_table(table: &Table, rows_left_out: usize, out: &mut impl Write) ->
         writeln!(out, "</tr>")?;
     }
     writeln!(out, "</tbody></table></div>")?;
+    if let Some(text) = table.footnote {
+        writeln!(out, r#"<p class="hint">{}</p>"#, escape(text))?;
+    }
     if rows_left_out > 0 {
         let rows = units::counted(rows_left_out as u64, "more row");
         let command = format!("profctl report --view {} --row-limit 0", table.view);

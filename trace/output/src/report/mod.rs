@@ -37,6 +37,8 @@ pub enum View {
     Kernels,
     /// GPU time and bytes by kind of copy
     Copies,
+    /// Time, size and bus bandwidth of each collective of each process group
+    Collectives,
     /// Each GPU's clock, power, memory and throttling in each step
     Devices,
     /// The GPU's idle time, by cause and by the line that is to blame
@@ -68,6 +70,7 @@ pub fn build(
         View::Calls => views::calls::table,
         View::Kernels => views::kernels::table,
         View::Copies => views::copies::table,
+        View::Collectives => views::collectives::table,
         View::Devices => views::devices::table,
         View::Idle => views::idle::table,
         View::Memory => views::memory::table,

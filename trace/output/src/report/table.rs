@@ -20,6 +20,8 @@ pub struct Table {
     pub(super) rows: Vec<Vec<Value>>,
     /// What a terminal shows when there are no rows.
     pub(super) when_empty: &'static str,
+    /// What people must know to read the rows.
+    pub(super) footnote: Option<&'static str>,
 }
 
 #[derive(Clone)]
@@ -68,6 +70,11 @@ impl<T> Builder<T> {
         self.column(name, has_any.then_some(heading), value)
     }
 
+    pub fn footnote(mut self, text: Option<&'static str>) -> Self {
+        self.table.footnote = text;
+        self
+    }
+
     /// `when_empty` is what a terminal shows if there are no rows.
     pub fn finish(mut self, when_empty: &'static str) -> Table {
         self.table.when_empty = when_empty;
@@ -90,6 +97,8 @@ pub enum Value {
     Change(i64),
     Bytes(u64),
     BytesPerSecond(u64),
+    /// A terminal shows it in TFLOP/s.
+    FlopsPerSecond(u64),
     Percent(f64),
 }
 
@@ -133,6 +142,7 @@ impl Value {
             | Self::Count(number)
             | Self::Nanos(number)
             | Self::Bytes(number)
+            | Self::FlopsPerSecond(number)
             | Self::BytesPerSecond(number) => Some(number as f64),
         }
     }
@@ -157,6 +167,7 @@ impl Table {
             columns: Vec::new(),
             rows: vec![Vec::new(); items.len()],
             when_empty: "",
+            footnote: None,
         };
         Builder { table, items }
     }

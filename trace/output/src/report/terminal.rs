@@ -2,8 +2,9 @@
 
 use std::hash::BuildHasher;
 
-use profd_analysis::units::{self, shorten};
+use profd_analysis::units;
 use profd_capture::names;
+use profd_frameworks::kernels;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use textwrap::core::display_width;
 
@@ -39,7 +40,27 @@ pub fn lines(table: &Table) -> Vec<String> {
     };
     let mut lines: Vec<_> = (0..=table.rows.len()).map(line).collect();
     lines.insert(1, "-".repeat(width(&columns)));
+    let footnote = table.footnote.map(|text| textwrap::fill(text, WIDTH));
+    lines.extend(
+        footnote
+            .iter()
+            .flat_map(|text| [""].into_iter().chain(text.lines()))
+            .map(String::from),
+    );
     lines
+}
+
+/// A kernel's name first loses what does not tell it from others.
+pub fn shorten(name: &str, width: usize) -> String {
+    let short = (display_width(name) > width).then(|| kernels::short_name(name));
+    match short.flatten() {
+        // Its start says most, so its end is cut.
+        Some(short) if display_width(&short) > width => {
+            String::from_iter(short.chars().take(width - 1).chain(['…']))
+        }
+        Some(short) => short,
+        None => units::shorten(name, width),
+    }
 }
 
 fn text_column(table: &Table, (index, heading): (usize, &str)) -> Option<TextColumn> {
@@ -107,6 +128,7 @@ pub fn cell(value: &Value) -> String {
         ),
         Value::Bytes(bytes) => units::bytes(bytes),
         Value::BytesPerSecond(rate) => units::bytes(rate) + "/s",
+        Value::FlopsPerSecond(rate) => format!("{:.1}", rate as f64 / 1e12),
         Value::Percent(percent) => format!("{percent:.1}%"),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use profd_analysis::occupancy::Occupancy;
 use profd_capture::model::{
     Api, ApiCall, Call, CallKind, Collective, GpuOp, GpuWork, Range, Synchronization,
 };
@@ -162,7 +163,7 @@ impl Slice {
         }
     }
 
-    pub(super) fn gpu_op(op: &GpuOp, flow: Option<u64>) -> Self {
+    pub(super) fn gpu_op(op: &GpuOp, flow: Option<u64>, occupancy: Option<Occupancy>) -> Self {
         let name = names::gpu_work(&op.work);
         let mut slice = match op.work {
             GpuWork::Kernel {
@@ -175,7 +176,11 @@ impl Slice {
                 .with("registers per thread", registers_per_thread)
                 .with("shared memory", shared_memory_bytes)
                 .with_argument("grid", Argument::Dimensions(grid))
-                .with_argument("block", Argument::Dimensions(block)),
+                .with_argument("block", Argument::Dimensions(block))
+                .with_some(
+                    "est. achieved occupancy %",
+                    occupancy.map(|one| one.estimated),
+                ),
             GpuWork::Copy { bytes, peers, .. } => Self::new(name, "gpu_memcpy")
                 .with("bytes", bytes)
                 .with_some("fromDevice", peers.map(|[from, _]| from))

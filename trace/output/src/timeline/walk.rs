@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::io;
 
 use itertools::Itertools;
-use profd_analysis::Recording;
 use profd_analysis::capture::Capture;
+use profd_analysis::{Recording, occupancy};
 use profd_capture::model::{Event, Stack, StepPosition};
 use profd_capture::proto::record::Kind;
 use profd_capture::stack_cache::StackCache;
@@ -145,7 +145,7 @@ impl<S: Sink> Walk<'_, '_, S> {
                     device_name: device_name.map_or("", String::as_str).into(),
                     stream: op.stream,
                 };
-                (track, Slice::gpu_op(op, flow))
+                (track, Slice::gpu_op(op, flow, occupancy::of(capture, op)))
             }
             Event::Record(Kind::Step(step)) => {
                 let thread = self.identities.main_thread(capture, step.process);

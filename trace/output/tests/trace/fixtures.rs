@@ -13,7 +13,7 @@ use tempfile::TempDir;
 pub const MS: u64 = 1_000_000;
 pub const FILE_HEADER: &[u8] = b"\x89PROFD\r\n\x01\0\0\0";
 pub const ENVELOPE_BYTES: usize = 24;
-pub const VIEWS: [View; 12] = [
+pub const VIEWS: [View; 13] = [
     View::Summary,
     View::Steps,
     View::Functions,
@@ -21,6 +21,7 @@ pub const VIEWS: [View; 12] = [
     View::Calls,
     View::Kernels,
     View::Copies,
+    View::Collectives,
     View::Devices,
     View::Idle,
     View::Memory,

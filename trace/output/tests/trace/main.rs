@@ -1,6 +1,7 @@
 //! The crate's tests, as one program so that they share their fixtures.
 
 mod capture;
+mod collectives;
 mod devices;
 mod diffs;
 mod findings;
@@ -12,10 +13,12 @@ mod golden;
 mod gpu;
 mod gpu_anatomy;
 mod gpu_facts;
+mod gpu_waits;
 mod groups;
 mod hostile;
 mod import;
 mod imported_jobs;
+mod kernel_quality;
 mod kineto;
 mod parts;
 mod phases;

@@ -1,9 +1,12 @@
 //! Short ways to write PyTorch traces. Times are in milliseconds.
 
 use profd_analysis::Recording;
+use profd_capture::model::{Call, Event};
+use profd_capture::proto::record::Kind;
 use profd_output::report::View;
 use serde_json::{Value, json};
 
+use crate::fixtures::encode;
 use crate::kineto::Folder;
 use crate::readers::rows;
 
@@ -65,6 +68,38 @@ impl Trace {
         let mut whole = self.head.clone();
         whole["traceEvents"] = self.events.clone().into();
         whole.to_string()
+    }
+
+    /// The trace, and the capture that profd would have made of the same job. That has neither the
+    /// types nor the values of arguments.
+    pub fn imported_and_live(&self, folder: &Folder) -> [Recording; 2] {
+        let imported = self.open();
+        let capture = &imported.captures[0];
+        let records = [Kind::Header(capture.header.clone())]
+            .into_iter()
+            .chain(
+                capture
+                    .processes
+                    .values()
+                    .map(|one| Kind::Process(one.clone().into())),
+            )
+            .chain(capture.threads.values().cloned().map(Kind::Thread))
+            .chain(capture.devices.values().cloned().map(Kind::Device));
+        let events = capture
+            .steps_and_events(None)
+            .unwrap()
+            .map(|event| match event.unwrap() {
+                Event::Call(call) => Event::Call(Call {
+                    types: "".into(),
+                    values: "".into(),
+                    ..call
+                }),
+                event => event,
+            });
+        let end = capture.end.clone().map(|end| Event::Record(Kind::End(end)));
+        let events = Vec::from_iter(records.map(Event::Record).chain(events).chain(end));
+        let path = folder.write("capture.profd", encode(&events));
+        [imported, Recording::open(&[path]).unwrap()]
     }
 
     pub fn open(&self) -> Recording {

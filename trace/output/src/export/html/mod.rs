@@ -16,13 +16,14 @@ use crate::error::Failure;
 use crate::report::{self, View, escape};
 
 const MAX_ROWS: usize = 500;
-const TABLES: [(View, &str); 11] = [
+const TABLES: [(View, &str); 12] = [
     (View::Steps, "Steps"),
     (View::Functions, "Functions"),
     (View::Ops, "Operators"),
     (View::Calls, "Calls"),
     (View::Kernels, "Kernels"),
     (View::Copies, "Copies"),
+    (View::Collectives, "Collectives"),
     (View::Devices, "Devices"),
     (View::Idle, "Idle"),
     (View::Memory, "Memory"),

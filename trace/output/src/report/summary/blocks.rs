@@ -73,13 +73,23 @@ pub fn blocks(items: &[Item]) -> Vec<Block> {
         let parts = &mut blocks[at].parts;
         match parts.last_mut() {
             _ if name.is_empty() => parts.push(Part::Sentence(printable(&item.text))),
-            _ if !matches!(topic, Topic::Anatomy | Topic::GpuAnatomy) => {
+            _ if percent == "0.0%" && topic == Topic::StepLine => {}
+            _ if !matches!(
+                topic,
+                Topic::Anatomy | Topic::GpuAnatomy | Topic::KernelKind
+            ) =>
+            {
                 parts.push(Part::Entry([time, percent, name]))
             }
             _ if percent == "0.0%" => {}
             // The parts of an anatomy make one sentence, whose lines break only between them.
             last => {
-                let part = format!("{name} {time} ({percent})").replace(' ', "\u{a0}");
+                let part = match topic {
+                    // Its time is not that of a step, as the times around it are.
+                    Topic::KernelKind => format!("{name} {percent}"),
+                    _ => format!("{name} {time} ({percent})"),
+                };
+                let part = part.replace(' ', "\u{a0}");
                 match last {
                     Some(Part::Sentence(parts)) => *parts += &format!(", {part}"),
                     _ => parts.push(Part::Sentence(part)),

@@ -55,7 +55,10 @@ fn target(capture: &Capture) -> String {
         None => process.name.clone(),
     };
     let command = units::shorten(&names::printable(command.trim_end()), 56);
-    let mut text = format!("{command} (pid {} on {})", process.pid, capture.header.host);
+    let on_host = capture
+        .host()
+        .map_or(String::new(), |host| format!(" on {host}"));
+    let mut text = format!("{command} (pid {}{on_host})", process.pid);
     let recorded = capture.processes.values().filter(|one| !one.only_woke);
     let pids: BTreeSet<_> = recorded.map(|one| one.pid).collect();
     match pids.len().saturating_sub(1) {

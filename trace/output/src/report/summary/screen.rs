@@ -5,7 +5,7 @@ use profd_analysis::units;
 use super::blocks::{Block, Part, blocks};
 use super::item::Item;
 use super::topic::Topic;
-use crate::report::terminal::WIDTH;
+use crate::report::terminal::{self, WIDTH};
 
 const LABEL_WIDTH: usize = 16;
 const AMOUNTS_WIDTH: usize = 19;
@@ -143,7 +143,7 @@ fn block_lines(block: &Block, label: &str) -> Vec<String> {
                 textwrap::fill(&text, width).replace('\u{a0}', " ")
             }
             Part::Entry([time, percent, name]) => {
-                let name = units::shorten(name, width - AMOUNTS_WIDTH);
+                let name = terminal::shorten(name, width - AMOUNTS_WIDTH);
                 format!("{time:>9}  {percent:>6}  {name}")
             }
         });

@@ -35,6 +35,10 @@ topics! {
     Evaluation = "evaluation", "Evaluation", 0;
     Recomputation = "recomputation", "Recomputation", 0;
     GpuAnatomy = "gpu_anatomy", "On the GPU", 0;
+    KernelKind = "kernel_kind", "Kernel time", 1;
+    FusableKernels = "fusable_kernels", "", 2;
+    GraphGap = "graph_gap", "Not recorded", 0;
+    GpuWait = "gpu_wait", "Loop waits", 1;
     NothingRecorded = "nothing_recorded", "Nothing recorded", 0;
     TooLittleEvidence = "too_little_evidence", "Caution", 0;
     Finding = "", "", 0;

@@ -33,6 +33,9 @@ pub fn verdict(summary: &Summary<'_>) -> Vec<Item> {
         items.push(Item::new(Topic::TooLittleEvidence, text));
     } else if diagnosis.findings.is_empty() {
         let text = match summary.on_gpu {
+            Some(_) if summary.lacks_graph_nodes() => {
+                "Nothing stands out in the work that is recorded."
+            }
             Some(_) => "Nothing in the job stands out as holding the GPU up.",
             None => "Nothing in the job stands out.",
         };
@@ -82,6 +85,17 @@ pub fn anatomy(summary: &Summary<'_>) -> Vec<Item> {
     items.extend(parts(Topic::Anatomy, &summary.by_phase));
     items.extend(parts(Topic::StepLine, &summary.by_line));
     items.extend(parts(Topic::GpuAnatomy, &summary.on_gpu));
+    items.extend(summary.gpu_remarks.iter().map(|remark| {
+        let topic = if remark.cause == Cause::GraphGap {
+            Topic::GraphGap
+        } else {
+            Topic::GpuWait
+        };
+        Item {
+            cause: Some(remark.cause.wording().name),
+            ..Item::new(topic, remark.text.clone()).costing(remark.cost)
+        }
+    }));
     let details = &summary.phase_details;
     items.extend(details.labels.iter().map(label));
     let is_finding = (summary.diagnosis.findings.iter()).any(|one| one.cause == Cause::Evaluation);

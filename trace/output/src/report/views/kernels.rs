@@ -1,20 +1,73 @@
-//! The `kernels` view: GPU time by kernel.
+//! The `kernels` view: GPU time by kernel, and how well each uses the GPU.
 
+use std::sync::Arc;
+
+use profd_analysis::totals::arithmetic;
 use profd_analysis::totals::gpu_work::GpuWorkTotals;
-use profd_analysis::{Error, Selection};
-use profd_frameworks::is_communication;
+use profd_analysis::{Error, Selection, occupancy};
+use profd_capture::model::Event;
+use profd_capture::names;
+use profd_frameworks::{is_communication, kernels};
+use rustc_hash::FxHashMap;
 
+use super::rates;
 use crate::report::table::{Table, Value};
+
+/// A mean of percentages, weighted by time.
+#[derive(Clone, Copy, Default)]
+struct Mean {
+    sum: f64,
+    ns: f64,
+}
+
+impl Mean {
+    fn add(&mut self, percent: u32, ns: u64) {
+        // A kernel that takes 0 ns has an occupancy too.
+        let ns = ns.max(1) as f64;
+        self.sum += f64::from(percent) * ns;
+        self.ns += ns;
+    }
+
+    fn value(self) -> Value {
+        if self.ns > 0.0 {
+            Value::share(self.sum / self.ns / 100.0)
+        } else {
+            Value::Null
+        }
+    }
+}
 
 pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
     let mut totals = GpuWorkTotals::default();
-    selection.for_each(|_, event| totals.observe(event))?;
+    let mut occupancies = FxHashMap::<Arc<str>, [Mean; 2]>::default();
+    let rates = arithmetic::rates(selection, |capture, event| {
+        totals.observe(event);
+        if let Event::GpuOp(op) = event
+            && let Some(occupancy) = occupancy::of(capture, op)
+        {
+            let [estimated, with_opt_in] =
+                occupancies.entry(names::gpu_work(&op.work)).or_default();
+            estimated.add(occupancy.estimated, op.end_ns - op.start_ns);
+            if let Some(percent) = occupancy.with_opt_in {
+                with_opt_in.add(percent, op.end_ns - op.start_ns);
+            }
+        }
+    })?;
+    let occupancy = |name: &str, at: usize| {
+        occupancies
+            .get(name)
+            .map_or(Value::Null, |means| means[at].value())
+    };
     let all_ns = totals.kernels.total_ns();
-    Ok(Table::of("kernels", totals.kernels.longest_first())
+    let has_room = occupancies.is_empty() && rates.kernels.is_empty();
+    let table = Table::of("kernels", totals.kernels.longest_first())
         .shown("name", "kernel", |(name, _)| Value::text(name))
-        .shown("class", "class", |(name, _)| match is_communication(name) {
+        .data_only("class", |(name, _)| match is_communication(name) {
             true => Value::text("communication"),
             false => Value::text("compute"),
+        })
+        .shown("kind", "kind", |(name, _)| {
+            Value::text(kernels::kind(name).name())
         })
         .shown("count", "count", |(_, sum)| Value::Count(sum.count))
         .shown("total_ns", "total", |(_, sum)| Value::Nanos(sum.total_ns.0))
@@ -26,7 +79,16 @@ pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
             Value::Nanos(sum.total_ns.0 / sum.count)
         })
         .data_only("min_ns", |(_, sum)| Value::Nanos(sum.min_ns))
-        .shown("max_ns", "max", |(_, sum)| Value::Nanos(sum.max_ns))
-        .shown("source", "source", |_| Value::source(false))
-        .finish("No GPU kernels were recorded."))
+        .column("max_ns", has_room.then_some("max"), |(_, sum)| {
+            Value::Nanos(sum.max_ns)
+        })
+        .column("source", has_room.then_some("source"), |_| {
+            Value::source(false)
+        })
+        .data_only("occupancy", |(name, _)| occupancy(name, 0))
+        .shown("occupancy_with_opt_in", "occ.", |(name, _)| {
+            occupancy(name, 1)
+        });
+    let table = rates::add(table, |(name, _)| rates.kernels.get(*name).copied());
+    Ok(table.finish("No GPU kernels were recorded."))
 }

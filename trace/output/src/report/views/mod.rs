@@ -1,6 +1,7 @@
 //! The views that are tables, one in each file.
 
 pub mod calls;
+pub mod collectives;
 pub mod copies;
 pub mod devices;
 pub mod functions;
@@ -11,4 +12,5 @@ pub mod ops;
 mod perf_events;
 pub mod quality;
 pub mod ranks;
+mod rates;
 pub mod steps;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use profd_analysis::site::{RECOMPUTATION, Sites};
+use profd_analysis::totals::arithmetic::{self, Rates};
 use profd_analysis::totals::call_times::{CallTimes, call_times};
 use profd_analysis::{Error, Selection};
 use profd_capture::model::{CallKind, Event, Stack};
@@ -14,6 +15,7 @@ use profd_frameworks::known::pytorch;
 use profd_frameworks::operators;
 use rustc_hash::FxHashMap;
 
+use super::rates;
 use crate::report::table::{Table, Value};
 
 /// A row's `count` is its samples. Unlike a measured one, it has no `threads`.
@@ -83,6 +85,15 @@ pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
         sampled.rows.remove(&row.name);
     }
 
+    let rates = match measured
+        .iter()
+        .any(|row| row.gpu_ns.0 > 0 && !row.shapes.is_empty())
+    {
+        true => arithmetic::rates(selection, |_, _| {})?,
+        false => Rates::default(),
+    };
+    // In a terminal, the rates take the place of columns that say less.
+    let has_room = rates.operators.is_empty();
     let has_measured = !measured.is_empty();
     let mut rows = Vec::from_iter(measured.into_iter().chain(sampled.rows.into_values()));
     rows.sort_by_cached_key(|row| {
@@ -100,17 +111,23 @@ pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
         true => Value::Nanos(ns.0 / row.count),
         false => Value::Null,
     };
-    let device = rows.iter().any(|row| row.gpu_ns.0 > 0).then_some("device");
+    let device = rows
+        .iter()
+        .any(|row| row.gpu_ns.0 > 0 && has_room)
+        .then_some("device");
+    let source = (has_room || !rows.iter().all(is_exact)).then_some("source");
     let count = if has_measured { "count" } else { "samples" };
     let when_empty = "No operator of PyTorch, TVM, TensorFlow, JAX or MXNet was seen. \
                       Try --view functions.";
-    Ok(Table::of("ops", rows)
+    let table = Table::of("ops", rows)
         .shown("name", "operator", |row| Value::text(&row.name))
         .column("device", device, |row| {
             Value::text(if row.gpu_ns.0 > 0 { "cuda" } else { "cpu" })
         })
         .shown("self_ns", "self", |row| Value::Nanos(row.self_ns.0))
-        .shown("self_percent", "self%", |row| percent(row.self_ns))
+        .column("self_percent", has_room.then_some("self%"), |row| {
+            percent(row.self_ns)
+        })
         .shown("total_ns", "total", |row| Value::Nanos(row.total_ns.0))
         .data_only("percent", |row| percent(row.total_ns))
         .data_only("mean_ns", |row| mean(row, row.lengths_ns))
@@ -120,7 +137,14 @@ pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
         .unless_zero("gpu_ns", "GPU", |row| Value::Nanos(row.gpu_ns.0))
         .data_only("mean_gpu_ns", |row| mean(row, row.gpu_ns))
         .shown("count", count, |row| Value::Count(row.count))
-        .shown("source", "source", |row| Value::source(!is_exact(row)))
+        .column("source", source, |row| Value::source(!is_exact(row)));
+    let table = rates::add(table, |row| {
+        rates
+            .operators
+            .get(&(row.name.clone(), row.shapes.clone()))
+            .copied()
+    });
+    Ok(table
         .shown("shapes", "shapes", |row| shapes(&row.shapes))
         .finish(when_empty))
 }

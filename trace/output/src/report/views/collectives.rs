@@ -1,0 +1,73 @@
+//! The `collectives` view: time, size and bandwidth of each collective of each process group.
+
+use profd_analysis::totals::collectives::{CollectiveTotals, collectives};
+use profd_analysis::{Error, Selection};
+
+use crate::report::table::{Table, Value};
+
+const RANKS_MISSING: &str = "Where `waited` is not given, it is unknown: not all ranks of the group could be \
+    matched. The time then includes waiting for the last rank, so the bandwidth is only a lower bound. Give \
+    the recordings of all ranks to tell the two apart.";
+
+pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
+    let rows = collectives(selection)?;
+    let footnote = rows
+        .iter()
+        .any(|row| !row.has_all_ranks())
+        .then_some(RANKS_MISSING);
+    let text = |text: &str| Value::some_text(Some(text).filter(|text| !text.is_empty()));
+    let rate = |rate: Option<f64>| {
+        rate.map_or(Value::Null, |rate| {
+            Value::BytesPerSecond(rate.round() as u64)
+        })
+    };
+    let if_known = |row: &CollectiveTotals, ns| {
+        if row.has_all_ranks() {
+            Value::nanos(ns)
+        } else {
+            Value::Null
+        }
+    };
+    Ok(Table::of("collectives", rows)
+        .shown("name", "collective", |row| {
+            Value::text(&row.collective.name)
+        })
+        .shown("group", "group", |row| text(&row.collective.group))
+        .shown("ranks", "ranks", |row| {
+            row.ranks()
+                .map_or(Value::Null, |ranks| Value::Count(ranks.into()))
+        })
+        .data_only("members", |row| text(&row.collective.members))
+        .shown("count", "count", |row| Value::Count(row.kernels.count))
+        .shown("bytes", "bytes", |row| {
+            row.kernels.bytes.map_or(Value::Null, Value::Bytes)
+        })
+        .shown("total_ns", "total", |row| {
+            Value::Nanos(row.kernels.total_ns)
+        })
+        .data_only("matched", |row| Value::Count(row.meeting.whole.count))
+        .shown("waited_ns", "waited", |row| {
+            if_known(row, row.meeting.whole.waited_ns)
+        })
+        .shown("transfer_ns", "transfer", |row| {
+            if_known(row, row.meeting.whole.transfer_ns)
+        })
+        .shown("least_waited_ns", "waited at least", |row| {
+            match row.meeting.partial.count {
+                0 => Value::Null,
+                _ => Value::nanos(row.meeting.whole.waited_ns + row.meeting.partial.waited_ns),
+            }
+        })
+        .shown("bytes_per_second", "rate", |row| {
+            rate(row.bytes_per_second())
+        })
+        .shown("bus_bytes_per_second", "bus rate", |row| {
+            rate(row.bus_bytes_per_second())
+        })
+        .data_only("note", |row| {
+            Value::some_text((!row.has_all_ranks()).then_some("other_ranks_missing"))
+        })
+        .data_only("source", |_| Value::source(false))
+        .footnote(footnote)
+        .finish("No GPU kernel that communicates was recorded."))
+}
