@@ -19,7 +19,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::commands::sessions::{self, Id, Verb};
-use self::commands::{diff, doctor, env, export, fetch, manuals, open, ps, record, report, run};
+use self::commands::{
+    diff, doctor, env, export, fetch, manuals, open, ps, record, report, run, whatif,
+};
 use self::terminal::say;
 
 /// Finds out why a machine-learning job's step is slow, without changing or restarting the job.
@@ -46,6 +48,8 @@ enum Command {
     Report(report::ReportArgs),
     /// Show what changed in a step between two captures
     Diff(diff::DiffArgs),
+    /// Predict what a step would take if a function, operator, kernel, layer or rank were faster
+    Whatif(whatif::WhatIfArgs),
     /// Convert captures for a viewer
     Export(export::ExportArgs),
     /// Show captures in the browser, and hand their timeline to Perfetto
@@ -91,6 +95,7 @@ fn main() -> ExitCode {
         Command::Ps(args) => ps::run(&args).map(done),
         Command::Report(args) => report::run(args, &engine).map(done),
         Command::Diff(args) => diff::run(args).map(done),
+        Command::Whatif(args) => whatif::run(&args).map(done),
         Command::Export(args) => export::run(args).map(done),
         Command::Open(args) => open::run(args).map(done),
         Command::Sessions(args) => sessions::list(&args, &engine).map(done),

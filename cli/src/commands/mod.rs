@@ -12,3 +12,4 @@ pub mod record;
 pub mod report;
 pub mod run;
 pub mod sessions;
+pub mod whatif;

@@ -68,7 +68,7 @@ fn findings(results: &Results) -> Vec<Value> {
     let mut rows = results.rows("summary");
     rows.retain(|row| row["finding"].is_u64());
     assert!(rows.len() <= 5);
-    assert!(rows.is_sorted_by(|a, b| a["step_ns"].as_u64() >= b["step_ns"].as_u64()));
+    assert!(rows.is_sorted_by(|a, b| a["gain_ns"].as_u64() >= b["gain_ns"].as_u64()));
     rows
 }
 

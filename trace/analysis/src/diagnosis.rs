@@ -1,16 +1,17 @@
 //! Why a step is slow: runs every analysis, and makes one list of their findings.
 
 use crate::aggregates::{Aggregates, Pooling};
-use crate::analyses::ANALYSES;
+use crate::analyses::{ANALYSES, communication};
 use crate::findings::blocking_time::BlockingTime;
 use crate::findings::{Finding, doubts, merge, settle};
 use crate::recording::Mark;
+use crate::replay::Model;
 use crate::{Error, Recording};
 
 pub struct Diagnosis {
-    /// Largest first. They add up to a step at most.
+    /// By their gains, largest first. Their costs add up to a step at most.
     pub findings: Vec<Finding>,
-    /// What other stepping processes spend their time on meanwhile.
+    /// Costs that overlap those, or that hide behind other work.
     pub concurrent: Vec<Finding>,
     /// Why the findings are only tentative.
     pub doubts: Vec<String>,
@@ -23,7 +24,7 @@ impl Diagnosis {
         (findings.flat_map(|(number, finding)| finding.marks(number))).collect()
     }
 
-    pub fn of(aggregates: &Aggregates<'_>) -> Self {
+    pub fn of(aggregates: &Aggregates<'_>) -> Result<Self, Error> {
         let blocking_times = BlockingTime::all(aggregates);
         let mut proposed = Vec::new();
         for (index, blocking) in blocking_times.iter().enumerate() {
@@ -33,20 +34,32 @@ impl Diagnosis {
             }
             proposed.extend(findings.into_iter().map(|finding| (index, finding)));
         }
+        let on_slow_link = aggregates
+            .slow_link
+            .iter()
+            .flat_map(|link| link.steppers.iter().take(2));
+        let costliest = proposed
+            .iter()
+            .max_by(|a, b| a.1.step_ns.total_cmp(&b.1.step_ns));
+        let wanted = Vec::from_iter(on_slow_link.copied().chain(costliest.map(|one| one.0)));
+        let model = Model::of(aggregates, &wanted, &communication::patterns())?;
         for analysis in ANALYSES {
-            proposed.extend(analysis.examine_job(aggregates, &blocking_times));
+            proposed.extend(analysis.examine_job(&model, &blocking_times));
         }
-        let (mut findings, mut concurrent) =
-            merge::merge(aggregates, settle::settle(&blocking_times, proposed));
+        let (mut findings, mut concurrent) = merge::merge(
+            &model,
+            &blocking_times,
+            settle::settle(&blocking_times, proposed),
+        );
         let doubts = doubts::doubts(&blocking_times);
         for finding in findings.iter_mut().chain(&mut concurrent) {
             finding.is_tentative |= !doubts.is_empty();
         }
-        Self {
+        Ok(Self {
             findings,
             concurrent,
             doubts,
-        }
+        })
     }
 }
 
@@ -56,7 +69,6 @@ pub fn marks(recording: &Recording) -> Result<&[Mark], Error> {
         return Ok(marks);
     }
     let aggregates = Aggregates::of(recording, Pooling::OutliersApart, &mut |_, _, _| {})?;
-    Ok(recording
-        .marks
-        .get_or_init(|| Diagnosis::of(&aggregates).marks()))
+    let marks = Diagnosis::of(&aggregates)?.marks();
+    Ok(recording.marks.get_or_init(|| marks))
 }

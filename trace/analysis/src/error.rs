@@ -26,6 +26,20 @@ pub enum Error {
     OnlyOneHasSteps,
     #[error("step {step} is not in the capture; the steps kept are: {kept}")]
     NoSuchStep { step: u64, kept: String },
+    #[error("{what} matches nothing in the steps that were replayed; {hint}")]
+    NoMatch { what: String, hint: &'static str },
+    #[error(
+        "there is no other rank to be as fast as; give the captures of all ranks, or a factor such \
+         as rank:0=2"
+    )]
+    NoOtherRanks,
+    #[error("at most {0} things can be made faster at once; join some of them with a pattern")]
+    TooManyChanges(usize),
+    #[error(
+        "there is nothing to replay: the steps hold no samples, waits, calls or GPU work, or too \
+         many at one instant; `profctl report` says what was recorded"
+    )]
+    NothingToReplay,
 }
 
 pub(crate) fn unreadable<E: Into<profd_capture::Error>>(path: &Path) -> impl FnOnce(E) -> Error {

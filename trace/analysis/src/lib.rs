@@ -6,7 +6,7 @@
 //! 2. [`aggregates`] goes through the events once, and adds up what each training loop was doing,
 //!    and why each GPU was idle.
 //! 3. Each file of [`analyses`] reads those sums and proposes [`findings`]. [`diagnosis`] gives each
-//!    piece of time to one of them, and ranks them.
+//!    piece of time to one of them, and ranks them by the gain that [`replay`] predicts.
 //! 4. [`summary`] puts that together with the plain [`totals`]. [`diff`] compares two recordings.
 //!
 //! The results are values. Tables, timelines and file formats are the job of `profd-output`.
@@ -36,6 +36,7 @@ pub mod nesting;
 pub mod occupancy;
 pub mod recent;
 pub mod recording;
+pub mod replay;
 mod selection;
 pub mod site;
 pub mod sorter;

@@ -4,11 +4,14 @@
 //! kernel. That needs no common clock. In a job with no such kernels, each step's time in
 //! communication counts as one collective.
 
+use std::hash::BuildHasher;
 use std::io;
 
 use itertools::Itertools;
+use profd_capture::model::GpuOp;
+use profd_capture::names;
 use profd_frameworks::is_communication;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::meetings::Meetings;
 use super::{Collective, SteppingProcess};
@@ -35,12 +38,36 @@ pub struct Arrivals {
     pub component: usize,
 }
 
-/// Gives the arrivals of each stepping process. Those that `is_aside` marks take no part.
+/// The row of a kernel that communicates.
+pub fn collective(op: &GpuOp, stepper: usize, step: u64) -> Collective {
+    let known = op.collective.as_deref();
+    let group = known.map_or(("", ""), |one| (&*one.group, &*one.ranks));
+    // No record names the peer of a transfer between two ranks of a larger group.
+    let has_unknown_peer = known.is_some_and(|one| {
+        (one.name.starts_with("send") || one.name.starts_with("recv")) && one.size != 2
+    });
+    let alone = has_unknown_peer.then_some(stepper);
+    Collective {
+        step,
+        name: FxBuildHasher.hash_one((names::gpu_work(&op.work), group, alone)) | 1,
+        kind: FxBuildHasher.hash_one((names::gpu_work(&op.work), known.and_then(|one| one.bytes))),
+        stepper: stepper as u64,
+        order: op.correlation,
+        start_ns: op.start_ns,
+        ns: op.end_ns - op.start_ns,
+        meeting: 0,
+        bytes: known.and_then(|one| one.bytes).unwrap_or(0),
+    }
+}
+
+/// Gives the arrivals of each stepping process. Those that `is_aside` marks take no part. `also`
+/// sees the rows of each collective that several ranks share.
 pub fn compare(
     mut rows: Sorted<Collective>,
     steppers: &[SteppingProcess<'_>],
     is_aside: &[bool],
     meetings: &mut Meetings,
+    also: &mut dyn FnMut(&[Collective]),
 ) -> io::Result<Vec<Arrivals>> {
     let mut matcher = Matcher::new(steppers, meetings);
     let has_kernels = (steppers.iter().flat_map(|stepper| stepper.gpu.keys()))
@@ -58,7 +85,7 @@ pub fn compare(
             let run = |row: &Collective| runs[row.stepper as usize];
             alike.sort_by_key(run);
             for rows in alike.chunk_by(|a, b| run(a) == run(b)) {
-                matcher.match_in_order(rows);
+                matcher.match_in_order(rows, also);
             }
         }
         alike.clear();
@@ -125,7 +152,7 @@ impl<'a, 'b> Matcher<'a, 'b> {
 
     /// The rows have one step, name and group, and are in order of their stepping process and their
     /// launch.
-    fn match_in_order(&mut self, rows: &[Collective]) {
+    fn match_in_order(&mut self, rows: &[Collective], also: &mut dyn FnMut(&[Collective])) {
         let ranks = Vec::from_iter(rows.chunk_by(|a, b| a.stepper == b.stepper));
         if ranks.iter().any(|rank| rank.len() != ranks[0].len()) {
             rows.chunks(1).for_each(|alone| self.meet(alone));
@@ -135,6 +162,9 @@ impl<'a, 'b> Matcher<'a, 'b> {
             let rows = Vec::from_iter(ranks.iter().map(|rank| rank[at]));
             for together in self.ending_together(rows) {
                 self.meet(&together);
+                if together.len() > 1 {
+                    also(&together);
+                }
             }
         }
     }

@@ -1,7 +1,6 @@
 //! The one pass over a capture's events. It adds up what needs no order, and sorts the rest.
 
 use std::collections::VecDeque;
-use std::hash::BuildHasher;
 use std::io;
 use std::sync::Arc;
 
@@ -13,9 +12,8 @@ use profd_capture::names;
 use profd_frameworks::cause::{Cause, Phase};
 use profd_frameworks::known::pytorch;
 use profd_frameworks::{communicates, system};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 
-use super::Device;
 use super::gpu_waits::BlockingCall;
 use super::labels::{self, Closure};
 use super::meetings::{GroupCollective, Meetings};
@@ -24,6 +22,7 @@ use super::scopes::Scopes;
 use super::spans::{self, Collective, NO_THREAD, STATES, Span, Work};
 use super::streams::Streams;
 use super::threads::{Thread, Threads};
+use super::{Device, arrivals};
 use crate::capture::Capture;
 use crate::nesting::Nesting;
 use crate::recent::{REACH, Recent};
@@ -426,23 +425,13 @@ impl FirstPass<'_, '_> {
         let (name, ns): (Arc<str>, _) = (names::gpu_work(&op.work), op.end_ns - op.start_ns);
         if let Some(&period) = self.steppers[stepper].period_of(op.place, op.start_ns) {
             if let Some(collective) = GroupCollective::of(&op) {
-                let known = op.collective.as_deref();
-                let group = known.map_or(("", ""), |one| (&*one.group, &*one.ranks));
-                // No record names the peer of a transfer between two ranks of a larger group.
-                let has_unknown_peer = known.is_some_and(|one| {
-                    (one.name.starts_with("send") || one.name.starts_with("recv")) && one.size != 2
-                });
-                let alone = has_unknown_peer.then_some(self.first_stepper + stepper);
-                self.collectives.push(Collective {
-                    step: period.number,
-                    name: FxBuildHasher.hash_one((&name, group, alone)) | 1,
-                    stepper: (self.first_stepper + stepper) as u64,
-                    order: op.correlation,
-                    start_ns: op.start_ns,
-                    ns,
+                let row = Collective {
                     meeting: self.meetings.index(collective),
-                    bytes: known.and_then(|one| one.bytes).unwrap_or(0),
-                })?;
+                    ..arrivals::collective(&op, self.first_stepper + stepper, period.number)
+                };
+                self.collectives.push(row)?;
+                let known = self.steppers[stepper].collectives.entry(row.name);
+                known.or_insert_with(|| (op.collective.clone(), 0.0)).1 += ns as f64;
             }
             let amount = self.steppers[stepper]
                 .gpu

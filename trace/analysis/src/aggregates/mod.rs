@@ -15,6 +15,7 @@ pub mod gpu_waits;
 mod group;
 mod labels;
 mod ledger;
+mod links;
 pub mod meetings;
 mod process;
 mod scopes;
@@ -40,8 +41,9 @@ use self::gpu_waits::GpuWaits;
 pub use self::group::Group;
 use self::ledger::KeptWaits;
 pub use self::ledger::{Entry, Piece, Starved};
+use self::links::{Links, SlowLink};
 use self::meetings::Meetings;
-pub use self::process::{EventCounts, OUTSIDE, Pooling, SteppingProcess};
+pub use self::process::{EventCounts, OUTSIDE, Period, Pooling, SteppingProcess};
 use self::spans::Span;
 pub use self::spans::{COMMUNICATION, COMPUTE, COPY, Collective, IDLE};
 use self::sweep::{Pool, Sweep, Watcher};
@@ -57,6 +59,7 @@ pub struct Aggregates<'a> {
     /// For each stepping process.
     pub arrivals: Vec<Arrivals>,
     pub meetings: Meetings,
+    pub slow_link: Option<SlowLink>,
     /// Launchers, and captures with no steps beside ones with steps. No analysis looks at them.
     pub left_out: Vec<SteppingProcess<'a>>,
 }
@@ -102,15 +105,28 @@ impl<'a> Aggregates<'a> {
             all.append(&mut steppers);
         }
         let is_aside = find_left_out(&all);
+        let mut links = Links::default();
         let arrivals = collectives
             .finish()
-            .and_then(|sorted| arrivals::compare(sorted, &all, &is_aside, &mut meetings))
+            .and_then(|sorted| {
+                arrivals::compare(sorted, &all, &is_aside, &mut meetings, &mut |rows| {
+                    links.add(rows)
+                })
+            })
             .map_err(Error::Temporary)?;
+        let mut slow_link = links.slowest(|stepper| all[stepper].rank());
+        for stepper in slow_link.iter_mut().flat_map(|link| &mut link.steppers) {
+            *stepper -= is_aside[..*stepper]
+                .iter()
+                .filter(|&&is_aside| is_aside)
+                .count();
+        }
         let mut aggregates = Self {
             sites,
             steppers: Vec::new(),
             arrivals: Vec::new(),
             meetings,
+            slow_link,
             left_out: Vec::new(),
         };
         for ((stepper, arrivals), is_aside) in all.into_iter().zip(arrivals).zip(is_aside) {

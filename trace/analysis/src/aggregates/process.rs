@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use profd_capture::model::StepPosition;
+use profd_capture::model::{Collective, StepPosition};
 use profd_capture::proto::{Process, Step};
 use rustc_hash::FxHashMap;
 
@@ -63,6 +63,8 @@ pub struct SteppingProcess<'a> {
     pub capture: &'a Capture,
     /// The last of its programs that made steps or, with no steps, the one that runs the loop.
     pub process: Option<&'a Process>,
+    /// The ids of its own programs, and of the processes that work for it.
+    pub processes: Vec<u32>,
     /// Another process that makes steps has the same rank.
     pub shares_rank: bool,
     pub has_steps: bool,
@@ -79,6 +81,8 @@ pub struct SteppingProcess<'a> {
     /// By bucket: the CPU time of every thread, and the GPU time by launch and name.
     pub cpu: FxHashMap<(usize, SiteId), Amount>,
     pub gpu: FxHashMap<(usize, SiteId, std::sync::Arc<str>), Amount>,
+    /// By the `name` of their rows: one of its collectives, and the time of all.
+    pub collectives: FxHashMap<u64, (Option<std::sync::Arc<Collective>>, f64)>,
     /// For each backward node, or forward operator, the sites that are known to have made it.
     pub origins: FxHashMap<(std::sync::Arc<str>, SiteId), f64>,
     /// The CPUs that it may use, and the mean number of its threads that wanted one while there
@@ -116,7 +120,7 @@ impl<'a> SteppingProcess<'a> {
             steps.insert(family.recorded().next().map_or(0, |one| one.id), Vec::new());
         }
         let steppers = (steps.iter()).map(|(&id, steps)| Self::new(capture, id, steps, pooling));
-        let steppers = Vec::from_iter(steppers);
+        let mut steppers = Vec::from_iter(steppers);
         let pids = steppers.iter().enumerate();
         let pids = pids.filter_map(|(index, stepper)| Some((stepper.process?.pid, index)));
         let pids = FxHashMap::from_iter(pids);
@@ -125,7 +129,11 @@ impl<'a> SteppingProcess<'a> {
             Some((process.id, *stepper))
         });
         let own = steps.keys().copied().zip(0..);
-        let owners = followers.chain(own).collect();
+        let owners = FxHashMap::from_iter(followers.chain(own));
+        for id in capture.processes.keys() {
+            let owner = owners.get(id).copied().unwrap_or(0);
+            steppers[owner].processes.push(*id);
+        }
         (steppers, owners)
     }
 
@@ -165,6 +173,7 @@ impl<'a> SteppingProcess<'a> {
         let mut stepper = Self {
             capture,
             process: capture.processes.get(&process),
+            processes: Vec::new(),
             shares_rank: false,
             has_steps: !steps.is_empty(),
             start_up,
@@ -176,6 +185,7 @@ impl<'a> SteppingProcess<'a> {
             devices: Vec::new(),
             cpu: FxHashMap::default(),
             gpu: FxHashMap::default(),
+            collectives: FxHashMap::default(),
             origins: FxHashMap::default(),
             cpus: 0,
             contending_threads: 0.0,
@@ -266,6 +276,28 @@ impl<'a> SteppingProcess<'a> {
     /// What costs are divided by. A recording with no steps counts as one.
     pub fn steps(&self) -> f64 {
         self.step_count().unwrap_or(1.0)
+    }
+
+    /// Whether the collectives with this name in their rows are sends or receives.
+    pub fn is_point_to_point(&self, name: u64) -> bool {
+        let known = self.collectives.get(&name).and_then(|one| one.0.as_deref());
+        known.is_some_and(|one| one.name.starts_with("send") || one.name.starts_with("recv"))
+    }
+
+    /// Whether it communicates mostly as a stage of a pipeline does.
+    pub fn is_pipeline(&self) -> bool {
+        let sign = |name: u64| {
+            if self.is_point_to_point(name) {
+                1.0
+            } else {
+                -1.0
+            }
+        };
+        self.collectives
+            .iter()
+            .map(|(&name, one)| sign(name) * one.1)
+            .sum::<f64>()
+            > 0.0
     }
 
     pub fn rank(&self) -> Option<u32> {

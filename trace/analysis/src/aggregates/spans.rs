@@ -113,6 +113,8 @@ pub struct Collective {
     pub step: u64,
     /// A hash of the kernel's name and its process group, or 0.
     pub name: u64,
+    /// A hash of the kernel's name and its message's size, which like groups have in common.
+    pub kind: u64,
     pub stepper: u64,
     /// Rises with the order of the launches.
     pub order: u64,

@@ -303,6 +303,7 @@ impl Sweep<'_, '_> {
             let step = watcher.communication.get_or_insert(Collective {
                 step: period.number,
                 name: 0,
+                kind: 0,
                 stepper: (self.first_stepper + watcher.stepper) as u64,
                 order: 0,
                 start_ns: period.start_ns,

@@ -12,7 +12,8 @@ use crate::findings::blocking_time::BlockingTime;
 use crate::findings::{Analysis, Finding, Precedence};
 use crate::site::{NOWHERE, Site};
 
-const MIN_SHARE: f64 = 0.15;
+/// Many nodes cost several times as much as a cheap operator. Up to this share, that is ordinary.
+const ORDINARY: f64 = 0.15;
 const MAX_ORIGINS: usize = 3;
 /// A node normally costs up to about twice its forward operator, and a dense one is most of a step.
 const MIN_RATIO: f64 = 5.0;
@@ -51,7 +52,7 @@ fn find(blocking: &BlockingTime<'_>) -> Option<Finding> {
         };
         // Some nodes are not named after their operator, so the whole pass must be slow as well.
         let is_slow = own.ns > ratio * forward.only(is_maker).ns && backward.ns > 3.0 * forward.ns;
-        (is_slow && forward.ns > 0.0 && blocking.exceeds(own, MIN_SHARE)).then_some((node, own))
+        (is_slow && forward.ns > 0.0 && blocking.exceeds(own, ORDINARY)).then_some((node, own))
     })?;
     let picks = PICKING_NODES.matches(node);
     // The engine adds up and frees those gradients outside any node.

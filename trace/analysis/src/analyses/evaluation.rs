@@ -9,7 +9,8 @@ use crate::findings::{Analysis, Finding};
 use crate::site::Site;
 use crate::units::whole_percent;
 
-const MIN_SHARE: f64 = 1.0 / 3.0;
+/// Evaluation is wanted. Up to this share of the job's time, it only gets a row of the summary.
+const ORDINARY: f64 = 1.0 / 3.0;
 
 pub struct Evaluation;
 
@@ -25,7 +26,7 @@ fn find(blocking: &BlockingTime<'_>) -> Option<Finding> {
     work.retain(|entry| sites[entry.site].phase == Phase::Evaluation);
     let own = blocking.own(|entry, _| entry.cause == Cause::Evaluation);
     let group = Group::of(work.iter().chain(own.entries.iter().copied()));
-    if !blocking.exceeds(&group, MIN_SHARE) {
+    if !blocking.exceeds(&group, ORDINARY) {
         return None;
     }
     let line_of = |entry: &Entry| {

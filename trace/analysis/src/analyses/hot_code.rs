@@ -1,6 +1,7 @@
 //! Work on the loop's own thread that is not the model's arithmetic: loops in Python, library
 //! calls, stray operators and chores.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use profd_frameworks::cause::{Cause, Phase};
@@ -8,14 +9,14 @@ use profd_frameworks::known::pytorch::makes;
 use profd_frameworks::operators::is_dense;
 
 use crate::aggregates::{Entry, Group};
-use crate::findings::blocking_time::BlockingTime;
-use crate::findings::hotspot::{finding_at_hotspot, sentence};
+use crate::findings::blocking_time::{BlockingTime, MIN_GAIN, MIN_SHARE_OF_STEP};
+use crate::findings::hotspot::{NEARLY_ALL, finding_at_hotspot, sentence};
 use crate::findings::{Analysis, Finding, Precedence};
 use crate::site::Site;
 
-/// The shares of the job's own time from which something is a finding.
-const CHORE: f64 = 0.08;
-const CODE: f64 = 0.12;
+/// The model's own work cannot simply be taken out. Up to these shares of the job's own time, it is
+/// ordinary: one function of a training library, and the operators of one function of the model.
+const LIBRARY_CODE: f64 = 0.12;
 const OWN_OPERATORS: f64 = 0.2;
 /// With its part of the backward pass.
 const LIBRARY_OPERATOR: f64 = 0.55;
@@ -56,9 +57,10 @@ fn chores(blocking: &BlockingTime<'_>) -> Vec<Finding> {
     let causes = blocking
         .own(|entry, _| is_chore(entry.cause))
         .split(|entry| entry.cause);
+    // A small chore gains more than it costs if it strikes the ranks in turn.
     let large = causes
         .into_iter()
-        .filter(|(_, group)| blocking.exceeds(group, CHORE));
+        .filter(|(_, group)| blocking.exceeds(group, MIN_SHARE_OF_STEP));
     large
         .map(|(cause, group)| finding_at_hotspot(blocking, cause, &group))
         .collect()
@@ -71,6 +73,34 @@ fn is_by_hand(blocking: &BlockingTime<'_>, entry: &Entry) -> bool {
     blocking.sites[entry.site].is_direct && !is_unsure
 }
 
+/// Whether the user's code does this beside the training: outside the model, and with no gradient.
+fn is_beside_training(blocking: &BlockingTime<'_>, group: &Group<'_>) -> bool {
+    let sites = blocking.sites;
+    let loop_entries = blocking.stepper.entries.iter().map(|entry| entry.site);
+    let launches = blocking.stepper.gpu.keys().map(|key| key.1);
+    let nodes = BTreeSet::from_iter(
+        loop_entries
+            .chain(launches)
+            .filter_map(|site| sites[site].node.as_deref()),
+    );
+    let by_site = group
+        .split(|entry| entry.site)
+        .into_iter()
+        .filter(|&(site, _)| {
+            let site = &sites[site];
+            let has_gradient = |operator: &Arc<str>| nodes.iter().any(|node| makes(operator, node));
+            is_outside_model(site) && !site.operators.iter().any(has_gradient)
+        });
+    !nodes.is_empty() && by_site.map(|(_, part)| part.ns).sum::<f64>() > NEARLY_ALL * group.ns
+}
+
+fn is_outside_model(site: &Site) -> bool {
+    site.is_users
+        && !site.is_in_model
+        && site.inner.is_none()
+        && matches!(site.phase, Phase::Forward | Phase::Other)
+}
+
 /// A loop over the elements of a tensor is part Python and part overhead of operators.
 fn code(blocking: &BlockingTime<'_>) -> Vec<Finding> {
     let trains = (blocking.entries.iter()).any(|entry| entry.phase == Phase::Backward);
@@ -78,7 +108,10 @@ fn code(blocking: &BlockingTime<'_>) -> Vec<Finding> {
         Cause::Python | Cause::Native => {
             site.line.is_some() || site.callee.is_some() && !blocking.stepper.capture.is_imported
         }
-        Cause::SmallOperators => is_by_hand(blocking, entry),
+        Cause::SmallOperators => {
+            is_by_hand(blocking, entry)
+                || is_outside_model(site) && !blocking.stepper.capture.is_imported
+        }
         // A matrix product of NumPy's, beside a framework's training.
         Cause::Operator => {
             trains
@@ -98,16 +131,22 @@ fn code(blocking: &BlockingTime<'_>) -> Vec<Finding> {
     let finding = |group: &Group<'_>| {
         let cause = group.main(|entry| entry.cause)?;
         let tensors = group.only(|entry| entry.cause == Cause::SmallOperators);
+        let is_users = group.entries.iter().all(|entry| {
+            let site = &blocking.sites[entry.site];
+            site.is_users && site.inner.is_none()
+        });
         let (cause, share) = match tensors.ns > group.ns / 3.0 {
+            true if is_beside_training(blocking, group) => (Cause::SmallOperators, MIN_GAIN),
             true => (Cause::SmallOperators, OWN_OPERATORS),
-            false => (cause, CODE),
+            false if is_users => (cause, MIN_GAIN),
+            false => (cause, LIBRARY_CODE),
         };
         blocking
             .exceeds(group, share)
             .then(|| finding_at_hotspot(blocking, cause, group))
     };
     let mut findings = Vec::from_iter(functions.iter().filter_map(|(_, group)| finding(group)));
-    if findings.is_empty() && blocking.exceeds(&code, 3.0 * CODE) {
+    if findings.is_empty() && blocking.exceeds(&code, 3.0 * LIBRARY_CODE) {
         findings.extend(finding(&code));
     }
     findings
@@ -134,6 +173,9 @@ fn operators(blocking: &BlockingTime<'_>) -> Vec<Finding> {
         )
     });
     let finding = |((_, inner), library): ((_, Option<_>), Option<&Arc<str>>), group: Group<'_>| {
+        if blocking.exceeds(&group, MIN_GAIN) && is_beside_training(blocking, &group) {
+            return Some(finding_at_hotspot(blocking, Cause::Operator, &group));
+        }
         // What a trainer computes outside the model is no layer.
         let Some(operator) = library.filter(|_| inner.is_none()) else {
             // A hand-written layer has many operators of its own, and none of them stands out.
@@ -148,7 +190,7 @@ fn operators(blocking: &BlockingTime<'_>) -> Vec<Finding> {
         let backward =
             blocking.own(|_, site| site.node.as_ref().is_some_and(|node| makes(operator, node)));
         let both = Group::of(group.entries.iter().chain(&backward.entries).copied());
-        if !blocking.exceeds(&group, CODE) || !blocking.exceeds(&both, LIBRARY_OPERATOR) {
+        if !blocking.exceeds(&group, LIBRARY_CODE) || !blocking.exceeds(&both, LIBRARY_OPERATOR) {
             return None;
         }
         let mut finding = finding_at_hotspot(blocking, Cause::Operator, &group);

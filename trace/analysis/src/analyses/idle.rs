@@ -4,12 +4,12 @@ use profd_frameworks::cause::Cause;
 use profd_frameworks::is_communication;
 
 use crate::aggregates::{COMMUNICATION, COPY, Device, Entry, Group, IDLE};
-use crate::findings::blocking_time::BlockingTime;
+use crate::findings::blocking_time::{BlockingTime, MIN_GAIN};
 use crate::findings::hotspot::{Hotspot, finding_at_hotspot};
 use crate::findings::{Analysis, Finding, Precedence};
 use crate::units::{self, whole_percent};
 
-/// The share of the job's own time from which a cause is a finding.
+/// Launches and events always leave gaps. Up to this share of the job's own time, those are ordinary.
 const SHARE: f64 = 0.1;
 /// The share from which idle time that no other finding explains is one itself.
 const UNEXPLAINED: f64 = 0.3;
@@ -35,7 +35,8 @@ impl Analysis for IdleGpu {
         findings.extend(small_kernels(blocking));
         findings.extend(pageable_copies(blocking));
         for cause in AT_A_CALL {
-            let groups = blocking.by_function(blocking.own(|entry, _| entry.cause == cause), SHARE);
+            let groups =
+                blocking.by_function(blocking.own(|entry, _| entry.cause == cause), MIN_GAIN);
             findings.extend(groups.iter().map(|group| at_a_call(blocking, cause, group)));
         }
         findings.extend(behind_event(blocking, device));
@@ -189,7 +190,7 @@ fn pageable_copies(blocking: &BlockingTime<'_>) -> Option<Finding> {
     copies.retain(|copy| blocking.sites[copy.site].cause == Cause::PageableCopy);
     let idle = blocking.own(|entry, _| entry.cause == Cause::PageableCopy);
     let group = Group::of(copies.iter().chain(idle.entries.iter().copied()));
-    if !blocking.exceeds(&group, SHARE) {
+    if !blocking.exceeds(&group, MIN_GAIN) {
         return None;
     }
     let hotspot = Hotspot::main(blocking, &group, Cause::PageableCopy);

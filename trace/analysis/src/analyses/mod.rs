@@ -22,4 +22,5 @@ register! {
     mod idle: IdleGpu;
     mod odd_step: OddSteps;
     pub mod ranks: Ranks;
+    pub(crate) mod communication: Communication;
 }

@@ -6,7 +6,7 @@ use profd_capture::names;
 use profd_frameworks::cause::Cause;
 
 use crate::aggregates::{Entry, Group, Starved};
-use crate::findings::blocking_time::BlockingTime;
+use crate::findings::blocking_time::{BlockingTime, MIN_SHARE_OF_STEP};
 use crate::findings::culprits::Culprits;
 use crate::findings::hotspot::Hotspot;
 use crate::findings::{Analysis, Finding, Precedence};
@@ -18,8 +18,6 @@ const MIN_EXCESS: f64 = 0.4;
 const MIN_RATIO: f64 = 3.0;
 const MIN_EXCESS_NS: f64 = 2e6;
 const MIN_SAMPLES: u64 = 5;
-/// The share of all steps' time from which odd steps are a finding. A chore's may be a third of it.
-const MIN_SHARE: f64 = 0.04;
 const MAX_MARKS: usize = 20;
 
 #[derive(Default)]
@@ -139,13 +137,8 @@ fn describe(blocking: &BlockingTime<'_>, cause: Cause, oddity: &Oddity<'_>) -> O
             cause,
             Cause::Compile | Cause::Import | Cause::CudaCall | Cause::Loader
         );
-    let share = if cause.is_chore() {
-        MIN_SHARE / 3.0
-    } else {
-        MIN_SHARE
-    };
     if cause == Cause::Unknown
-        || group.ns < share * blocking.own_ns
+        || group.ns < MIN_SHARE_OF_STEP * blocking.own_ns
         || is_warm_up && steps.iter().all(|step| step.number == 0)
     {
         return None;

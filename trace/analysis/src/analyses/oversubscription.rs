@@ -3,13 +3,13 @@
 use profd_frameworks::cause::Cause;
 
 use crate::aggregates::{Group, Starved};
-use crate::findings::blocking_time::BlockingTime;
+use crate::findings::blocking_time::{BlockingTime, MIN_GAIN};
 use crate::findings::hotspot::Hotspot;
 use crate::findings::{Analysis, Finding};
 use crate::units::{self, whole_percent};
 
-/// The shares of the whole step from which these are findings.
-const THROTTLED: f64 = 0.1;
+/// Threads that work in parallel always wait for each other somewhat. Up to these shares of the
+/// step, that is ordinary.
 const CROWDED: f64 = 0.2;
 const SPINNING: f64 = 0.25;
 
@@ -65,7 +65,7 @@ fn about(
 
 fn throttled(blocking: &BlockingTime<'_>) -> Option<Finding> {
     let group = blocking.starved(Starved::Quota);
-    if group.ns < THROTTLED * blocking.total_ns {
+    if group.ns < MIN_GAIN * blocking.total_ns {
         return None;
     }
     let cpus = cpu_ns(blocking).0 / blocking.stepper.total_ns().max(1.0);

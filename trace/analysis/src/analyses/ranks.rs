@@ -3,24 +3,21 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use profd_capture::names;
 use profd_frameworks::cause::{Cause, Phase};
 use profd_frameworks::is_communication;
 
-use crate::aggregates::arrivals::Arrivals;
-use crate::aggregates::{Aggregates, COMMUNICATION, Entry, Group, Starved, SteppingProcess};
-use crate::findings::blocking_time::BlockingTime;
+use crate::aggregates::{Aggregates, Entry, Group, Starved};
+use crate::findings::blocking_time::{BlockingTime, MIN_GAIN};
 use crate::findings::claim::{self, Claim};
 use crate::findings::culprits::Culprits;
 use crate::findings::hotspot::{Hotspot, NEARLY_ALL};
 use crate::findings::{Analysis, Finding, Precedence};
+use crate::replay::{Model, balance};
 use crate::site::{NOWHERE, Site};
 use crate::units::whole_percent;
 
-/// The shares of the step from which these are findings.
-const STRAGGLING: f64 = 0.1;
-const EXPOSED_ON_GPU: f64 = 0.2;
-const EXPOSED_ON_CPU: f64 = 0.4;
+/// Ranks are never quite even, so one in which nothing stands out must lag by this share of a step.
+const UNEXPLAINED_LAG: f64 = 0.1;
 
 /// Something on which one rank spends more of a step than the others do.
 pub struct Difference {
@@ -135,13 +132,10 @@ pub struct Ranks;
 impl Analysis for Ranks {
     fn examine_job(
         &self,
-        aggregates: &Aggregates<'_>,
+        model: &Model<'_>,
         blocking_times: &[BlockingTime<'_>],
     ) -> Vec<(usize, Finding)> {
-        let straggler = straggler(aggregates, blocking_times).into_iter();
-        straggler
-            .chain(exposed(aggregates, blocking_times))
-            .collect()
+        Vec::from_iter(straggler(model, blocking_times))
     }
 }
 
@@ -209,7 +203,7 @@ fn claims_of_lag(
 }
 
 /// The indices of the stepping processes, by the sets of them that can hold each other up.
-fn components(aggregates: &Aggregates<'_>) -> Vec<Vec<usize>> {
+pub(super) fn components(aggregates: &Aggregates<'_>) -> Vec<Vec<usize>> {
     let component = |&index: &usize| aggregates.arrivals[index].component;
     let components = (0..aggregates.arrivals.len()).into_group_map_by(component);
     BTreeMap::from_iter(components).into_values().collect()
@@ -233,10 +227,8 @@ fn most_awaited(aggregates: &Aggregates<'_>, mut ranks: Vec<usize>) -> Option<(u
     lags.max_by(|a, b| a.1.total_cmp(&b.1))
 }
 
-fn straggler(
-    aggregates: &Aggregates<'_>,
-    blocking_times: &[BlockingTime<'_>],
-) -> Option<(usize, Finding)> {
+fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(usize, Finding)> {
+    let aggregates = model.aggregates;
     let lags =
         (components(aggregates).into_iter()).filter_map(|ranks| most_awaited(aggregates, ranks));
     let (index, lag_ns) = lags.max_by(|a, b| a.1.total_cmp(&b.1))?;
@@ -245,13 +237,16 @@ fn straggler(
     let difference = differences(aggregates).swap_remove(index);
     // Ranks on a busy machine take turns at being last, and do nothing differently.
     let is_own_doing = difference.as_ref().is_some_and(|one| {
-        one.step_ns > STRAGGLING * blocking.own_ns / blocking.steps
+        one.step_ns > MIN_GAIN * blocking.own_ns / blocking.steps
             && one.step_ns > 0.3 * one.others_step_ns
     });
     let is_starved = |blocking: &BlockingTime<'_>| {
-        blocking.starved(Starved::OtherPrograms).ns > STRAGGLING * blocking.total_ns
+        blocking.starved(Starved::OtherPrograms).ns > UNEXPLAINED_LAG * blocking.total_ns
     };
-    if lag_ns < STRAGGLING * step_ns || !is_own_doing && blocking_times.iter().any(is_starved) {
+    // The stages of a pipeline wait for different lengths of time, even if they are even.
+    let is_usual = blocking_times.iter().any(is_starved) || blocking.stepper.is_pipeline();
+    let is_slight = lag_ns < UNEXPLAINED_LAG * step_ns;
+    if lag_ns < MIN_GAIN * step_ns || !is_own_doing && (is_usual || is_slight) {
         return None;
     }
     let difference = difference.filter(|one| one.step_ns > 0.2 * lag_ns || is_own_doing);
@@ -305,6 +300,8 @@ fn straggler(
         precedence: Precedence::Straggler,
         is_about_all_ranks: true,
         claims,
+        rank: blocking.stepper.rank(),
+        scenario: balance::as_fast_as_others(model, index).map(std::sync::Arc::new),
         name: if site.line.is_some() {
             finding.name.clone()
         } else {
@@ -314,82 +311,5 @@ fn straggler(
         examples: vec![arrivals.worst.0],
         ..finding
     };
-    Some((index, finding))
-}
-
-/// The kernel's name, without its parameters.
-fn costliest_collective<'a>(stepper: &'a SteppingProcess<'_>) -> Option<&'a str> {
-    let mut sums = BTreeMap::<&str, f64>::new();
-    for ((_, _, name), amount) in stepper
-        .gpu
-        .iter()
-        .filter(|(key, _)| is_communication(&key.2))
-    {
-        *sums.entry(name).or_default() += amount.ns;
-    }
-    let (name, _) = sums.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
-    Some(name.rsplit_once('(').map_or(name, |(name, _)| name))
-}
-
-fn communication<'a>(blocking: &BlockingTime<'a>) -> Group<'a> {
-    blocking.own(|entry, _| entry.phase == Phase::Communication)
-}
-
-/// Communication that compute does not hide, on the rank that waits least for those of its
-/// component.
-fn exposed(
-    aggregates: &Aggregates<'_>,
-    blocking_times: &[BlockingTime<'_>],
-) -> Option<(usize, Finding)> {
-    let exposed_ns = |blocking: &BlockingTime<'_>, arrivals: &Arrivals| match blocking.device {
-        Some(device) => device.in_steps()[COMMUNICATION],
-        None => communication(blocking).ns - arrivals.waited_ns,
-    };
-    let least = components(aggregates).into_iter().filter_map(|ranks| {
-        let shares = ranks.iter().map(|&index| {
-            let (blocking, arrivals) = (&blocking_times[index], &aggregates.arrivals[index]);
-            (index, exposed_ns(blocking, arrivals) / blocking.total_ns)
-        });
-        let (index, share) = shares.min_by(|a, b| a.1.total_cmp(&b.1))?;
-        Some((index, share, ranks))
-    });
-    let (index, share, ranks) = least.max_by(|a, b| a.1.total_cmp(&b.1))?;
-    let blocking = &blocking_times[index];
-    let is_starved = blocking.own_ns < 0.8 * blocking.total_ns;
-    if is_starved || share < blocking.device.map_or(EXPOSED_ON_CPU, |_| EXPOSED_ON_GPU) {
-        return None;
-    }
-    let kernels = blocking.gpu_work(is_communication);
-    let group = match blocking.device {
-        Some(_) => Group::of(&kernels),
-        None => communication(blocking),
-    };
-    let hotspot = Hotspot::main(blocking, &group, Cause::Communication);
-    let site = &hotspot.site;
-    let kernel = costliest_collective(blocking.stepper).filter(|_| site.line.is_none());
-    let (place, name) = kernel.map_or(("at", site.name()), |kernel| ("in", kernel));
-    let headline = format!("Communication is not hidden by compute, most of all {place} {name}.");
-    let group = Group {
-        ns: share * blocking.total_ns,
-        ..group
-    };
-    let mut finding = Finding::new(blocking, Cause::Communication, &group, site, headline);
-    finding.name = name.to_owned();
-    finding.is_about_all_ranks = true;
-    (finding.evidence).extend(hotspot.evidence().filter(|_| site.line.is_some()));
-    let numbers = ranks
-        .iter()
-        .filter_map(|&index| blocking_times[index].stepper.rank());
-    let numbers = names::number_ranges(numbers.map(u64::from));
-    if ranks.len() < blocking_times.len() && !numbers.is_empty() {
-        let numbers = crate::units::shorten(&numbers, 40);
-        finding.remark(format!(
-            "That is in ranks {numbers}, which share no collective with the rest."
-        ));
-    }
-    if blocking_times.len() == 1 {
-        finding
-            .remark("It may be waiting for a slower rank, which a report on all ranks would show.");
-    }
     Some((index, finding))
 }

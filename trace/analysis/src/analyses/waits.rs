@@ -1,16 +1,17 @@
 //! Follows a wait to the thread that ended it, and says what that one was doing.
 
+use std::collections::BTreeSet;
+
 use profd_frameworks::cause::Cause;
 
-use crate::aggregates::Group;
-use crate::findings::blocking_time::BlockingTime;
+use crate::aggregates::{Entry, Group};
+use crate::findings::blocking_time::{BlockingTime, MIN_GAIN};
 use crate::findings::culprits::Culprits;
 use crate::findings::hotspot::{Hotspot, finding_at_hotspot};
 use crate::findings::{Analysis, Finding};
 
-/// The shares of the job's own time from which a wait is a finding.
-const STALL: f64 = 0.08;
-const LOADER: f64 = 0.2;
+/// On a CPU, a loader's own batching and hand-over are ordinary up to this share of the job's time.
+const ORDINARY_LOADER: f64 = 0.2;
 const STALLS: [Cause; 8] = [
     Cause::Sleep,
     Cause::Lock,
@@ -31,8 +32,8 @@ impl Analysis for Waits {
             let all = blocking.own(|entry, _| entry.cause == cause);
             // The GIL is wanted everywhere, so only its holder is of interest.
             let groups = match cause {
-                Cause::Gil => Vec::from_iter(blocking.exceeds(&all, STALL).then_some(all)),
-                _ => blocking.by_function(all, STALL),
+                Cause::Gil => Vec::from_iter(blocking.exceeds(&all, MIN_GAIN).then_some(all)),
+                _ => blocking.by_function(all, MIN_GAIN),
             };
             findings.extend(groups.iter().map(|group| stall(blocking, cause, group)));
         }
@@ -72,14 +73,26 @@ fn stall(blocking: &BlockingTime<'_>, cause: Cause, group: &Group<'_>) -> Findin
     finding
 }
 
+/// The loader's time in the user's own code, such as a dataset's. The line of the loop is not that: it
+/// only calls the loader.
+fn in_users_code<'a>(blocking: &BlockingTime<'_>, loader: &Group<'a>) -> Group<'a> {
+    let site_of = |entry: &Entry| &blocking.sites[entry.culprit.map_or(entry.site, |one| one.site)];
+    let direct = (loader.entries.iter())
+        .map(|entry| site_of(entry))
+        .filter(|site| site.is_direct);
+    let functions = BTreeSet::from_iter(direct.map(|site| site.function()));
+    loader.only(|entry| {
+        let site = site_of(entry);
+        site.is_users && (entry.is_wait || functions.contains(site.function()))
+    })
+}
+
 fn loader(blocking: &BlockingTime<'_>) -> Option<Finding> {
     let all = blocking.own(|entry, _| entry.cause == Cause::Loader);
-    let share = if blocking.device.is_some() {
-        STALL
-    } else {
-        LOADER
-    };
-    if !blocking.exceeds(&all, share) {
+    let is_ordinary = blocking.device.is_none()
+        && !blocking.exceeds(&all, ORDINARY_LOADER)
+        && !blocking.exceeds(&in_users_code(blocking, &all), MIN_GAIN);
+    if is_ordinary || !blocking.exceeds(&all, MIN_GAIN) {
         return None;
     }
     let followed = all.only(|entry| entry.is_wait);

@@ -2,7 +2,7 @@
 
 use super::Finding;
 use super::blocking_time::BlockingTime;
-use crate::aggregates::Aggregates;
+use crate::replay::Model;
 
 /// Proposes findings from the aggregates. It need not care what else claims the same time, as
 /// `settle` later grants each piece to one finding.
@@ -12,7 +12,7 @@ pub trait Analysis {
 
     /// Looks at all stepping processes together. Each finding comes with the index of the one whose
     /// time it claims.
-    fn examine_job(&self, _: &Aggregates<'_>, _: &[BlockingTime<'_>]) -> Vec<(usize, Finding)> {
+    fn examine_job(&self, _: &Model<'_>, _: &[BlockingTime<'_>]) -> Vec<(usize, Finding)> {
         Vec::new()
     }
 }

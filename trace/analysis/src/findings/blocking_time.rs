@@ -10,11 +10,13 @@ use crate::aggregates::{
 use crate::site::{NOWHERE, Site, SiteId, Sites};
 use crate::units;
 
+/// A finding is shown if its fix would gain this share of the job's own time.
+pub const MIN_GAIN: f64 = 0.05;
 /// With fewer samples there is no finding, and with under twice as many it is tentative.
 pub(super) const MIN_SAMPLES: u64 = 10;
 /// Less than this share of the whole step is never a finding, even if waits for a CPU leave little
 /// else.
-const MIN_SHARE_OF_STEP: f64 = 0.02;
+pub const MIN_SHARE_OF_STEP: f64 = 0.02;
 
 pub struct BlockingTime<'a> {
     pub sites: &'a Sites,

@@ -5,11 +5,10 @@ use crate::site::SiteId;
 
 #[derive(Clone, Copy)]
 pub struct Claim {
-    pub(super) piece: Piece,
+    pub(super) entry: Entry,
     /// The length of the piece, and how much of it is claimed.
     pub(super) piece_ns: f64,
     pub(super) ns: f64,
-    pub(super) site: SiteId,
     /// For a wait, the thread that it was followed to, and where that was.
     pub(super) awaited: Option<(u32, SiteId)>,
 }
@@ -18,7 +17,7 @@ impl Claim {
     pub fn new(entry: &Entry, ns: f64) -> Self {
         let awaited = entry.culprit.filter(|_| entry.is_wait);
         Self {
-            piece: entry.piece,
+            entry: *entry,
             // GPU work is a mean over the GPUs, so a claim for the busiest one can exceed the
             // entry.
             piece_ns: match entry.piece {
@@ -26,7 +25,6 @@ impl Claim {
                 Piece::Work { .. } => entry.ns.max(ns),
             },
             ns,
-            site: entry.site,
             awaited: awaited.map(|culprit| (culprit.thread, culprit.site)),
         }
     }

@@ -1,6 +1,7 @@
 //! One reason why steps are slow.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use profd_frameworks::cause::Cause;
 
@@ -8,6 +9,7 @@ use super::blocking_time::{BlockingTime, MIN_SAMPLES};
 use super::claim::Claim;
 use crate::aggregates::Group;
 use crate::recording::Mark;
+use crate::replay::{Gain, Scenario};
 use crate::site::{Line, Site};
 use crate::units;
 
@@ -64,6 +66,15 @@ pub struct Finding {
     pub step_ns: f64,
     pub share: f64,
     pub steps: Option<f64>,
+    /// What its fix would gain, once its claims are settled.
+    pub gain: Gain,
+    /// The change that its fix makes, if that is not to take out the time that it claims.
+    pub(crate) scenario: Option<Arc<Scenario>>,
+    /// The one rank that it is about.
+    pub rank: Option<u32>,
+    /// The process group that it is about, and that group's ranks.
+    pub group: Option<String>,
+    pub ranks: Vec<u64>,
     pub headline: String,
     /// Sentences.
     pub evidence: Vec<String>,
@@ -109,6 +120,11 @@ impl Finding {
             step_ns: group.ns / blocking.steps,
             share: group.ns / blocking.total_ns,
             steps: blocking.stepper.step_count(),
+            gain: Gain::default(),
+            scenario: None,
+            rank: None,
+            group: None,
+            ranks: Vec::new(),
             headline,
             evidence: Vec::from_iter(caller.map(|line| format!("Called from {}.", line.label))),
             includes: None,
@@ -127,6 +143,41 @@ impl Finding {
             share: self.share,
             is_sampled: self.samples.is_some(),
         }
+    }
+
+    /// Whether its fix is to change what a line does, rather than what happens to strike there.
+    pub fn is_about_a_line(&self) -> bool {
+        use Cause::*;
+        self.kind == self.cause.wording().name
+            && matches!(
+                self.cause,
+                Python
+                    | Native
+                    | Operator
+                    | SmallOperators
+                    | Checkpoint
+                    | Logging
+                    | FileIo
+                    | Sleep
+                    | Lock
+                    | Queue
+                    | Pipe
+                    | ChildProcess
+            )
+    }
+
+    /// Such as `Gain: 12 ms (10 ms to 13 ms), so a step goes from 30 ms to 18 ms.`
+    pub fn gain_sentence(&self) -> String {
+        let whole_ns = self.step_ns / self.share.max(f64::MIN_POSITIVE);
+        let Gain {
+            ns,
+            low_ns,
+            high_ns,
+        } = self.gain;
+        let [gain, low, high, before, after] = [ns, low_ns, high_ns, whole_ns, whole_ns - ns]
+            .map(|ns| units::duration(ns.round() as u64));
+        let whole = self.steps.map_or("the time", |_| "a step");
+        format!("Gain: {gain} ({low} to {high}), so {whole} goes from {before} to {after}.")
     }
 
     /// Adds a sentence to the evidence.
@@ -170,11 +221,12 @@ impl Finding {
             "in all"
         };
         format!(
-            "{} {whole} ({:.0}%): {} {} Try: {}.",
+            "{} {whole} ({:.0}%): {} {} {} Try: {}.",
             units::duration(self.step_ns as u64),
             100.0 * self.share,
             self.headline(),
             self.evidence(),
+            self.gain_sentence(),
             self.advice,
         )
     }

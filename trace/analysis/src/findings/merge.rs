@@ -2,58 +2,82 @@
 //!
 //! Stepping processes run at the same time, so the costs of their findings can add up to more than
 //! a step. A finding that no longer fits in the step must overlap the others, and is listed as
-//! concurrent.
+//! concurrent. So is a large cost that hides behind other work.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use profd_capture::names;
 
+use super::blocking_time::{BlockingTime, MIN_GAIN};
 use super::finding::Finding;
+use super::gains::{self, Versions};
 use crate::aggregates::Aggregates;
+use crate::replay::Model;
 use crate::units;
 
 const MAX_FINDINGS: usize = 5;
 const MAX_CONCURRENT: usize = 2;
+/// Each takes a few replays, so only the costliest get a gain.
+const MAX_REPLAYED: usize = 12;
+/// The share of a step from which a cost is mentioned, although its fix alone would gain little.
+const MENTIONED_COST: f64 = 0.1;
+/// From this share, such a cost can be a finding all the same.
+const NOTABLE_COST: f64 = 0.2;
 /// A whole step, and the error of adding its parts up.
 const WHOLE: f64 = 1.0 + 1e-9;
 
-/// Returns the findings and the concurrent ones, largest first. A finding that several stepping
+/// Returns the findings and the concurrent ones, by their gains. A finding that several stepping
 /// processes share is given once, with the cost of the worst.
 pub fn merge(
-    aggregates: &Aggregates<'_>,
+    model: &Model<'_>,
+    blocking_times: &[BlockingTime<'_>],
     all: Vec<(usize, Finding)>,
 ) -> (Vec<Finding>, Vec<Finding>) {
-    let mut alike = BTreeMap::<_, Vec<(usize, Finding)>>::new();
+    let mut alike = BTreeMap::<_, Versions>::new();
     for (stepper, finding) in all {
         let key = (finding.kind, finding.cause, finding.function.clone());
         alike.entry(key).or_default().push((stepper, finding));
     }
     let mut alike = Vec::from_iter(alike.into_values());
     for versions in &mut alike {
-        versions.sort_by_key(|(_, finding)| largest_first(finding));
+        versions.sort_by_key(|(_, finding)| Reverse(finding.step_ns.round() as u64));
     }
-    alike.sort_by_key(|versions| largest_first(&versions[0].1));
+    alike.sort_by_key(|versions| Reverse(versions[0].1.step_ns.round() as u64));
+    alike.truncate(MAX_REPLAYED);
+    (alike.iter_mut()).for_each(|versions| gains::assess(model, blocking_times, versions));
+    alike.sort_by_key(|versions| Reverse(versions[0].1.gain.ns.round() as u64));
     let (mut findings, mut concurrent, mut room) = (Vec::new(), Vec::new(), WHOLE);
     for versions in alike {
         if findings.len() == MAX_FINDINGS {
             break;
         }
-        let fitting = versions.iter().position(|(_, one)| one.share <= room);
-        let finding = with_whereabouts(aggregates, &versions, fitting.unwrap_or(0));
+        let (blocking, worst) = (&blocking_times[versions[0].0], &versions[0].1);
+        let least_ns = MIN_GAIN * blocking.own_ns / blocking.steps;
+        let may_gain = worst.share >= NOTABLE_COST && worst.gain.high_ns >= 2.0 * least_ns;
+        // Large costs that hide behind each other are no sign of health, so the first is shown.
+        let is_only = findings.is_empty() && worst.share >= NOTABLE_COST;
+        let gains = worst.gain.ns >= least_ns || may_gain || is_only;
+        let fitting = (versions.iter()).position(|(_, one)| gains && one.share <= room);
+        let mut finding = with_whereabouts(model.aggregates, &versions, fitting.unwrap_or(0));
+        if may_gain && finding.gain.ns < least_ns {
+            finding.is_tentative = true;
+            finding
+                .remark("The recording does not show whether other work would then set the pace.");
+        } else if finding.gain.ns < finding.step_ns / 2.0 {
+            finding.remark("Other work goes on meanwhile, and would then set the pace.");
+        } else if finding.gain.ns > 1.5 * finding.step_ns && versions.len() > 1 {
+            finding
+                .remark("It strikes the ranks at different times, and all of them wait each time.");
+        }
         if fitting.is_some() {
             room -= finding.share;
             findings.push(finding);
-        } else if concurrent.len() < MAX_CONCURRENT {
+        } else if concurrent.len() < MAX_CONCURRENT && (gains || finding.share >= MENTIONED_COST) {
             concurrent.push(finding);
         }
     }
-    findings.sort_by_key(largest_first);
     (findings, concurrent)
-}
-
-fn largest_first(finding: &Finding) -> Reverse<u64> {
-    Reverse(finding.step_ns.round() as u64)
 }
 
 /// The chosen version of a finding, with a sentence on which stepping processes have it. The worst
@@ -68,6 +92,9 @@ fn with_whereabouts(
         return finding;
     }
     let steppers = BTreeSet::from_iter(versions.iter().map(|version| version.0));
+    finding.rank = aggregates.steppers[versions[0].0]
+        .rank()
+        .filter(|_| steppers.len() == 1);
     let ranks = steppers.iter().map(|&stepper| {
         let stepper = &aggregates.steppers[stepper];
         stepper

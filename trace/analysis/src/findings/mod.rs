@@ -7,6 +7,7 @@ pub(crate) mod claim;
 pub(crate) mod culprits;
 pub(crate) mod doubts;
 mod finding;
+pub(crate) mod gains;
 pub(crate) mod hotspot;
 pub(crate) mod merge;
 pub(crate) mod settle;

@@ -56,8 +56,9 @@ pub fn settle(
         }
         grants.grant(&granted, settled.len());
         let threads = blocking.stepper.thread.iter();
-        granted_sites
-            .extend(threads.flat_map(|&id| granted.iter().map(move |one| (capture, id, one.site))));
+        granted_sites.extend(
+            threads.flat_map(|&id| granted.iter().map(move |one| (capture, id, one.entry.site))),
+        );
         if granted_ns < (1.0 - NOTABLE_LOSS) * claimed_ns {
             let cost = blocking.cost(claimed_ns - granted_ns);
             let remark = format!("Another {cost} of it overlaps time that is counted elsewhere.");
@@ -65,9 +66,38 @@ pub fn settle(
         }
         finding.step_ns = granted_ns / blocking.steps;
         finding.share = granted_ns / blocking.total_ns;
+        finding.claims = granted;
         settled.push((stepper, finding));
     }
-    settled
+    join_by_line(blocking_times, settled)
+}
+
+/// One line that both computes and waits has one fix, and so is one finding: the largest.
+fn join_by_line(
+    blocking_times: &[BlockingTime<'_>],
+    mut all: Vec<(usize, Finding)>,
+) -> Vec<(usize, Finding)> {
+    all.sort_by(|a, b| b.1.step_ns.total_cmp(&a.1.step_ns));
+    let (mut joined, mut by_line) = (Vec::<(usize, Finding)>::new(), FxHashMap::default());
+    for (stepper, finding) in all {
+        let line = finding
+            .line
+            .clone()
+            .filter(|line| line.number > 0 && finding.is_about_a_line());
+        let first = line.map(|line| *by_line.entry((stepper, line)).or_insert(joined.len()));
+        let Some((_, first)) = first.and_then(|at| joined.get_mut(at)) else {
+            joined.push((stepper, finding));
+            continue;
+        };
+        let blocking = &blocking_times[stepper];
+        let cost = blocking.cost(finding.step_ns * blocking.steps);
+        first.remark(format!(
+            "For {cost} of this time, it {}.",
+            finding.cause.wording().verb
+        ));
+        first.absorb(&finding);
+    }
+    joined
 }
 
 /// What has been granted of one stepping process's time.
@@ -90,10 +120,13 @@ impl Grants {
     fn free_part_of(&self, claims: &[Claim]) -> Vec<Claim> {
         let (mut own, mut work_left_ns) = (FxHashMap::<Piece, f64>::default(), self.work_left_ns);
         let cut = claims.iter().map(|claim| {
-            let taken_ns = self.taken.get(&claim.piece).map_or(0.0, |taken| taken.0);
-            let own_ns = own.entry(claim.piece).or_default();
+            let taken_ns = self
+                .taken
+                .get(&claim.entry.piece)
+                .map_or(0.0, |taken| taken.0);
+            let own_ns = own.entry(claim.entry.piece).or_default();
             let mut ns = claim.ns.min(claim.piece_ns - taken_ns - *own_ns).max(0.0);
-            if let Piece::Work { class, .. } = claim.piece {
+            if let Piece::Work { class, .. } = claim.entry.piece {
                 ns = ns.min(work_left_ns[class]);
                 work_left_ns[class] -= ns;
             }
@@ -105,9 +138,9 @@ impl Grants {
 
     fn grant(&mut self, claims: &[Claim], finding: usize) {
         for claim in claims {
-            let taken = self.taken.entry(claim.piece).or_default();
+            let taken = self.taken.entry(claim.entry.piece).or_default();
             *taken = (taken.0 + claim.ns, finding);
-            if let Piece::Work { class, .. } = claim.piece {
+            if let Piece::Work { class, .. } = claim.entry.piece {
                 self.work_left_ns[class] -= claim.ns;
             }
         }
@@ -117,7 +150,7 @@ impl Grants {
     fn main_holder(&self, claims: &[Claim]) -> Option<(usize, f64)> {
         let mut held = FxHashMap::<usize, f64>::default();
         for claim in claims {
-            if let Some(&(ns, holder)) = self.taken.get(&claim.piece) {
+            if let Some(&(ns, holder)) = self.taken.get(&claim.entry.piece) {
                 *held.entry(holder).or_default() += ns.min(claim.ns);
             }
         }

@@ -50,6 +50,10 @@ impl Sites {
         }
     }
 
+    pub fn user_code(&self) -> &UserCode {
+        &self.user_code
+    }
+
     pub fn of(&mut self, stack: &Stack) -> SiteId {
         if stack.is_empty() {
             return NOWHERE;

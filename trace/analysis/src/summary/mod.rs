@@ -48,6 +48,8 @@ pub struct Summary<'a> {
     pub quality: Quality,
     /// By rank, the processes that share it, unless the engine has said so in a note.
     pub shared_ranks: BTreeMap<u32, Vec<HostProcess<'a>>>,
+    /// If the recording has only some of the job's ranks: how many, and how many there are.
+    pub some_ranks: Option<(usize, u32)>,
     /// The processes that are left out for making no steps while others do.
     pub without_steps: Vec<HostProcess<'a>>,
 }
@@ -74,7 +76,7 @@ impl<'a> Summary<'a> {
             gpu_work.observe(event);
             quality.observe(capture, event);
         })?;
-        let diagnosis = Diagnosis::of(&aggregates);
+        let diagnosis = Diagnosis::of(&aggregates)?;
         if selection.step.is_none() {
             // An export that follows need not analyse the recording again.
             _ = selection.recording.marks.set(diagnosis.marks());
@@ -105,6 +107,7 @@ impl<'a> Summary<'a> {
             gpu_time: quality.gpu_time.totals(),
             quality,
             shared_ranks: shared_ranks(&aggregates.steppers),
+            some_ranks: some_ranks(&aggregates.steppers),
             without_steps: without_steps.map(HostProcess::of).collect(),
         })
     }
@@ -117,6 +120,21 @@ impl<'a> HostProcess<'a> {
             pid: stepper.process.map_or(0, |process| process.pid),
         }
     }
+}
+
+fn some_ranks(steppers: &[SteppingProcess<'_>]) -> Option<(usize, u32)> {
+    let world_size = steppers
+        .iter()
+        .filter_map(|one| one.process?.world_size)
+        .max()?;
+    let count = steppers
+        .iter()
+        .filter_map(SteppingProcess::rank)
+        .unique()
+        .count();
+    (1..world_size as usize)
+        .contains(&count)
+        .then_some((count, world_size))
 }
 
 fn shared_ranks<'a>(steppers: &[SteppingProcess<'a>]) -> BTreeMap<u32, Vec<HostProcess<'a>>> {

@@ -166,6 +166,13 @@ pub const OPTIMIZER_STEP_LABEL: &str = "Optimizer.step#";
 pub const BATCH_LABEL: &str = "enumerate(DataLoader)#";
 /// That label holds this if the `DataLoader` has workers.
 pub const ITERATOR_WITH_WORKERS: &str = "_MultiProcessingDataLoaderIter";
+/// How a trace names the call of a module, before its class and a number.
+pub const MODULE_LABEL: &str = "nn.Module: ";
+/// The frames under which `DistributedDataParallel` reduces gradients, in a stack and in a trace.
+pub const GRADIENT_REDUCERS: [&str; 2] = [
+    "c10d::Reducer::*",
+    "autograd::engine::evaluate_function: *AccumulateGrad",
+];
 /// The node of the backward pass under which reentrant checkpointing runs a forward pass again.
 pub const RECOMPUTING_NODE: &str = "CheckpointFunctionBackward";
 

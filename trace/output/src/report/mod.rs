@@ -11,6 +11,8 @@ mod views;
 use std::borrow::Cow;
 use std::io::{self, Write};
 
+use profd_analysis::replay::Faster;
+use profd_analysis::replay::whatif::WhatIf;
 use profd_analysis::summary::Summary;
 use profd_analysis::{Recording, Selection, units};
 
@@ -78,6 +80,13 @@ pub fn build(
         View::Quality => views::quality::table,
     };
     table(selection).map(Report::from)
+}
+
+/// Predicts a step with all of the changes made.
+pub fn whatif(recording: &Recording, changes: &[Faster]) -> Result<Report, profd_analysis::Error> {
+    let answer = WhatIf::of(recording, changes)?;
+    let report = Report::from(views::whatif::table(&answer, changes));
+    Ok(report.with_caption(views::whatif::caption(&answer)))
 }
 
 /// The result of a view, before it is given a format.

@@ -77,13 +77,8 @@ fn a_group_with_a_slow_link_makes_no_straggler_of_another_groups_rank() {
             rank(3, witness, 50.0, &[([2, 3], 45.0)]),
         ]);
         assert_eq!(waits(&apart), [0; 4], "{witness:?}");
-        assert_eq!(
-            findings(&apart),
-            [("communication".into(), 45)],
-            "{witness:?}"
-        );
-        let evidence = first(&apart, "evidence").to_string();
-        assert!(evidence.contains("ranks 2 to 3"), "{evidence}");
+        assert_eq!(findings(&apart), [("slow_link".into(), 40)], "{witness:?}");
+        assert_eq!(first(&apart, "ranks"), "[2, 3]");
 
         let joined = open_all(&[
             rank(0, witness, 50.0, &[([0, 1], 5.0), ([0, 2], 41.0)]),
@@ -92,11 +87,7 @@ fn a_group_with_a_slow_link_makes_no_straggler_of_another_groups_rank() {
             rank(3, witness, 50.0, &[([2, 3], 45.0), ([1, 3], 1.0)]),
         ]);
         assert_eq!(waits(&joined), [40, 40, 0, 0], "{witness:?}");
-        assert_eq!(
-            findings(&joined),
-            [("communication".into(), 46)],
-            "{witness:?}"
-        );
+        assert_eq!(findings(&joined), [("slow_link".into(), 40)], "{witness:?}");
     }
 }
 

@@ -8,6 +8,7 @@ mod findings;
 mod fixtures;
 mod folded;
 mod fuzz;
+mod gains;
 mod generated;
 mod golden;
 mod gpu;

@@ -56,6 +56,7 @@ pub fn blocks(items: &[Item]) -> Vec<Block> {
             let parts = vec![
                 Part::Headline(printable(&finding.headline())),
                 Part::Sentence(printable(&finding.evidence())),
+                Part::Sentence(finding.gain_sentence()),
                 Part::Sentence(format!("Try: {}.", finding.advice)),
             ];
             blocks.push(Block::new(

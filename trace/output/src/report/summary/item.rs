@@ -1,6 +1,7 @@
 //! One thing that the summary says: a sentence, an entry of a ranking, or a finding.
 
 use profd_analysis::findings::{Cost, Finding};
+use profd_analysis::replay::Gain;
 
 use super::topic::Topic;
 use crate::report::table::{Table, Value};
@@ -97,6 +98,12 @@ pub fn table(items: &[Item]) -> Table {
     let words =
         |of: fn(&Finding) -> String| move |item: &&Item| Value::some_text(item.finding().map(of));
     let confidence = |one: &Finding| if one.is_tentative { "low" } else { "high" }.into();
+    let gain = |of: fn(Gain) -> f64| {
+        move |item: &&Item| {
+            item.finding()
+                .map_or(Value::Null, |one| Value::nanos(of(one.gain)))
+        }
+    };
     Table::of("summary", items)
         .data_only("kind", |item| Value::text(&item.kind))
         .data_only("text", |item| Value::text(&item.text))
@@ -128,5 +135,21 @@ pub fn table(items: &[Item]) -> Table {
         .data_only("headline", words(Finding::headline))
         .data_only("evidence", words(Finding::evidence))
         .data_only("advice", words(|one| one.advice.into()))
+        .data_only("gain_ns", gain(|gain| gain.ns))
+        .data_only("gain_low_ns", gain(|gain| gain.low_ns))
+        .data_only("gain_high_ns", gain(|gain| gain.high_ns))
+        .data_only("rank", |item| {
+            Value::some_id(item.finding().and_then(|one| one.rank))
+        })
+        .data_only("group", |item| {
+            Value::some_text(item.finding().and_then(|one| one.group.clone()))
+        })
+        .data_only("ranks", |item| {
+            let ranks = item
+                .finding()
+                .map(|one| &one.ranks)
+                .filter(|ranks| !ranks.is_empty());
+            Value::some_text(ranks.map(|ranks| format!("{ranks:?}")))
+        })
         .finish("")
 }

@@ -72,7 +72,14 @@ pub fn ranks(summary: &Summary<'_>) -> Vec<Item> {
         );
         Item::note("made_no_steps", text)
     });
-    shared.chain(without_steps).collect()
+    let some_ranks = summary.some_ranks.map(|(count, world_size)| {
+        let text = format!(
+            "The recording has only {count} of the job's {world_size} ranks, so a wait in a \
+             collective may be for a rank that it does not show."
+        );
+        Item::note("ranks_missing", text)
+    });
+    shared.chain(without_steps).chain(some_ranks).collect()
 }
 
 pub fn anatomy(summary: &Summary<'_>) -> Vec<Item> {

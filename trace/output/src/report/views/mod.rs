@@ -14,3 +14,4 @@ pub mod quality;
 pub mod ranks;
 mod rates;
 pub mod steps;
+pub mod whatif;

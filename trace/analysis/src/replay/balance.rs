@@ -1,0 +1,128 @@
+//! Changes that even the ranks out.
+
+use rustc_hash::FxHashMap;
+
+use super::graph::{Role, Task};
+use super::model::Model;
+use super::prediction::Scenario;
+
+/// A rank that takes work over gets at most this many times its own.
+const MOST_GROWTH: f64 = 4.0;
+
+/// What ranks are compared by: whether it is the loop's, and a function, a wait or a kernel.
+type Work<'a> = (bool, Role, &'a str);
+
+fn work<'a>(model: &'a Model<'_>, task: &Task) -> Option<Work<'a>> {
+    let (is_loop, function) = (model.is_of_loop(task), || {
+        model.sites[task.label.site].function()
+    });
+    let (role, name) = match task.role {
+        Role::Work => (task.role, &*model.names[task.name as usize]),
+        Role::Ready | Role::Gil => (task.role, ""),
+        Role::Run | Role::Sleep => (Role::Run, function()),
+        Role::Wait if is_loop => (task.role, function()),
+        _ => return None,
+    };
+    Some((is_loop, role, name))
+}
+
+/// By key, the time of each member.
+fn totals<K: Eq + std::hash::Hash>(
+    model: &Model<'_>,
+    key: impl Fn(&Task) -> Option<K>,
+) -> FxHashMap<K, Vec<f64>> {
+    let mut totals = FxHashMap::<_, Vec<f64>>::default();
+    for (task, key) in model
+        .graph
+        .tasks
+        .iter()
+        .filter_map(|task| Some((task, key(task)?)))
+    {
+        let all = totals
+            .entry(key)
+            .or_insert_with(|| vec![0.0; model.members.len()]);
+        all[model.lanes[task.lane as usize].member] += task.ns();
+    }
+    totals
+}
+
+fn with_shares(model: &Model<'_>, kept: impl FnMut(&Task) -> f32) -> Scenario {
+    let mut scenario = model.scenario(kept);
+    let mut tasks = model.graph.tasks.iter().zip(&scenario.kept);
+    scenario.frees_suppliers = tasks.any(|(task, &kept)| kept < 0.9 && model.waits_for_input(task));
+    scenario
+}
+
+/// A stepping process spends no longer on each function, wait and kernel than the others do at the
+/// median. None if it is not modelled, or no other is.
+pub fn as_fast_as_others(model: &Model<'_>, stepper: usize) -> Option<Scenario> {
+    let member = model
+        .member_of(stepper)
+        .filter(|_| model.members.len() > 1)?;
+    let shares = totals(model, |task| work(model, task))
+        .into_iter()
+        .map(|(key, all)| {
+            let mut all = Vec::from_iter(
+                all.iter()
+                    .zip(&model.members)
+                    .map(|(ns, one)| ns / one.window.steps),
+            );
+            let own_ns = all.swap_remove(member);
+            all.sort_by(f64::total_cmp);
+            let usual_ns = all[all.len() / 2].midpoint(all[(all.len() - 1) / 2]);
+            (key, (usual_ns / own_ns).min(1.0) as f32)
+        });
+    let shares = FxHashMap::from_iter(shares);
+    let own = |task: &Task| work(model, task).filter(|_| model.stepper_of(task) == stepper);
+    Some(with_shares(model, |task| {
+        own(task).map_or(1.0, |key| shares[&key])
+    }))
+}
+
+/// Ranks that have more or less of some work than usual in a step share the difference evenly. Also
+/// gives the longest task of the work that is most uneven.
+pub fn spread_evenly<'a>(model: &'a Model<'_>) -> Option<(Scenario, &'a Task)> {
+    let key = |task: &Task| {
+        Some((
+            model.step_of(task)?,
+            work(model, task).filter(|work| work.1 != Role::Ready)?,
+        ))
+    };
+    let sums = totals(model, |task| Some(key(task)?.1));
+    let mut excesses = FxHashMap::<_, f64>::default();
+    let shares = totals(model, key).into_iter().map(|((step, work), all)| {
+        let usual = (sums[&work].iter().zip(&model.members))
+            .map(|(ns, one)| ns / (one.boundaries.len() - 1) as f64);
+        let extras = Vec::from_iter(all.iter().zip(usual).map(|(ns, usual_ns)| ns - usual_ns));
+        let mean_ns = extras.iter().sum::<f64>() / extras.len() as f64;
+        if work.0 || work.1 == Role::Work {
+            *excesses.entry(work).or_default() +=
+                extras.iter().fold(mean_ns, |a, &b| a.max(b)) - mean_ns;
+        }
+        let share = |(ns, extra_ns): (&f64, f64)| {
+            ((ns - extra_ns + mean_ns) / ns.max(1.0)).clamp(0.0, MOST_GROWTH) as f32
+        };
+        (
+            (step, work),
+            Vec::from_iter(all.iter().zip(extras).map(share)),
+        )
+    });
+    let shares = FxHashMap::from_iter(shares);
+    // A loop that polls or idles for as long as its GPU works is only a symptom.
+    let weight = |(work, ns): (&Work<'_>, &f64)| if work.1 == Role::Work { 2.0 * ns } else { *ns };
+    let (most, _) = excesses
+        .iter()
+        .max_by(|&a, &b| weight(a).total_cmp(&weight(b)))?;
+    let tasks = model
+        .graph
+        .tasks
+        .iter()
+        .filter(|task| work(model, task) == Some(*most));
+    let longest = tasks.max_by(|a, b| a.ns().total_cmp(&b.ns()))?;
+    let scenario = with_shares(model, |task| {
+        key(task).map_or(1.0, |key| {
+            shares[&key][model.lanes[task.lane as usize].member]
+        })
+    });
+    Some((scenario, longest))
+}
