@@ -1,6 +1,12 @@
-.PHONY: test-findings
+.PHONY: test-findings bench-findings
 
 # Every planted fault and every healthy job, one at a time. `make test` runs a few of them.
 test-findings: setup build
 	cargo test --release --locked -p profd-tests --test findings -- \
 		--include-ignored --test-threads 1 --nocapture
+
+# Each fault's predicted gain against its fixed twin. FAULTS names some of them, and ROUNDS says how
+# often each is recorded.
+bench-findings: build
+	python=$$(scripts/setup-torch.sh) && $(CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER) python3 -B \
+		tests/suites/benches/findings.py "$(TARGET)/profctl" "$$python" --rounds $(or $(ROUNDS),3) $(FAULTS)
