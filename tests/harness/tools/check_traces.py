@@ -84,7 +84,8 @@ def stated_facts(trace, chrome, collectives):
     if reduced and all(one["dtype"] == "Float" for one in reduced):
         found = sum(row["bytes"] for row in collectives if row["name"] == "allreduce")
         yield "bytes of all-reduces", found, sum(4 * one["In msg nelems"] for one in reduced)
-    yield "waits known from one rank", [row for row in collectives if row["waited_ns"] is not None], []
+    waits = [row["waited_ns"] for row in collectives]
+    yield "waits, from one rank", waits, [None] * len(waits)
 
 
 def comparisons(profctl, trace, facts, scratch):
@@ -112,7 +113,8 @@ def comparisons(profctl, trace, facts, scratch):
     yield "NCCL kernels", nccl, facts["nccl_kernels"]
     collectives = rows("collectives")
     yield "collectives", sum(row["count"] for row in collectives), facts["nccl_kernels"]
-    yield "kernels above the peak", [row for row in kernels if (row["percent_of_peak"] or 0) > 100], []
+    too_fast = [row["name"] for row in kernels if (row["percent_of_peak"] or 0) > 100]
+    yield "kernels above the peak", too_fast, []
     by_step = (facts["upstream_expected"] or {}).get("kernel_us_steps_5_to_10")
     if by_step:
         yield "kernel time by step", [row["kernel_ns"] / 1000 for row in rows("steps")], by_step

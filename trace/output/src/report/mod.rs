@@ -159,7 +159,8 @@ impl Report {
         lines.extend(match &self.body {
             Body::Summary(items) => summary::lines(items),
             Body::Table(table) if table.rows.is_empty() && self.rows_left_out == 0 => {
-                vec![table.when_empty.into()]
+                let lines = textwrap::wrap(table.when_empty, terminal::WIDTH);
+                lines.into_iter().map(String::from).collect()
             }
             Body::Table(table) => terminal::lines(table),
         });
