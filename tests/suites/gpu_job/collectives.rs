@@ -72,6 +72,15 @@ cuda.standin_kernel(b'other', 21, 1000, 1, 1)",
         ]
     );
     assert_eq!(unsized_count(&rig), 0);
+    let rows = rig.scratch.results().rows("collectives");
+    let row = rows.iter().find(|row| row["name"] == "allreduce").unwrap();
+    let number = |column: &str| row[column].as_f64();
+    assert_eq!(
+        ["ranks", "bytes", "waited_ns"].map(number),
+        [Some(8.0), Some(1000.0), None]
+    );
+    let bus_rate = 1.75 * (1e12 / number("total_ns").unwrap());
+    assert_eq!(number("bus_bytes_per_second"), Some(bus_rate.round()));
     // The range of a communicator's creation is popped through the extension.
     let ranges = Vec::from_iter(
         rig.scratch
