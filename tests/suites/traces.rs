@@ -107,6 +107,32 @@ fn flags_say_which_packages_are_the_users() {
 }
 
 #[test]
+fn whatif_takes_its_changes_in_any_order_and_refuses_what_matches_nothing() {
+    let scratch = Scratch::default();
+    let span = |name: &str, at: u64, length: u64| json!({"ph": "X", "cat": "cpu_op", "name": name, "pid": 9, "tid": 9, "ts": at, "dur": length});
+    let events = [span("aten::mm", 0, 600), span("aten::sort", 600, 400)];
+    std::fs::write(
+        scratch.path("t.json"),
+        json!({"traceEvents": events}).to_string(),
+    )
+    .unwrap();
+    for words in [
+        "t.json --faster op:aten::mm=2 --faster op:*sort",
+        "--faster op:aten::mm=2 op:*sort t.json",
+    ] {
+        let text = run(&scratch, &format!("whatif --format json {words}"))
+            .succeeded()
+            .stdout;
+        let row = &serde_json::from_str::<Value>(&text).unwrap()["rows"][0];
+        let times = json!([row["step_ns"], row["predicted_step_ns"], row["gain_ns"]]);
+        assert_eq!(times, json!([1_000_000, 300_000, 700_000]), "{text}");
+    }
+    let whatif = |words| run(&scratch, &format!("whatif t.json --faster {words}"));
+    whatif("op:conv").exited(1).said("op:conv matches nothing");
+    whatif("conv").exited(2).said("py:GLOB");
+}
+
+#[test]
 fn export_says_what_it_did_and_what_is_wrong() {
     let scratch = with_trace();
     let export = |words| run(&scratch, &format!("export trace.json --format {words}"));

@@ -8,6 +8,7 @@ use profd_output::report;
 
 use crate::input::{self, CodeArgs};
 use crate::print::{Format, print};
+use crate::terminal::usage_error;
 
 #[derive(Args, Debug)]
 pub struct WhatIfArgs {
@@ -26,6 +27,17 @@ pub struct WhatIfArgs {
 }
 
 pub fn run(args: &WhatIfArgs) -> anyhow::Result<()> {
-    let recording = input::open(&args.captures, &args.code)?;
-    print(&report::whatif(&recording, &args.faster)?, args.format)
+    // One `--faster` may be followed by several changes, which clap takes for captures.
+    let (mut captures, mut changes) = (Vec::new(), args.faster.clone());
+    for word in &args.captures {
+        match word.to_str().filter(|_| !word.exists()).map(str::parse) {
+            Some(Ok(change)) => changes.push(change),
+            _ => captures.push(word.clone()),
+        }
+    }
+    if captures.is_empty() {
+        return Err(usage_error("whatif needs a capture, a trace or a directory").into());
+    }
+    let recording = input::open(&captures, &args.code)?;
+    print(&report::whatif(&recording, &changes)?, args.format)
 }

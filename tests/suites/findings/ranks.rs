@@ -12,7 +12,10 @@ fn record_ranks(name: &str) -> Scratch {
     let mut ranks = ["0", "1"].map(|rank| {
         let variables = [("RANK", rank), ("MEETING", &meeting)];
         let mut python = Command::new(torch_python());
-        python.arg(workload("faults.py")).arg(name);
+        python
+            .arg("-B")
+            .arg(workload("reported_faults.py"))
+            .arg(name);
         // Left to itself, glibc can give one rank twice the other's page faults, which makes it a
         // true straggler.
         python
@@ -33,6 +36,15 @@ fn the_rank_with_more_work_is_the_straggler() {
     let first = &scratch.results().rows("ranks")[0];
     assert_eq!(first["rank"], 1);
     assert!(first["name"].as_str().unwrap().starts_with("count_up"));
+}
+
+#[test]
+#[ignore = "slow: make test-findings"]
+fn accumulation_without_no_sync_is_named() {
+    let scratch = record_ranks("missing_no_sync");
+    let words = ["4 times", "no_sync"].map(String::from);
+    let outcome = blames(&scratch.results(), "communication", &words);
+    check_all([("missing_no_sync", outcome)]);
 }
 
 #[test]

@@ -170,6 +170,13 @@ fn in_turns(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(u
         return None;
     }
     let (scenario, task) = balance::spread_evenly(model)?;
+    // If evenness gains little, the waits are left for the finding about communication.
+    let prediction = model
+        .predict(&scenario, None)
+        .swap_remove(model.member_of(index)?);
+    if prediction.gain.ns < MIN_GAIN * prediction.replayed_ns {
+        return None;
+    }
     let site = &model.sites[task.label.site];
     let cause = match task.role {
         Role::Work => Cause::Operator,

@@ -9,7 +9,7 @@ use profd_frameworks::known::pytorch::makes;
 use profd_frameworks::operators::is_dense;
 
 use crate::aggregates::{Entry, Group};
-use crate::findings::blocking_time::{BlockingTime, MIN_GAIN, MIN_SHARE_OF_STEP};
+use crate::findings::blocking_time::{BlockingTime, MIN_GAIN};
 use crate::findings::hotspot::{NEARLY_ALL, finding_at_hotspot, sentence};
 use crate::findings::{Analysis, Finding, Precedence};
 use crate::site::Site;
@@ -57,10 +57,9 @@ fn chores(blocking: &BlockingTime<'_>) -> Vec<Finding> {
     let causes = blocking
         .own(|entry, _| is_chore(entry.cause))
         .split(|entry| entry.cause);
-    // A small chore gains more than it costs if it strikes the ranks in turn.
     let large = causes
         .into_iter()
-        .filter(|(_, group)| blocking.exceeds(group, MIN_SHARE_OF_STEP));
+        .filter(|(_, group)| blocking.exceeds(group, blocking.least_occasional_share()));
     large
         .map(|(cause, group)| finding_at_hotspot(blocking, cause, &group))
         .collect()

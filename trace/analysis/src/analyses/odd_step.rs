@@ -6,7 +6,7 @@ use profd_capture::names;
 use profd_frameworks::cause::Cause;
 
 use crate::aggregates::{Entry, Group, Starved};
-use crate::findings::blocking_time::{BlockingTime, MIN_SHARE_OF_STEP};
+use crate::findings::blocking_time::BlockingTime;
 use crate::findings::culprits::Culprits;
 use crate::findings::hotspot::Hotspot;
 use crate::findings::{Analysis, Finding, Precedence};
@@ -138,7 +138,7 @@ fn describe(blocking: &BlockingTime<'_>, cause: Cause, oddity: &Oddity<'_>) -> O
             Cause::Compile | Cause::Import | Cause::CudaCall | Cause::Loader
         );
     if cause == Cause::Unknown
-        || group.ns < MIN_SHARE_OF_STEP * blocking.own_ns
+        || group.ns < blocking.least_occasional_share() * blocking.own_ns
         || is_warm_up && steps.iter().all(|step| step.number == 0)
     {
         return None;

@@ -16,7 +16,7 @@ pub const MIN_GAIN: f64 = 0.05;
 pub(super) const MIN_SAMPLES: u64 = 10;
 /// Less than this share of the whole step is never a finding, even if waits for a CPU leave little
 /// else.
-pub const MIN_SHARE_OF_STEP: f64 = 0.02;
+const MIN_SHARE_OF_STEP: f64 = 0.02;
 
 pub struct BlockingTime<'a> {
     pub sites: &'a Sites,
@@ -105,6 +105,12 @@ impl<'a> BlockingTime<'a> {
             None => group.ns,
         };
         sure_ns >= (share * self.own_ns).max(MIN_SHARE_OF_STEP * self.total_ns)
+    }
+
+    /// The share of the job's own time from which an occasional cost is worth a replay. If it strikes
+    /// the ranks in turn, it gains more than it costs any one of them.
+    pub fn least_occasional_share(&self) -> f64 {
+        self.stepper.rank().map_or(MIN_GAIN, |_| MIN_SHARE_OF_STEP)
     }
 
     /// The functions that each exceed the share or, if only their sum does, that sum.

@@ -176,6 +176,9 @@ impl Finding {
         } = self.gain;
         let [gain, low, high, before, after] = [ns, low_ns, high_ns, whole_ns, whole_ns - ns]
             .map(|ns| units::duration(ns.round() as u64));
+        if high_ns < whole_ns / 1000.0 {
+            return "Gain: none by itself.".into();
+        }
         let whole = self.steps.map_or("the time", |_| "a step");
         format!("Gain: {gain} ({low} to {high}), so {whole} goes from {before} to {after}.")
     }

@@ -100,9 +100,8 @@ enum Time<'a> {
     Thread,
     Gil,
     Ready,
-    /// The time before GPU work starts: a wait for something unknown, and the usual latency.
+    /// GPU work waits for something unknown.
     Delay,
-    Latency,
     Work(&'a str),
 }
 
@@ -138,36 +137,33 @@ impl<'a> Removal<'a> {
         let (sites, stepper) = (blocking.sites, blocking.stepper);
         let names = Vec::from_iter(stepper.gpu.keys().map(|key| &*key.2));
         let mut places = FxHashMap::default();
-        let mut keys = |entry: &Entry| {
-            let times: &[Time<'a>] = match (entry.piece, entry.cause) {
-                (Piece::Work { index, .. }, _) => &[Time::Work(names[index])],
+        let mut key = |entry: &Entry| {
+            let time = match (entry.piece, entry.cause) {
+                (Piece::Work { index, .. }, _) => Time::Work(names[index]),
                 // The thread that it waits for has no CPU. That goes if the wait does.
-                _ if entry.starved.is_some() && entry.is_wait => &[],
-                _ if entry.starved.is_some() => &[Time::Ready],
-                (_, Cause::Gil) => &[Time::Gil],
-                (_, Cause::Queued | Cause::StreamWait | Cause::GraphGap) => &[Time::Delay],
-                (_, Cause::SmallKernels) => &[Time::Thread, Time::Latency],
-                _ => &[Time::Thread],
+                _ if entry.starved.is_some() && entry.is_wait => return None,
+                _ if entry.starved.is_some() => Time::Ready,
+                (_, Cause::Gil) => Time::Gil,
+                (_, Cause::Queued | Cause::StreamWait | Cause::GraphGap) => Time::Delay,
+                _ => Time::Thread,
             };
-            let place = *(places.entry(entry.site))
-                .or_insert_with(|| self.places.insert_full(place(&sites[entry.site])).0);
-            Vec::from_iter(times.iter().map(|&time| (place, time)))
+            let index = || self.places.insert_full(place(&sites[entry.site])).0;
+            Some((*places.entry(entry.site).or_insert_with(index), time))
         };
+        // By key, the time that is claimed and the time that there is.
         let mut sums = FxHashMap::<_, (f64, f64)>::default();
         let work = blocking.gpu_work(|_| true);
-        for entry in blocking.entries.iter().copied().chain(&work) {
-            keys(entry)
-                .into_iter()
-                .for_each(|key| sums.entry(key).or_default().1 += entry.ns);
+        let all = (blocking.entries.iter().copied().chain(&work)).map(|one| (one, 0.0, one.ns));
+        let claims = finding.claims.iter().map(|one| (&one.entry, one.ns, 0.0));
+        for (entry, claimed_ns, all_ns) in all.chain(claims) {
+            if let Some(sum) = key(entry).map(|key| sums.entry(key).or_default()) {
+                *sum = (sum.0 + claimed_ns, sum.1 + all_ns);
+            }
         }
-        for claim in &finding.claims {
-            keys(&claim.entry)
-                .into_iter()
-                .for_each(|key| sums.entry(key).or_default().0 += claim.ns);
-        }
-        for entry in with_the_same_fix(blocking, finding) {
-            sums.extend(keys(entry).into_iter().map(|key| (key, (1.0, 1.0))));
-        }
+        let whole = with_the_same_fix(blocking, finding)
+            .into_iter()
+            .filter_map(key);
+        sums.extend(whole.map(|key| (key, (1.0, 1.0))));
         for (key, (claimed_ns, all_ns)) in sums.into_iter().filter(|(_, sums)| sums.0 > 0.0) {
             let share = self.shares.entry(key).or_default();
             *share = share.max((claimed_ns / all_ns).min(1.0));
@@ -203,14 +199,15 @@ impl<'a> Removal<'a> {
                 .unwrap_or(0.0)
         };
         let is_overhead = || match site.line {
-            Some(_) => site.cause.is_plain_work() && self.launches.contains(site.name()),
+            Some(_) => !site.cause.is_chore() && self.launches.contains(site.name()),
             None => site.operators.is_empty() && task.ns() < BETWEEN_CALLS_NS,
         };
         match task.role {
             Role::Instant | Role::HandOff => 0.0,
             Role::Work | Role::Transfer => of(Time::Work(&model.names[task.name as usize])),
             Role::Delay if task.is_unexplained => of(Time::Delay),
-            Role::Delay => of(Time::Latency),
+            Role::Delay if self.launches.contains(site.name()) => 1.0,
+            Role::Delay => 0.0,
             Role::Gil => of(Time::Gil),
             Role::Ready => of(Time::Ready),
             // A short call may have no sample, and so no place.

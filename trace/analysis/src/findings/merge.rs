@@ -60,7 +60,7 @@ pub fn merge(
         let gains = worst.gain.ns >= least_ns || may_gain || is_only;
         let fitting = (versions.iter()).position(|(_, one)| gains && one.share <= room);
         let mut finding = with_whereabouts(model.aggregates, &versions, fitting.unwrap_or(0));
-        if may_gain && finding.gain.ns < least_ns {
+        if finding.gain.ns < least_ns && finding.gain.high_ns >= 2.0 * least_ns {
             finding.is_tentative = true;
             finding
                 .remark("The recording does not show whether other work would then set the pace.");

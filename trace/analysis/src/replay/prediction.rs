@@ -154,7 +154,8 @@ impl Model<'_> {
     /// GPU may have been running work that is missing. At best, such time shrinks as the work does.
     fn with_unseen_waits(&self, scenario: &Scenario) -> Scenario {
         let tasks = || self.graph.tasks.iter().zip(&scenario.kept);
-        let work = tasks().filter(|(task, _)| matches!(task.role, Role::Work | Role::Transfer));
+        let work = tasks()
+            .filter(|(task, _)| matches!(task.role, Role::Delay | Role::Work | Role::Transfer));
         let (kept_ns, all_ns) = work.fold((1.0, 1.0), |(kept_ns, all_ns), (task, &kept)| {
             (
                 kept_ns + f64::from(kept) * task.own_ns,

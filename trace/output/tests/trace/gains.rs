@@ -96,11 +96,15 @@ impl Job {
         }
     }
 
-    fn finish(mut self, steps: u64, step_ms: u64) -> Results {
+    fn finish(self, steps: u64, step_ms: u64) -> Results {
+        Results::of(&[self.with_steps(steps, step_ms)])
+    }
+
+    fn with_steps(mut self, steps: u64, step_ms: u64) -> Vec<Event> {
         let steps = (0..steps).map(|at| step(at, 1, at * step_ms * MS, (at + 1) * step_ms * MS));
         self.0
             .extend(steps.chain([Event::Record(Kind::End(proto::End::default()))]));
-        Results::of(&[self.0])
+        self.0
     }
 }
 
@@ -610,4 +614,114 @@ fn gradients_that_each_micro_batch_reduces_want_no_sync() {
         "{text}"
     );
     assert_eq!(gains(&accumulating(1).open()), json!([]));
+}
+
+/// A trace of four micro-batches on a GPU and an update. The last `rounds` of them reduce.
+fn accumulating_on_gpu(rounds: usize) -> Recording {
+    const NODE: &str = "autograd::engine::evaluate_function: ";
+    let (mut trace, mut at) = (Trace::of_rank(0), 0.0);
+    for number in 0..STEPS {
+        let (start, mut launched) = (at, at);
+        let mut run = |callers: &[(&str, &str)], sequence: u64, kernel: &str, length: f64| {
+            for (depth, (category, name)) in (0..).zip(callers) {
+                let inset = 0.001 * f64::from(depth);
+                let arguments = trace.span(category, name, launched + inset, 0.03 - 2.0 * inset);
+                arguments["Sequence number"] = (100 * number + sequence).into();
+            }
+            trace.kernel(kernel, launched + 0.01, at + 0.01, length);
+            (launched, at) = (launched + 0.03, at + length);
+        };
+        for part in 0..4 {
+            let layer = |name| [("python_function", name), ("cpu_op", "aten::mm")];
+            run(&layer("nn.Module: Linear_0"), 2 * part, "gemm", 1.0);
+            run(&layer("nn.Module: Head_0"), 2 * part + 1, "gemm", 2.0);
+            let node = [
+                ("cpu_op", &*format!("{NODE}MmBackward0")),
+                ("cpu_op", "MmBackward0"),
+            ];
+            run(&node, 2 * part + 1, "gemm", 5.0);
+            run(&node, 2 * part, "gemm", 2.0);
+            if part as usize >= 4 - rounds {
+                run(
+                    &[("cpu_op", &format!("{NODE}torch::autograd::AccumulateGrad"))],
+                    99,
+                    ALL_REDUCE,
+                    5.0,
+                );
+            }
+        }
+        run(
+            &[("user_annotation", "Optimizer.step#SGD.step")],
+            98,
+            "update",
+            5.0,
+        );
+        let correlation = trace.events.len() + 1;
+        trace.span(
+            "cuda_runtime",
+            "cudaDeviceSynchronize",
+            launched,
+            at + 0.01 - launched,
+        )["correlation"] = correlation.into();
+        at += 0.01;
+        trace.step(number, start, at - start);
+    }
+    trace.open()
+}
+
+#[test]
+fn a_trace_of_a_gpu_shows_a_missing_no_sync_too() {
+    let recording = accumulating_on_gpu(4);
+    assert_eq!(gains(&recording), json!([["communication", 15]]));
+    assert!(
+        of_kind(&recording, "communication")["advice"]
+            .to_string()
+            .contains("no_sync()")
+    );
+    assert_eq!(gains(&accumulating_on_gpu(1)), json!([]));
+}
+
+#[test]
+fn a_layer_has_the_backward_work_of_its_own_operators() {
+    let expected = [
+        ("layer:Head", 22),
+        ("layer:Linear", 38),
+        ("op:aten::mm", 38),
+        ("op:MmBackward0=2", 36),
+    ];
+    predicts(&accumulating_on_gpu(1), 50, &expected);
+}
+
+#[test]
+fn garbage_collection_that_strikes_the_ranks_in_turn_gains_more_than_it_costs() {
+    let rank = |rank: u64| {
+        let mut job = Job::new();
+        for event in &mut job.0 {
+            if let Event::Record(Kind::Process(process)) = event {
+                (process.rank, process.pid) = (Some(rank as u32), 400 + rank as u32);
+            }
+        }
+        let reduce = [own("train"), native("c10d::wait")];
+        for number in 0..STEPS {
+            let (at, paused) = (100 * number, if number % 4 == rank { 16 } else { 0 });
+            job.run(1, &model(), at, 80);
+            job.run(
+                1,
+                &[
+                    own("train"),
+                    Frame {
+                        kind: FrameKind::Interpreter,
+                        ..native("gc_collect_main")
+                    },
+                ],
+                at + 80,
+                paused,
+            );
+            job.sleep(1, &reduce, at + 80 + paused, 20 - paused, None);
+        }
+        job.with_steps(STEPS, 100)
+    };
+    let results = Results::of(&Vec::from_iter((0..4).map(rank)));
+    assert_eq!(gains(&results.open()), json!([["gc", 16]]));
+    assert_eq!(ms(&of_kind(&results.open(), "gc"), "step_ns"), 4);
 }
