@@ -48,6 +48,7 @@ fn gpu_work(launches: &[(u64, u64)]) -> LinkEvent {
         work: GpuWork::Memset { bytes: 8 },
         launch_ns: Some(launch_ms * MILLISECOND),
         graph: None,
+        collective: None,
         stack: None,
     };
     LinkEvent::Records(Arc::new(Records {
