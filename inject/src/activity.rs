@@ -19,6 +19,7 @@ use crate::clock::ClockMapping;
 use crate::cupti::{Cupti, DRIVER_DOMAIN, RUNTIME_DOMAIN, without_variant};
 use crate::host;
 use crate::record_writer::RingFull;
+use crate::stack::graph_nodes;
 use crate::window::{Window, device_bit};
 
 const RUNTIME: u32 = Kind::CUPTI_ACTIVITY_KIND_RUNTIME as u32;
@@ -312,6 +313,14 @@ impl<'a> Decoder<'a> {
                 _ => return Ok(()),
             }
         };
+        if let Record::Operation {
+            graph: 1..,
+            graph_node,
+            ..
+        } = decoded
+        {
+            graph_nodes::announce(graph_node, &self.window.writer);
+        }
         self.window.writer.write(&decoded)
     }
 

@@ -18,7 +18,7 @@ use crate::cupti::{
 };
 use crate::launch::LaunchReport;
 use crate::shared::Shared;
-use crate::{backlog, events, graph_capture, host, other_profiler, profiler_range};
+use crate::{backlog, events, graph_capture, host, origins, other_profiler, profiler_range};
 
 #[repr(align(64))]
 struct Slot(AtomicU64);
@@ -131,6 +131,8 @@ pub fn cancel_finalize() -> bool {
 /// Only CUPTI may call this.
 pub unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
     let Some(shared) = Shared::get() else { return };
+    // SAFETY: these are CUPTI's own arguments.
+    unsafe { origins::on_callback(domain, id, data) };
     match (domain, id) {
         // SAFETY: in these domains CUPTI passes this struct, whose layout has never changed.
         (DRIVER_DOMAIN | RUNTIME_DOMAIN, _) => unsafe {

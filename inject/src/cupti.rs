@@ -30,6 +30,7 @@ pub const KERNEL_THREAD_IDS: u32 =
 pub type ApiCallback = unsafe extern "C" fn(*mut c_void, u32, u32, *const c_void);
 pub type BufferRequested = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
 pub type BufferCompleted = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize, usize);
+type GetId<T> = unsafe extern "C" fn(*mut c_void, *mut T) -> u32;
 
 /// The API version of CUDA 12.6. Before it, starting again after `cuptiFinalize` can crash.
 const FIRST_SAFE_TO_FINALIZE: u32 = 24;
@@ -71,6 +72,9 @@ pub struct Cupti {
     timestamp: Option<unsafe extern "C" fn(*mut u64) -> u32>,
     version: Option<unsafe extern "C" fn(*mut u32) -> u32>,
     finalize: Option<unsafe extern "C" fn() -> u32>,
+    node_id: Option<GetId<u64>>,
+    graph_id: Option<GetId<u32>>,
+    executable_id: Option<GetId<u32>>,
 }
 
 impl Cupti {
@@ -116,6 +120,9 @@ impl Cupti {
                 timestamp: function(library, c"cuptiGetTimestamp"),
                 version: function(library, c"cuptiGetVersion"),
                 finalize: function(library, c"cuptiFinalize"),
+                node_id: function(library, c"cuptiGetGraphNodeId"),
+                graph_id: function(library, c"cuptiGetGraphId"),
+                executable_id: function(library, c"cuptiGetGraphExecId"),
             })
         }
     }
@@ -171,6 +178,27 @@ impl Cupti {
                 .iter()
                 .take(count as usize)
                 .any(|&kind| kind == kernel)
+    }
+
+    /// # Safety
+    /// The handle is null, or a live `CUgraphNode`.
+    pub unsafe fn node_id(&self, node: *mut c_void) -> Option<u64> {
+        // SAFETY: the caller vouches for the handle.
+        unsafe { id_of(self.node_id?, node) }
+    }
+
+    /// # Safety
+    /// The handle is null, or a live `CUgraph`.
+    pub unsafe fn graph_id(&self, graph: *mut c_void) -> Option<u32> {
+        // SAFETY: the caller vouches for the handle.
+        unsafe { id_of(self.graph_id?, graph) }
+    }
+
+    /// # Safety
+    /// The handle is null, or a live `CUgraphExec`.
+    pub unsafe fn executable_id(&self, executable: *mut c_void) -> Option<u32> {
+        // SAFETY: the caller vouches for the handle.
+        unsafe { id_of(self.executable_id?, executable) }
     }
 
     pub fn register(
@@ -345,6 +373,14 @@ pub fn without_variant(mut name: &str) -> &str {
         name = stem;
     }
     name
+}
+
+/// # Safety
+/// The handle is null, or a live one of the type that `get` takes.
+unsafe fn id_of<T: Default>(get: GetId<T>, handle: *mut c_void) -> Option<T> {
+    let mut id = T::default();
+    // SAFETY: the caller vouches for the handle, and the id is writable.
+    (!handle.is_null() && unsafe { get(handle, &mut id) } == 0).then_some(id)
 }
 
 fn check(result: u32) -> Result<(), Reply> {

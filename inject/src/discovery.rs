@@ -5,7 +5,9 @@ use std::fs::DirEntry;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use profd_inject_abi::{CUPTI_VARIABLE, KEEP_CUPTI_VARIABLE, TRUST_CUPTI_VARIABLE};
+use profd_inject_abi::{
+    CUPTI_VARIABLE, GRAPH_STACKS_VARIABLE, KEEP_CUPTI_VARIABLE, TRUST_CUPTI_VARIABLE,
+};
 use rustc_hash::FxHashSet;
 
 /// Each series of CUDA: the first driver that runs it, its runtime and its CUPTI.
@@ -33,6 +35,8 @@ pub struct CuptiSearch {
     prefixes: Vec<PathBuf>,
     pub may_finalize: bool,
     pub trusts_any_release: bool,
+    /// Whether to follow the capture of graphs outside windows, if the user has said so.
+    pub follows_graphs: Option<bool>,
 }
 
 impl CuptiSearch {
@@ -56,7 +60,8 @@ impl CuptiSearch {
         };
         Self {
             prefixes: programs.into_iter().flatten().filter_map(prefix).collect(),
-            may_finalize: !is_on(KEEP_CUPTI_VARIABLE),
+            may_finalize: !is_on(KEEP_CUPTI_VARIABLE) && !is_on(GRAPH_STACKS_VARIABLE),
+            follows_graphs: path(GRAPH_STACKS_VARIABLE).map(|_| is_on(GRAPH_STACKS_VARIABLE)),
             trusts_any_release: is_on(TRUST_CUPTI_VARIABLE),
             configured: path(CUPTI_VARIABLE),
             toolkits: toolkits.into_iter().flatten().collect(),

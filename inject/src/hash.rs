@@ -13,6 +13,12 @@ pub fn mix(state: u64, word: u64) -> u64 {
 }
 
 /// Never 0, which stands for none.
+#[inline]
+pub fn of_pair(first: u64, second: u64) -> u64 {
+    mix(mix(0, first), second).max(1)
+}
+
+/// Never 0, which stands for none.
 pub fn of_text(text: &[u8]) -> u64 {
     let mut hasher = rustc_hash::FxHasher::default();
     hasher.write(text);

@@ -36,6 +36,7 @@ mod launch;
 mod lifecycle;
 mod nccl;
 mod nvtx;
+mod origins;
 mod other_profiler;
 mod parameters;
 mod peer;

@@ -1,7 +1,7 @@
 //! Writes records to a ring, and remembers which names and stacks it has already sent.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use profd_inject_abi::Record;
 use profd_inject_abi::ring::{MAX_NAME_BYTES, Writer};
@@ -16,14 +16,18 @@ pub struct RingFull;
 
 pub struct RecordWriter {
     pub ring: Writer,
+    /// Differs from that of every earlier writer.
+    pub serial: u32,
     /// A lock-free cache of ids, so that no launch waits. A definition that it forgets is sent again.
     sent: Box<[[AtomicU64; WAYS]]>,
 }
 
 impl RecordWriter {
     pub fn new(ring: Writer) -> Self {
+        static WRITERS: AtomicU32 = AtomicU32::new(0);
+        let serial = WRITERS.fetch_add(1, Relaxed);
         let sent = (0..BUCKETS).map(|_| Default::default()).collect();
-        Self { ring, sent }
+        Self { ring, serial, sent }
     }
 
     #[inline]
@@ -48,10 +52,15 @@ impl RecordWriter {
         Some(id)
     }
 
-    /// Sends a name, and returns its id. That is a hash of the text, since addresses can be reused.
-    pub fn name(&self, text: &[u8]) -> Option<u64> {
+    /// A name's id, and the part of it that is sent. The id is a hash, since addresses can be reused.
+    pub fn identify(text: &[u8]) -> (u64, &[u8]) {
         let text = &text[..text.len().min(MAX_NAME_BYTES)];
-        let id = hash::of_text(text);
+        (hash::of_text(text), text)
+    }
+
+    /// Sends a name, and returns its id.
+    pub fn name(&self, text: &[u8]) -> Option<u64> {
+        let (id, text) = Self::identify(text);
         self.define(id, || {
             Some(Record::Name {
                 id,

@@ -43,6 +43,7 @@ pub fn start(shared: &'static Shared, tracer: &'static Mutex<Tracer>) {
         accepted: 0,
         owner: None,
         watcher: None,
+        expected: None,
         awaiting_release: Vec::new(),
         leaving: Vec::new(),
     };
@@ -102,6 +103,8 @@ struct Server {
     owner: Option<u64>,
     /// The peer to which we report markers.
     watcher: Option<u64>,
+    /// The peer that was there before CUDA, and will trace later.
+    expected: Option<u64>,
     awaiting_release: Vec<u64>,
     /// Peers that have left. We hang up on them when CUPTI is free, which is how they learn of that.
     leaving: Vec<Peer>,
@@ -209,8 +212,9 @@ impl Server {
                 if was_watcher {
                     self.tracer().unwatch();
                 }
+                let was_expected = self.stop_expecting(id);
                 self.leaving
-                    .extend(peer.filter(|_| was_owner || was_watcher));
+                    .extend(peer.filter(|_| was_owner || was_watcher || was_expected));
             }
             Received::Nothing => {}
         }
@@ -231,6 +235,7 @@ impl Server {
                 self.tracer().stop();
                 self.reply(Some(id), Topic::Tracing, Reply::Stopped);
             }
+            Command::Stop if self.tracer().expect_window() => self.expected = Some(id),
             Command::Flush | Command::ForceFlush if is_owner => {
                 self.tracer().flush(command == Command::ForceFlush);
             }
@@ -250,9 +255,21 @@ impl Server {
             }
             _ => {}
         }
+        if matches!(command, Command::Start | Command::Release) {
+            self.stop_expecting(id);
+        }
         if matches!(command, Command::Start | Command::Stop) {
             self.shared.is_instructed.store(true, Release);
         }
+    }
+
+    /// Returns whether this was the expected peer.
+    fn stop_expecting(&mut self, id: u64) -> bool {
+        let was_expected = self.expected.take_if(|expected| *expected == id).is_some();
+        if was_expected {
+            self.tracer().stop_expecting_window();
+        }
+        was_expected
     }
 
     fn start_tracing(&mut self, id: u64, ring: Option<OwnedFd>) -> Result<(), Reply> {

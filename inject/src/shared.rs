@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Arc, PoisonError, RwLock};
 
+use crate::stack::Keeper;
 use crate::window::{MarkerWatch, Window};
 
 static CURRENT: AtomicPtr<Shared> = AtomicPtr::new(std::ptr::null_mut());
@@ -12,6 +13,8 @@ static CURRENT: AtomicPtr<Shared> = AtomicPtr::new(std::ptr::null_mut());
 pub struct Shared {
     pub window: Published<Window>,
     pub watch: Published<MarkerWatch>,
+    /// Set while we are subscribed to CUPTI.
+    pub keeper: Published<Keeper>,
     /// An engine has said whether to trace, or none is going to.
     pub is_instructed: AtomicBool,
     /// How often an engine has let a `cudaProfilerStart` return.

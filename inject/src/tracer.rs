@@ -14,6 +14,7 @@ use crate::cupti::{
 };
 use crate::discovery::{CuptiSearch, loaded_cupti};
 use crate::host::{self, ExitDelay};
+use crate::origins::Origins;
 use crate::shared::Shared;
 use crate::window::{MarkerWatch, Window};
 use crate::{activity, callbacks, driver, other_profiler};
@@ -45,6 +46,8 @@ pub struct Tracer {
     flushed: Instant,
     markers: Markers,
     wants_allocations: bool,
+    /// An engine that was there before CUDA will trace later.
+    expects_window: bool,
     has_missed_finalize: bool,
     /// Failures that came later than their requests, to be passed on to the engine.
     refusals: Vec<(Topic, Reply)>,
@@ -60,7 +63,21 @@ enum CuptiState {
 struct Subscription {
     cupti: &'static Cupti,
     subscriber: Subscriber,
+    origins: Origins,
+    /// Each CUDA call has callbacks, and not only those that concern graphs.
+    sees_all_calls: bool,
     _exit_delay: ExitDelay,
+}
+
+impl Subscription {
+    fn see_all_calls(&mut self) -> Result<(), Reply> {
+        if !self.sees_all_calls {
+            self.cupti.enable_domain(self.subscriber, RUNTIME_DOMAIN)?;
+            self.cupti.enable_domain(self.subscriber, DRIVER_DOMAIN)?;
+            self.sees_all_calls = true;
+        }
+        Ok(())
+    }
 }
 
 impl Tracer {
@@ -77,6 +94,7 @@ impl Tracer {
             flushed: Instant::now(),
             markers: Markers::default(),
             wants_allocations: false,
+            expects_window: false,
             has_missed_finalize: false,
             refusals: Vec::new(),
         }
@@ -93,6 +111,30 @@ impl Tracer {
         }
         if let Err(refusal) = self.collect(is_inside_init) {
             self.refusals.push((Topic::Tracing, refusal));
+        }
+        self.subscribe_for_graphs(is_inside_init);
+    }
+
+    /// Has the graphs followed that the job captures before the first window. Returns false if it
+    /// is too late for that.
+    pub fn expect_window(&mut self) -> bool {
+        self.expects_window |= !self.has_cuda;
+        !self.has_cuda
+    }
+
+    pub fn stop_expecting_window(&mut self) {
+        self.expects_window = false;
+        self.release_if_unneeded();
+    }
+
+    fn follows_graphs(&self) -> bool {
+        self.search.follows_graphs.unwrap_or(self.expects_window) && !other_profiler::has_appeared()
+    }
+
+    fn subscribe_for_graphs(&mut self, is_inside_init: bool) {
+        if self.follows_graphs() {
+            // A window meets the same failure, and reports it.
+            let _ = self.subscribe(is_inside_init);
         }
     }
 
@@ -114,7 +156,7 @@ impl Tracer {
         let Some(window) = self.window.clone().filter(|_| self.has_cuda) else {
             return Ok(());
         };
-        let result = self.subscribe(is_inside_init).and_then(|cupti| {
+        let result = self.subscribe_for_calls(is_inside_init).and_then(|cupti| {
             let collection = self.collection.insert(Collection::new(cupti, window));
             collection.enable(is_inside_init, self.wants_allocations)
         });
@@ -149,13 +191,21 @@ impl Tracer {
 
     fn subscribe_for_markers(&mut self, is_inside_init: bool) -> Result<(), Reply> {
         if self.has_cuda && self.markers.need_cupti() {
-            self.subscribe(is_inside_init)?;
+            self.subscribe_for_calls(is_inside_init)?;
         }
         Ok(())
     }
 
     fn find_cupti(&self) -> Result<&'static Cupti, Reply> {
         Cupti::find(&self.search).inspect(|cupti| other_profiler::watch(cupti, self.give_way_hook))
+    }
+
+    fn subscribe_for_calls(&mut self, is_inside_init: bool) -> Result<&'static Cupti, Reply> {
+        let cupti = self.subscribe(is_inside_init)?;
+        if let CuptiState::Subscribed(subscription) = &mut self.state {
+            (subscription.see_all_calls()).inspect_err(|_| self.unsubscribe())?;
+        }
+        Ok(cupti)
     }
 
     fn subscribe(&mut self, is_inside_init: bool) -> Result<&'static Cupti, Reply> {
@@ -181,6 +231,8 @@ impl Tracer {
         self.state = CuptiState::Subscribed(Subscription {
             cupti,
             subscriber,
+            origins: Origins::follow(self.shared, cupti, subscriber),
+            sees_all_calls: false,
             _exit_delay: exit_delay,
         });
         Ok(cupti)
@@ -206,8 +258,7 @@ impl Tracer {
         }
         cupti.enable_callback(subscriber, STATE_DOMAIN, FATAL_ERROR);
         cupti.enable_callback(subscriber, RESOURCE_DOMAIN, GRAPH_NODE_CREATED);
-        cupti.enable_domain(subscriber, RUNTIME_DOMAIN)?;
-        cupti.enable_domain(subscriber, DRIVER_DOMAIN)
+        Ok(())
     }
 
     /// Delivers what there is, and leaves CUPTI to the job's own profiler.
@@ -268,6 +319,9 @@ impl Tracer {
     }
 
     pub fn tick(&mut self) {
+        if let CuptiState::Subscribed(subscription) = &mut self.state {
+            subscription.origins.look_for_autograd();
+        }
         if self.flushed.elapsed() >= FLUSH_INTERVAL {
             self.flush(false);
         }
@@ -352,11 +406,21 @@ impl Tracer {
         if self.collection.is_some() || self.markers.need_cupti() {
             return;
         }
+        if self.follows_graphs() {
+            // A new subscription has only the callbacks of graphs, and no call left half seen.
+            if matches!(&self.state, CuptiState::Subscribed(it) if it.sees_all_calls) {
+                self.unsubscribe();
+                self.subscribe_for_graphs(false);
+            }
+            return;
+        }
         self.state = match std::mem::replace(&mut self.state, CuptiState::Free) {
             // The results of the job's own profiler point to names that finalizing would free.
-            CuptiState::Subscribed(subscription)
+            CuptiState::Subscribed(mut subscription)
                 if subscription.cupti.can_finalize() && !other_profiler::has_appeared() =>
             {
+                // If this fails, no call comes to finalize in, and the engine is told so.
+                let _ = subscription.see_all_calls();
                 callbacks::request_finalize(subscription.cupti, subscription.subscriber);
                 CuptiState::Finalizing(subscription, Instant::now())
             }

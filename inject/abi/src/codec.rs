@@ -25,6 +25,9 @@ const UNAVAILABLE: u8 = 17;
 const AWAITED: u8 = 24;
 const STALL: u8 = 25;
 const COLLECTIVE: u8 = 26;
+const BACKWARD_STACK: u8 = 30;
+const GRAPH_NODE: u8 = 31;
+const NODE_COLLECTIVE: u8 = 32;
 
 impl Record<'_> {
     /// Calls `write` with the record's kind and two runs of words that together are its body.
@@ -64,6 +67,16 @@ impl Record<'_> {
                 ];
                 write(STACK, &head, &Vec::from_iter(frames))
             }
+            Self::BackwardStack {
+                id,
+                forward,
+                launch,
+            } => write(BACKWARD_STACK, &[id, forward, launch], &[]),
+            Self::GraphNode {
+                node,
+                stack,
+                beginning,
+            } => write(GRAPH_NODE, &[node, stack, beginning], &[]),
             Self::Launch {
                 correlation,
                 start_ns,
@@ -129,6 +142,9 @@ impl Record<'_> {
                 correlation,
                 collective,
             } => write(COLLECTIVE, &[correlation.into()], &collective.encode()),
+            Self::NodeCollective { node, collective } => {
+                write(NODE_COLLECTIVE, &[node], &collective.encode())
+            }
             Self::RangeStart {
                 key,
                 time_ns,
@@ -240,6 +256,16 @@ impl Record<'_> {
                     python_is_cut: high(flags) != 0,
                 })
             }
+            (BACKWARD_STACK, &[id, forward, launch]) => Record::BackwardStack {
+                id,
+                forward,
+                launch,
+            },
+            (GRAPH_NODE, &[node, stack, beginning]) => Record::GraphNode {
+                node,
+                stack,
+                beginning,
+            },
             (LAUNCH, &[ids, start_ns, stack]) => Record::Launch {
                 correlation: low(ids),
                 start_ns,
@@ -296,6 +322,10 @@ impl Record<'_> {
             },
             (COLLECTIVE, &[correlation, ref collective @ ..]) => Record::Collective {
                 correlation: low(correlation),
+                collective: Collective::decode(collective.try_into().ok()?),
+            },
+            (NODE_COLLECTIVE, &[node, ref collective @ ..]) => Record::NodeCollective {
+                node,
                 collective: Collective::decode(collective.try_into().ok()?),
             },
             (RANGE_START, &[key, time_ns, tid, domain, name]) => Record::RangeStart {

@@ -43,6 +43,8 @@ pub const AUTOSTART_VARIABLE: &str = "PROFD_AUTOSTART";
 pub const KEEP_CUPTI_VARIABLE: &str = "PROFD_KEEP_CUPTI";
 /// If this variable is `1`, XLA gets the NVTX domain without which it makes no ranges.
 pub const XLA_RANGES_VARIABLE: &str = "PROFD_XLA_RANGES";
+/// With 1, graphs are followed from the start of CUDA on. With 0, they are only while tracing is on.
+pub const GRAPH_STACKS_VARIABLE: &str = "PROFD_GRAPH_STACKS";
 /// If this variable is set, a release of CUPTI that is known to harm jobs is used all the same.
 pub const TRUST_CUPTI_VARIABLE: &str = "PROFD_TRUST_CUPTI";
 /// Names the libcupti to load into a process that has none.

@@ -33,6 +33,21 @@ pub enum Record<'a> {
     },
     /// Comes before the first `Launch` that uses its id.
     Stack(Stack),
+    /// Defines the stack `id`: `launch`, in a node of the backward pass that `forward` made. Both of
+    /// those have been sent.
+    BackwardStack {
+        id: u64,
+        forward: u64,
+        launch: u64,
+    },
+    /// The stack that captured a node of a graph, or 0 if that is not known any more. Comes before
+    /// the node's first `Operation`.
+    GraphNode {
+        node: u64,
+        stack: u64,
+        /// The stack that began the capture, or 0.
+        beginning: u64,
+    },
     /// A call that launches work or allocates has begun. The calling thread writes this at once, so
     /// it is ahead of the `Call` and the `Operation`, which come whenever CUPTI delivers them.
     Launch {
@@ -90,6 +105,11 @@ pub enum Record<'a> {
     /// What the kernel of this launch does. It replaces an earlier record with the same id.
     Collective {
         correlation: u32,
+        collective: Collective,
+    },
+    /// The same for a node of a graph. It follows that node's `GraphNode`.
+    NodeCollective {
+        node: u64,
         collective: Collective,
     },
     /// `memory` is a `CUpti_ActivityMemoryKind`.
@@ -192,7 +212,7 @@ pub enum MarkerKind {
 pub struct Stack {
     pub id: u64,
     pub time_ns: u64,
-    /// The id of the CUDA function's name.
+    /// The id of the CUDA function's name, which is empty if the stack is not that of a launch.
     pub call: u64,
     /// An address inside each frame's call, and the frame's stack pointer.
     pub native: Vec<[u64; 2]>,

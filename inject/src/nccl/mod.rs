@@ -20,8 +20,10 @@ use profd_inject_abi::{Collective, Record};
 use self::batch::{Batch, Operation};
 use self::schemas::Arguments;
 pub use self::schemas::{Payload, SchemaEntry, Schemas};
+use crate::graph_capture;
 use crate::record_writer::RecordWriter;
 use crate::shared::Shared;
+use crate::stack::graph_nodes;
 
 /// If a group gives more kernels than this, the bytes of the later ones are not known.
 const MOST_LAUNCHES: usize = 16;
@@ -59,8 +61,15 @@ struct Progress {
     /// Tracing was on before the batch could launch anything, so that every launch is seen.
     is_traced: bool,
     launch_count: usize,
-    /// Correlation ids.
-    launches: [u32; MOST_LAUNCHES],
+    launches: [Launch; MOST_LAUNCHES],
+}
+
+#[derive(Clone, Copy)]
+enum Launch {
+    /// The correlation id of a call whose kernel runs now.
+    Call(u32),
+    /// The node of a graph into which the kernel has been captured.
+    Node(u64),
 }
 
 thread_local! {
@@ -70,7 +79,7 @@ thread_local! {
             batch: None,
             is_traced: false,
             launch_count: 0,
-            launches: [0; _],
+            launches: [Launch::Call(0); _],
         })
     };
 }
@@ -86,13 +95,17 @@ pub fn enter(name: &[u8], arguments: Arguments) {
         return;
     };
     let window = Shared::get().and_then(|shared| shared.window.get());
+    let is_capturing = graph_capture::is_any_open();
     PROGRESS.with_borrow_mut(|progress| {
-        progress.is_traced = (window.as_ref()).is_some_and(|window| window.has_work.load(Acquire));
+        progress.is_traced =
+            is_capturing || (window.as_ref()).is_some_and(|window| window.has_work.load(Acquire));
         match function {
             Function::GroupStart => progress.group_depth = progress.group_depth.saturating_add(1),
             Function::GroupEnd => progress.group_depth = progress.group_depth.saturating_sub(1),
             Function::Collective(operation) => {
-                let group = arguments.communicator.filter(|_| window.is_some());
+                let group = arguments
+                    .communicator
+                    .filter(|_| window.is_some() || is_capturing);
                 let size = group.map_or(0, |group| communicators::size(group, arguments.address));
                 Batch::add(&mut progress.batch, operation, &arguments, size);
             }
@@ -110,16 +123,26 @@ pub fn note_communicator(arguments: Arguments) {
 /// Call this when the thread launches a kernel.
 #[inline]
 pub fn launching(writer: &RecordWriter, correlation: u32) {
+    add_launch(Some(writer), Launch::Call(correlation));
+}
+
+/// Call this when a kernel that the thread launches has become a node of a graph.
+pub fn capturing(node: u64) {
+    add_launch(None, Launch::Node(node));
+}
+
+#[inline]
+fn add_launch(writer: Option<&RecordWriter>, launch: Launch) {
     PROGRESS.with_borrow_mut(|progress| {
         if let Some(batch) = &progress.batch
             && progress.group_depth == 0
             && progress.is_traced
         {
             if let Some(place) = progress.launches.get_mut(progress.launch_count) {
-                *place = correlation;
+                *place = launch;
             }
             progress.launch_count += 1;
-            report(writer, correlation, batch, None);
+            report(writer, launch, batch, None);
         }
     });
 }
@@ -134,19 +157,31 @@ pub fn leave() {
         if let Some(batch) = progress.batch.take()
             && count > 0
             && batch.describe(Some(count)) != batch.describe(None)
-            && let Some(window) = Shared::get().and_then(|shared| shared.window.get())
+            && let Some(shared) = Shared::get()
         {
-            for &correlation in progress.launches.iter().take(count) {
-                report(&window.writer, correlation, &batch, Some(count));
+            let window = shared.window.get();
+            for &launch in progress.launches.iter().take(count) {
+                report(
+                    window.as_ref().map(|window| &window.writer),
+                    launch,
+                    &batch,
+                    Some(count),
+                );
             }
         }
     });
 }
 
-fn report(writer: &RecordWriter, correlation: u32, batch: &Batch, kernels: Option<usize>) {
+fn report(writer: Option<&RecordWriter>, launch: Launch, batch: &Batch, kernels: Option<usize>) {
     let (name, collective) = batch.describe(kernels);
-    writer.send(writer.name(name.as_bytes()).map(|name| Record::Collective {
-        correlation,
-        collective: Collective { name, ..collective },
-    }));
+    match (launch, writer) {
+        (Launch::Node(node), _) => graph_nodes::describe(node, (name, collective)),
+        (Launch::Call(correlation), Some(writer)) => {
+            writer.send(writer.name(name.as_bytes()).map(|name| Record::Collective {
+                correlation,
+                collective: Collective { name, ..collective },
+            }))
+        }
+        (Launch::Call(_), None) => {}
+    }
 }

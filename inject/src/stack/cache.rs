@@ -1,5 +1,7 @@
-//! NativeStack stacks that have been walked before. Checking one is a hundred times cheaper than walking.
+//! Native stacks that have been walked before. Checking one is a hundred times cheaper than walking.
 
+use std::cell::Cell;
+use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -39,6 +41,8 @@ pub struct NativeStack {
     /// The offset at which the furthest of those words ends.
     reach: u64,
     module_checks: Box<[ModuleCheck]>,
+    /// The start of the function that `is_under` was last asked about, and its answer.
+    last_answer: Cell<(u64, bool)>,
 }
 
 impl NativeStack {
@@ -47,6 +51,16 @@ impl NativeStack {
             .iter()
             .map(|frame| [frame.address, frame.sp])
             .collect()
+    }
+
+    /// Whether one of its frames is in this function.
+    #[inline]
+    pub fn is_under(&self, function: &Range<u64>) -> bool {
+        if self.last_answer.get().0 != function.start {
+            let answer = (self.frames.iter()).any(|frame| function.contains(&frame.address));
+            self.last_answer.set((function.start, answer));
+        }
+        self.last_answer.get().1
     }
 
     /// Whether the live stack at `sp` is this one. `room` bytes from `sp` up are mapped.
@@ -198,6 +212,7 @@ fn walk_afresh(
         offsets: offsets.into(),
         words: words.into(),
         module_checks: module_checks.into(),
+        last_answer: Cell::default(),
     };
     Some((native, can_be_checked))
 }

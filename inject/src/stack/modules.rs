@@ -31,8 +31,16 @@ struct LinkMap {
 
 type FindObject = unsafe extern "C" fn(u64, *mut Found) -> c_int;
 
-/// Libraries that are on every launch's stack, and cannot go while CUDA is in use.
-const PERMANENT: [&str; 3] = ["libc.so", "libcuda.so", "libcupti"];
+/// Libraries that cannot go while CUDA is in use, or that we keep loaded to call their functions.
+const PERMANENT: [&str; 5] = [
+    "libc.so",
+    "libcuda.so",
+    "libcupti",
+    "libpython3",
+    "libtorch_cpu.so",
+];
+/// In the names of CPython's extension modules, which it never unloads.
+const EXTENSION: &[u8] = b".cpython-3";
 
 static FIND_OBJECT: OnceLock<Option<FindObject>> = OnceLock::new();
 
@@ -109,12 +117,7 @@ pub fn module_at(address: u64) -> Option<Module> {
     // A shorter name is the main program's or the vDSO's, or else it is looked at in the slow way.
     let file_name = name.rsplit(|&byte| byte == b'/').next().unwrap_or(name);
     let module_check = match name.last_chunk() {
-        _ if PERMANENT
-            .iter()
-            .any(|start| file_name.starts_with(start.as_bytes())) =>
-        {
-            None
-        }
+        _ if is_permanent(file_name) => None,
         Some(tail) => Some(ModuleCheck::Name {
             address: found.start,
             name: name.as_ptr() as u64,
@@ -132,6 +135,44 @@ pub fn module_at(address: u64) -> Option<Module> {
         id: hash::mix(hash::of_text(name), found.eh_frame_header),
         module_check,
     })
+}
+
+fn is_permanent(file_name: &[u8]) -> bool {
+    (PERMANENT.iter()).any(|start| file_name.starts_with(start.as_bytes()))
+        || (file_name.windows(EXTENSION.len())).any(|part| part == EXTENSION)
+}
+
+/// How many modules have ever been loaded.
+pub fn loads() -> u64 {
+    iterate(|module| Some(module.dlpi_adds)).unwrap_or(0)
+}
+
+/// The modules of a stack that is kept after its frames have returned.
+pub struct Loaded {
+    unloads: Option<u64>,
+    /// An address in each, and its id.
+    modules: Vec<(u64, u64)>,
+}
+
+impl Loaded {
+    /// The addresses are those of live frames.
+    pub fn at(addresses: impl Iterator<Item = u64>) -> Self {
+        let identify = |address| Some((address, module_at(address)?.id));
+        let mut modules = Vec::from_iter(addresses.filter_map(identify));
+        modules.sort_unstable_by_key(|&(_, id)| id);
+        modules.dedup_by_key(|&mut (_, id)| id);
+        modules.shrink_to_fit();
+        Self {
+            unloads: iterate(|module| Some(module.dlpi_subs)),
+            modules,
+        }
+    }
+
+    pub fn are_still_loaded(&self) -> bool {
+        let id_at = |address| iterate(|module| Some(by_headers(module, address)?.id));
+        iterate(|module| Some(module.dlpi_subs)) == self.unloads
+            || (self.modules.iter()).all(|&(address, id)| id_at(address) == Some(id))
+    }
 }
 
 fn by_headers(module: &libc::dl_phdr_info, address: u64) -> Option<Module> {

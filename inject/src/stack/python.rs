@@ -15,7 +15,6 @@ use profd_unwind::python::{
 use super::memory::Trusted;
 use crate::discovery::{function, loaded_with};
 use crate::hash::{SPREAD, mix};
-use crate::record_writer::RecordWriter;
 
 /// The most of a line table to hash. The main module is in every stack, and its table can be long.
 const MOST_DIGESTED_BYTES: u64 = 128;
@@ -181,10 +180,13 @@ impl Python {
         }
     }
 
-    /// The calling thread's frames, and whether they stop short of the root. None if the ring has
-    /// no room for the names.
+    /// The calling thread's frames, and whether they stop short of the root. None if `name` has
+    /// failed to give a text its id.
     #[cold]
-    pub fn describe(&self, writer: &RecordWriter) -> Option<(Vec<PythonFrame>, bool)> {
+    pub fn describe(
+        &self,
+        mut name: impl FnMut(&[u8]) -> Option<u64>,
+    ) -> Option<(Vec<PythonFrame>, bool)> {
         // SAFETY: frames keep all that is read through them alive, until `Py_Finalize`.
         let memory = unsafe { Trusted::new() };
         let mut chain = Chain::default();
@@ -200,8 +202,8 @@ impl Python {
             Some(match code.filter(|code| !code.is_trampoline()) {
                 Some(code) => PythonFrame {
                     anchor,
-                    function: writer.name(code.name.as_bytes())?,
-                    file: writer.name(code.file.as_bytes())?,
+                    function: name(code.name.as_bytes())?,
+                    file: name(code.file.as_bytes())?,
                     line: code.line(i32::try_from(frame.offset).unwrap_or(-1)),
                 },
                 None => PythonFrame {

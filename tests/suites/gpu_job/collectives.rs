@@ -192,3 +192,28 @@ with group(): call('Send', 0, 5, 1); call('Recv', 0, 7, 1)",
     );
     assert_eq!(unsized_count(&rig), 5);
 }
+
+#[test]
+fn a_captured_collective_is_described_at_each_replay() {
+    let rig = run(
+        "libnccl.so.2",
+        "
+nccl.nccl_init(0, 1, 8, 3)
+call('AllGather', 0, 1000)
+cuda.standin_begin_capture()
+call('AllGather', 0, 1000)
+cuda.standin_kernel(b'other', 21, 1000, 1, 1)
+graph = cuda.standin_end_capture()
+for _ in range(2):
+    cuda.standin_graph(graph)
+    cuda.standin_synchronize()",
+    );
+    let mut described = collectives(&rig);
+    let eager = described.remove(0);
+    assert!(
+        eager.starts_with("allgather/") && eager.ends_with("/8/8000"),
+        "{eager}"
+    );
+    described.sort();
+    assert_eq!(described, [&eager, &eager, "none", "none"]);
+}

@@ -83,7 +83,12 @@ fn the_last_quarter_passes_on_the_standin() {
 
 #[test]
 fn the_pytorch_jobs_pass_on_its_cpu_operators_and_the_standin() {
-    let names = ["against_torch_profiler", "graphs", "early_capture"];
+    let names = [
+        "against_torch_profiler",
+        "graphs",
+        "early_capture",
+        "origins",
+    ];
     rehearse(&Rig::default(), torch_python(), "cpu-torch", &names);
 }
 

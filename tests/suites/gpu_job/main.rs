@@ -9,6 +9,7 @@ mod hardware;
 mod harmless;
 mod markers;
 mod nvtx;
+mod origins;
 mod profiler_ranges;
 mod rig;
 mod stacks;

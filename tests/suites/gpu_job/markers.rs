@@ -53,9 +53,11 @@ fn each_marker_opens_exactly_its_own_steps() {
         assert_steps_are_true(&rig, &[18, 19, 20]);
         let truth = rig.standin.truth();
         assert!(!truth.operations[0].traced);
-        // Only a marker that CUPTI alone sees is a reason to subscribe before the window.
+        // Only a marker that CUPTI alone sees is a reason to see each call before the window.
+        let mut calls = truth.cupti_calls.iter();
+        let enabling = calls.find(|call| call.name == "cuptiEnableDomain");
         assert_eq!(
-            truth.cupti_calls[0].time_ns < truth.steps[1].start_ns,
+            enabling.unwrap().time_ns < truth.steps[1].start_ns,
             scene != "nvtx"
         );
     }
@@ -75,13 +77,13 @@ fn repeated_windows_over_graphs_keep_every_node() {
     for op in nodes {
         let names = Vec::from_iter(op.launch_stack.iter().map(|frame| &*frame.function));
         assert!(
-            names.ends_with(&["replay_graph", "cudaGraphLaunch"]),
+            (names.windows(2)).any(|pair| pair == ["replay_graph", "cudaGraphLaunch"]),
             "{names:?}"
         );
         let graph = op.graph.unwrap();
         assert_eq!(
-            (graph.graph, graph.node == 1 << 32 | 2),
-            (1, kernel_name(&op) == "node")
+            (graph.graph, graph.node == 2 << 32 | 2),
+            (2, kernel_name(&op) == "node")
         );
     }
 }

@@ -222,6 +222,22 @@ def graphs(rig):
 
 
 @check()
+def origins(rig):
+    rig.run("--step-on graph --wait 20 --warmup 10 --active 2", "graphs")
+    unplaced = rig.require_no_loss().get("gpu_graph_work_without_origin", 0)
+    captured = rig.share_under("[captured]", "launch (gpus.py:")
+    figures = (
+        f"{unplaced} nodes lack the stack that captured them, which has {captured:.0%} of the time"
+    )
+    require(captured > 0 and not unplaced, figures)
+    if rig.options.standin == "standin":
+        return figures
+    rig.run_steps("train_step")
+    backward = rig.share_under("forward (gpus.py:", "[backward]")
+    return require(backward > 0.2, f"{figures}; {backward:.0%} of training has its forward line")
+
+
+@check()
 def attach(rig):
     shares = []
     with rig.server(is_prepared=False) as server:

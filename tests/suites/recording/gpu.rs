@@ -101,12 +101,10 @@ fn nothing_is_traced_early_in_a_long_wait_or_between_cycles() {
             .iter()
             .any(|op| op.traced && op.step.is_some_and(is_quiet))
     );
-    assert!(
-        truth
-            .cupti_calls
-            .iter()
-            .all(|call| call.time_ns > truth.steps[45].start_ns)
-    );
+    // Until then `run` only follows graphs, which takes no activity and no callback at a launch.
+    let starts_tracing = |name: &str| ["cuptiActivityEnable", "cuptiEnableDomain"].contains(&name);
+    let first = (truth.cupti_calls.iter()).find(|call| starts_tracing(&call.name));
+    assert!(first.unwrap().time_ns > truth.steps[45].start_ns);
 }
 
 #[test]

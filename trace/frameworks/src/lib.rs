@@ -31,6 +31,7 @@ pub mod kernels;
 pub mod known;
 pub mod labels;
 pub mod operators;
+pub mod origins;
 pub mod peaks;
 mod rules;
 pub mod steps;

@@ -5,6 +5,7 @@ use profd_capture::model::{Frame, FrameKind};
 use crate::framework::Operator;
 use crate::glob::Globs;
 use crate::known::{FRAMEWORKS, mxnet, pytorch};
+use crate::origins;
 
 /// The operator that a frame runs.
 pub fn operator(frame: &Frame) -> Option<Operator> {
@@ -16,6 +17,7 @@ pub fn operator(frame: &Frame) -> Option<Operator> {
 
 /// The operators of a stack, outermost first. One that calls an overload of itself counts once.
 pub fn of_stack(stack: &[Frame]) -> Vec<Operator> {
+    let stack = &stack[origins::work_start(stack)..];
     if let Some(name) = mxnet::operator_of_stack(stack) {
         return vec![Operator::forward(name)];
     }

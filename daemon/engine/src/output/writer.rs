@@ -158,11 +158,7 @@ impl Writer {
         };
         match frames {
             Frames::Unwound(raw) | Frames::Python(raw) => *stack = raw.symbolize(self.detail),
-            Frames::Launch(launch) => {
-                if let Some(resolved) = launch.resolved.get() {
-                    *stack = resolved.symbolize();
-                }
-            }
+            Frames::Launch(launch) => *stack = launch.symbolize(),
             Frames::None => {}
         }
     }

@@ -8,7 +8,6 @@ use crate::processes::{Process, ProcessKey};
 use crate::session::Session;
 use crate::sources::Source;
 use crate::sources::gpu::{self, GpuOptions, Link, LinkEvent, MarkerHit, MarkerKind};
-use crate::stacks::Resolved;
 
 /// Stacks come within milliseconds, so few changes of the address space can lie in between.
 const MOST_SNAPSHOTS: usize = 32;
@@ -253,17 +252,11 @@ impl GpuLinks {
             LinkEvent::Problem { .. } => return shared.problem = Some(event),
             LinkEvent::Stacks(stacks) => {
                 let present = process(shared.pid).filter(|process| process.key == key);
-                for stack in stacks {
-                    let past = shared
-                        .snapshots
-                        .iter()
-                        .find(|(until_ns, _)| stack.time_ns < *until_ns);
-                    if let Some(process) = past.map(|(_, process)| process).or(present) {
-                        stack
-                            .resolved
-                            .get_or_init(|| Resolved::new(process, &stack));
-                    }
-                }
+                let process_at = |time_ns| {
+                    let past = (shared.snapshots.iter()).find(|(until_ns, _)| time_ns < *until_ns);
+                    past.map(|(_, process)| process).or(present)
+                };
+                stacks.iter().for_each(|stack| stack.resolve(process_at));
                 return;
             }
             _ => return,

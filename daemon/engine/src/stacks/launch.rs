@@ -5,6 +5,8 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use profd_capture::model::{Frame, FrameKind, Stack};
+use profd_frameworks::origins;
+use profd_frameworks::system::gpu_call;
 use profd_symbols::Detail;
 use profd_unwind::native;
 use profd_unwind::python::{self, Chain, Code, Woven};
@@ -17,21 +19,43 @@ use crate::processes::{Process, is_injection_library};
 /// Between the CUDA call and the library's callback lie only these, and the library itself.
 const CUDA_LIBRARIES: [&str; 3] = ["libcupti", "libcuda.so", "libcudart"];
 
-/// A stack as the library took it. Frames go from the leaf to the root.
-#[derive(Debug)]
+/// The stack to which a piece of work is charged.
 pub struct LaunchStack {
-    pub(crate) time_ns: u64,
+    /// The launch's own frames do not reach the thread's outermost one.
+    pub is_cut: bool,
+    /// How many walks it is made of, and about how many frames they have together.
+    pub(crate) parts: usize,
+    pub(crate) frames: usize,
+    content: Content,
+    named: OnceLock<Stack>,
+}
+
+enum Content {
+    /// The engine adds the files that its addresses were in.
+    Walked(Walked, OnceLock<RawStack>),
+    Backward {
+        forward: Arc<LaunchStack>,
+        launch: Arc<LaunchStack>,
+    },
+    Captured {
+        replay: Option<Arc<LaunchStack>>,
+        beginning: Option<Arc<LaunchStack>>,
+        capture: Arc<LaunchStack>,
+    },
+}
+
+/// A stack as the library took it. Frames go from the leaf to the root.
+pub(crate) struct Walked {
+    pub time_ns: u64,
+    /// The CUDA function, or empty if the library was not told of one.
     pub call: Arc<str>,
     pub native: Vec<native::Frame>,
     pub is_cut: bool,
     /// Each frame's anchor, and what it runs.
-    pub(crate) python: Vec<(u64, Option<PythonLine>)>,
-    pub(crate) python_is_cut: bool,
-    /// The engine fills this in, from the address space of that moment.
-    pub(crate) resolved: OnceLock<Resolved>,
+    pub python: Vec<(u64, Option<PythonLine>)>,
+    pub python_is_cut: bool,
 }
 
-#[derive(Debug)]
 pub(crate) struct PythonLine {
     pub function: Arc<str>,
     pub file: Arc<str>,
@@ -44,35 +68,107 @@ impl PartialEq for LaunchStack {
     }
 }
 
-/// A launch stack whose addresses have been traced to their files, but not yet symbolized.
-pub(crate) struct Resolved {
-    raw: RawStack,
-    call: Arc<str>,
-    named: OnceLock<Stack>,
-}
-
-impl fmt::Debug for Resolved {
+impl fmt::Debug for LaunchStack {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Resolved").finish_non_exhaustive()
+        (out.debug_struct("LaunchStack")
+            .field("frames", &self.frames))
+        .finish_non_exhaustive()
     }
 }
 
-impl Resolved {
-    /// `process` is as it was when the stack was taken.
-    pub fn new(process: &Process, stack: &LaunchStack) -> Self {
+impl LaunchStack {
+    pub(crate) fn walked(walked: Walked) -> Self {
+        Self {
+            is_cut: walked.is_cut,
+            parts: 1,
+            frames: 2 + walked.native.len() + walked.python.len(),
+            content: Content::Walked(walked, OnceLock::new()),
+            named: OnceLock::new(),
+        }
+    }
+
+    /// `forward` made the node of the backward pass in which `launch` is.
+    pub(crate) fn backward(forward: Arc<Self>, launch: Arc<Self>) -> Self {
+        Self {
+            is_cut: launch.is_cut,
+            parts: forward.parts + launch.parts,
+            frames: forward.frames + launch.frames,
+            content: Content::Backward { forward, launch },
+            named: OnceLock::new(),
+        }
+    }
+
+    /// `replay` launched the graph into which `capture` had put the work. `beginning` began that capture.
+    pub(crate) fn captured(
+        replay: Option<Arc<Self>>,
+        beginning: Option<Arc<Self>>,
+        capture: Arc<Self>,
+    ) -> Self {
+        let both = || replay.iter().chain([&capture]);
+        let is_cut = both().any(|part| part.is_cut);
+        let parts = both().map(|part| part.parts).sum();
+        let frames = both().map(|part| part.frames).sum();
+        Self {
+            is_cut,
+            parts,
+            frames,
+            content: Content::Captured {
+                replay,
+                beginning,
+                capture,
+            },
+            named: OnceLock::new(),
+        }
+    }
+
+    /// Traces its addresses to their files. `process_at` gives the process as it was at a time.
+    pub(crate) fn resolve<'a>(&self, process_at: impl FnOnce(u64) -> Option<&'a Process>) {
+        if let Content::Walked(walked, raw) = &self.content
+            && let Some(process) = process_at(walked.time_ns)
+        {
+            raw.get_or_init(|| walked.resolve(process));
+        }
+    }
+
+    /// Empty if it could not be resolved.
+    pub(crate) fn symbolize(&self) -> Stack {
+        let name = || match &self.content {
+            Content::Walked(walked, raw) => {
+                (raw.get()).map_or_else(Stack::default, |raw| walked.symbolize(raw))
+            }
+            Content::Backward { forward, launch } => {
+                let launch = launch.symbolize();
+                origins::splice_backward(&forward.symbolize(), &launch).unwrap_or(launch)
+            }
+            Content::Captured {
+                replay,
+                beginning,
+                capture,
+            } => {
+                let [replay, beginning] = [replay, beginning]
+                    .map(|part| part.as_deref().map(Self::symbolize).unwrap_or_default());
+                origins::splice_captured(&replay, &beginning, &capture.symbolize())
+            }
+        };
+        self.named.get_or_init(name).clone()
+    }
+}
+
+impl Walked {
+    fn resolve(&self, process: &Process) -> RawStack {
         let frame = |(anchor, line): &(u64, Option<_>)| python::Frame {
             code: line.is_some().into(),
             anchor: *anchor,
             offset: 0,
         };
         let chain = Chain {
-            frames: stack.python.iter().map(frame).collect(),
-            broken: stack.python_is_cut,
+            frames: self.python.iter().map(frame).collect(),
+            broken: self.python_is_cut,
         };
         let is_evaluator = |address| process.image.space.is_evaluator(address);
         let minor = process.python().map_or(0, |(python, _)| python.minor);
         let python_frame = |index: usize| {
-            let line = stack.python[index].1.as_ref()?;
+            let line = self.python[index].1.as_ref()?;
             // With no table of lines, a code object's every instruction is on its first.
             let code = Code {
                 name: line.function.clone(),
@@ -86,38 +182,39 @@ impl Resolved {
                 offset: -1,
             })
         };
-        let woven = python::weave(&stack.native, &chain, minor, is_evaluator);
+        let woven = python::weave(&self.native, &chain, minor, is_evaluator);
         let frames = woven.into_iter().filter_map(|woven| match woven {
-            Woven::Native(index) => Some(native_frame(process, stack.native[index].address)),
+            Woven::Native(index) => Some(native_frame(process, self.native[index].address)),
             Woven::Python(index) => python_frame(index),
             Woven::Gap => Some(RawFrame::Remark("[truncated]")),
         });
         let mut frames = Vec::from_iter(frames.skip_while(is_inside_cuda));
-        if !greenlet::cut_at_root(&mut frames) && stack.is_cut {
+        if !greenlet::cut_at_root(&mut frames) && self.is_cut {
             frames.push(RawFrame::Remark("[truncated]"));
         }
         frames.reverse();
-        Self {
-            raw: RawStack::new(frames, Vec::new()),
-            call: stack.call.clone(),
-            named: OnceLock::new(),
-        }
+        RawStack::new(frames, Vec::new())
     }
 
-    /// The last frame is the CUDA call.
-    pub fn symbolize(&self) -> Stack {
-        let name = || {
-            let frames = self.raw.symbolize(Detail::SourceLines);
-            // The runtime may be linked into the job's own code.
-            let callers = frames
+    /// The last frame is the CUDA call, if that is known.
+    fn symbolize(&self, raw: &RawStack) -> Stack {
+        let frames = raw.symbolize(Detail::SourceLines);
+        // The runtime may be linked into the job's own code.
+        if self.call.is_empty() {
+            let last_python = frames
                 .iter()
-                .take_while(|frame| frame.kind != FrameKind::Native || frame.function != self.call);
-            callers
-                .cloned()
-                .chain([Frame::named(FrameKind::Native, self.call.clone())])
-                .collect()
-        };
-        self.named.get_or_init(name).clone()
+                .rposition(|frame| frame.kind == FrameKind::Python);
+            let is_call = |&at: &usize| gpu_call(&frames[at].function).is_some();
+            let call = (last_python.map_or(0, |at| at + 1)..frames.len()).find(is_call);
+            return frames[..call.map_or(frames.len(), |at| at + 1)].into();
+        }
+        let callers = frames
+            .iter()
+            .take_while(|frame| frame.kind != FrameKind::Native || frame.function != self.call);
+        callers
+            .cloned()
+            .chain([Frame::named(FrameKind::Native, self.call.clone())])
+            .collect()
     }
 }
 

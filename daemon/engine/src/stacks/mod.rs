@@ -9,6 +9,6 @@ mod raw;
 mod unwind;
 
 pub use launch::LaunchStack;
-pub(crate) use launch::{PythonLine, Resolved};
+pub(crate) use launch::{PythonLine, Walked};
 pub(crate) use raw::RawStack;
 pub(crate) use unwind::{python_only, read_sleeping, unwind};

@@ -391,7 +391,7 @@ impl FirstPass<'_, '_> {
         };
         let launch = self.found.launches.get(&(op.process, op.correlation));
         let launch = launch.copied().filter(|_| op.correlation != 0);
-        let mut site = self.sites.of(&op.launch_stack);
+        let mut site = self.sites.of_launch(&op.launch_stack);
         let stepper = self.owners.get(&op.process).copied().unwrap_or(0);
         self.steppers[stepper].kept.gpu_records += 1;
         let devices = &mut self.found.devices;
@@ -421,7 +421,11 @@ impl FirstPass<'_, '_> {
                     .push(spans::CALL, thread, (start_ns, end_ns), site)?;
             }
         }
-        self.note_origins(stepper, site);
+        let work_site = match op.graph {
+            Some(_) => self.sites.of(&op.launch_stack),
+            None => site,
+        };
+        self.note_origins(stepper, work_site);
         let (name, ns): (Arc<str>, _) = (names::gpu_work(&op.work), op.end_ns - op.start_ns);
         if let Some(&period) = self.steppers[stepper].period_of(op.place, op.start_ns) {
             if let Some(collective) = GroupCollective::of(&op) {
@@ -435,7 +439,7 @@ impl FirstPass<'_, '_> {
             }
             let amount = self.steppers[stepper]
                 .gpu
-                .entry((period.bucket, site, name));
+                .entry((period.bucket, work_site, name));
             amount.or_default().add(op.start_ns, ns);
         }
         let class = match op.work {

@@ -60,7 +60,14 @@ fn find(blocking: &BlockingTime<'_>) -> Option<Finding> {
         Some(other) => other == node,
         None => picks,
     });
-    let origins = origins(blocking, node);
+    let known = own.only(|entry| sites[entry.site].is_forward_line);
+    let known = known.split(|entry| sites[entry.site].name());
+    let known = known.iter().filter_map(|(_, group)| group.entries.first());
+    let known = Vec::from_iter(known.take(MAX_ORIGINS).map(|entry| &sites[entry.site]));
+    let (origins, also) = match known.is_empty() {
+        true => (origins(blocking, node), ("may also come", " or ")),
+        false => (known, ("also comes", " and ")),
+    };
     let origin = origins.first().copied().unwrap_or(&sites[NOWHERE]);
     let headline = match origin.line {
         Some(_) => format!(
@@ -79,8 +86,8 @@ fn find(blocking: &BlockingTime<'_>) -> Option<Finding> {
     )];
     let others = Vec::from_iter(origins.iter().skip(1).map(|site| site.name()));
     if !others.is_empty() {
-        let others = others.join(" or ");
-        finding.remark(format!("It may also come from {others}."));
+        let (verb, others) = (also.0, others.join(also.1));
+        finding.remark(format!("It {verb} from {others}."));
     }
     finding.advice = match picks {
         true => {
@@ -98,7 +105,7 @@ fn find(blocking: &BlockingTime<'_>) -> Option<Finding> {
     Some(finding)
 }
 
-/// The likeliest first. Autograd's own numbers say where a node was made. Without them, it is the
+/// For a node whose GPU work does not show its lines. The likeliest first. Autograd's own numbers say where a node was made. Without them, it is the
 /// lines at which its operator was seen most.
 fn origins<'a>(blocking: &BlockingTime<'a>, node: &str) -> Vec<&'a Site> {
     let tests: [fn(&str, &str) -> bool; 3] = [|name, node| name == node, makes, may_make];

@@ -11,6 +11,7 @@ use profd_capture::names;
 use profd_frameworks::communicates;
 use rustc_hash::FxHashMap;
 
+use super::origins::Origins;
 use super::processes::ImportedProcesses;
 use super::rows::{self, NO_THREAD, OperatorDetail, RawEvent, Setting};
 use super::{collectives, kineto};
@@ -25,6 +26,7 @@ pub struct Events<'a> {
     collectives: Vec<Option<Arc<Collective>>>,
     operator_details: Vec<Details>,
     nesting: Nesting,
+    origins: Origins,
     /// By thread: the collective of its last operator or label that has one, and when that ends.
     open_collectives: FxHashMap<u32, (Arc<Collective>, u64)>,
     /// By thread: the end and the correlation of its last call into CUDA.
@@ -77,6 +79,7 @@ impl<'a> Events<'a> {
             settings,
             operator_details: operator_details.iter().map(details).collect(),
             nesting: Nesting::default(),
+            origins: Origins::default(),
             open_collectives: FxHashMap::default(),
             last_calls: FxHashMap::default(),
         }
@@ -172,8 +175,8 @@ impl<'a> Events<'a> {
             _ => {
                 let setting = &self.settings[row.detail as usize];
                 let work = work(row, name, setting);
+                let launched_ns = self.imported.times(row.anchor).0;
                 let collective = self.collectives[row.detail as usize].clone().or_else(|| {
-                    let launched_ns = self.imported.times(row.anchor).0;
                     self.collective_at(thread, launched_ns)
                         .filter(|_| communicates(&work))
                 });
@@ -188,13 +191,18 @@ impl<'a> Events<'a> {
                     work,
                     graph: setting.graph,
                     collective,
-                    launch_stack: self.nesting.stack(thread),
+                    launch_stack: (self.origins).stack(
+                        thread,
+                        launched_ns,
+                        self.nesting.stack(thread),
+                    ),
                     place,
                 })
             }
         };
         self.open(row, (start_ns, end_ns));
         self.nesting.enter(&event, None);
+        self.origins.observe(&event, process, &mut self.nesting);
         event
     }
 

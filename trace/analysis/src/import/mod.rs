@@ -10,6 +10,7 @@ mod fields;
 mod json;
 mod kineto;
 mod last_step;
+mod origins;
 mod processes;
 mod rows;
 mod source;

@@ -3,6 +3,7 @@
 mod phase;
 mod reading;
 mod sites;
+mod spliced;
 
 use std::sync::Arc;
 
@@ -50,6 +51,8 @@ pub struct Site {
     /// The innermost frame of the user's own code or, with none, of any Python.
     pub line: Option<Line>,
     pub is_users: bool,
+    /// The line is not on the stack of this backward work. It made the work's node.
+    pub is_forward_line: bool,
     /// The user's frame above that, in another function.
     pub caller: Option<Line>,
     /// The user's line that called into the model.

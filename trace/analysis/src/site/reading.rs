@@ -73,6 +73,7 @@ pub fn read(stack: &Frames<'_>) -> Site {
     Site {
         line,
         is_users: users_at.is_some() && last_python.is_some(),
+        is_forward_line: false,
         caller: caller.map(|(frame, _)| Line::of(frame)),
         entry: entry.map(|(frame, _)| Line::of(frame)),
         inner: inner.map(|(frame, _)| Line::of(frame)),

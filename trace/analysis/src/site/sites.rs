@@ -7,9 +7,10 @@ use profd_capture::stack_cache::StackCache;
 use profd_frameworks::FrameTraits;
 use profd_frameworks::cause::{Cause, Phase};
 use profd_frameworks::code::UserCode;
+use profd_frameworks::origins;
 use rustc_hash::FxHashMap;
 
-use super::{Line, NOWHERE, Site, SiteId, reading};
+use super::{Line, NOWHERE, Site, SiteId, spliced};
 
 const MAX_KNOWN_FRAMES: usize = 1 << 16;
 
@@ -18,6 +19,7 @@ pub struct Sites {
     list: Vec<Arc<Site>>,
     ids: FxHashMap<Arc<Site>, SiteId>,
     stacks: StackCache<SiteId>,
+    launches: StackCache<SiteId>,
     variants: FxHashMap<(SiteId, Cause), SiteId>,
     /// By the addresses of a frame's names. Holding the frame keeps those from being reused.
     traits: FxHashMap<([usize; 3], FrameKind), (Frame, Arc<FrameTraits>)>,
@@ -45,6 +47,7 @@ impl Sites {
             list: vec![nowhere.clone()],
             ids: FxHashMap::from_iter([(nowhere, NOWHERE)]),
             stacks: StackCache::default(),
+            launches: StackCache::default(),
             variants: FxHashMap::default(),
             traits: FxHashMap::default(),
         }
@@ -59,13 +62,27 @@ impl Sites {
             return NOWHERE;
         }
         let mut stacks = std::mem::take(&mut self.stacks);
-        let id = *stacks.get(stack, || {
-            let frames = stack.iter().map(|frame| (frame, self.traits(frame)));
-            let site = reading::read(&Vec::from_iter(frames));
-            self.intern(site)
-        });
+        let id = *stacks.get(stack, || self.read(stack));
         self.stacks = stacks;
         id
+    }
+
+    /// Where the thread was when it launched GPU work. For a graph's node, [`Self::of`] gives the
+    /// code that captured it.
+    pub fn of_launch(&mut self, stack: &Stack) -> SiteId {
+        let mut launches = std::mem::take(&mut self.launches);
+        let id = *launches.get(stack, || self.read(origins::until_launch(stack)));
+        self.launches = launches;
+        id
+    }
+
+    fn read(&mut self, stack: &[Frame]) -> SiteId {
+        if stack.is_empty() {
+            return NOWHERE;
+        }
+        let frames = stack.iter().map(|frame| (frame, self.traits(frame)));
+        let site = spliced::read(&Vec::from_iter(frames));
+        self.intern(site)
     }
 
     /// The line of the user's own Python to which a stack is charged.

@@ -175,6 +175,10 @@ pub const GRADIENT_REDUCERS: [&str; 2] = [
 ];
 /// The node of the backward pass under which reentrant checkpointing runs a forward pass again.
 pub const RECOMPUTING_NODE: &str = "CheckpointFunctionBackward";
+/// The node that adds a gradient to a parameter's. No line of the forward pass makes it.
+pub const ACCUMULATING_NODE: &str = "AccumulateGrad";
+/// In a trace, this and a node's name stand for the engine's call of that node.
+const EVALUATION_LABEL: &str = "autograd::engine::evaluate_function: ";
 
 /// How the label starts that a process group puts around a collective, as in `nccl:all_reduce`.
 pub const COLLECTIVE_LABEL: &str = "nccl:";
@@ -262,6 +266,20 @@ pub fn is_node_call(mangled: &str) -> bool {
     mangled.starts_with("_ZN5torch8autograd") && !mangled.contains('.')
 }
 
+/// Whether it is the frame in which the autograd engine runs one node, and adds up its gradients.
+pub fn runs_node(frame: &Frame) -> bool {
+    &*frame.function == "torch::autograd::Engine::evaluate_function"
+        || frame.function.starts_with(EVALUATION_LABEL)
+}
+
+/// Whether an operator of an imported trace is a node of the backward pass, or the engine's call of one.
+pub fn is_node_event(name: &str) -> bool {
+    name.starts_with(EVALUATION_LABEL)
+        || name.ends_with(ACCUMULATING_NODE)
+        || writes_slice(name)
+        || (name.trim_end_matches(|c: char| c.is_ascii_digit() || c == 's')).ends_with("Backward")
+}
+
 /// `add_Tensor` for `at::_ops::add_Tensor::call`.
 pub fn operator_symbol(function: &str) -> Option<&str> {
     function.strip_prefix("at::_ops::")?.strip_suffix("::call")
@@ -280,7 +298,7 @@ fn operator(function: &str) -> Option<Operator> {
 /// engine's call of a node.
 pub fn implied_operator(frame: &Frame) -> Option<Operator> {
     let name = &*frame.function;
-    if let Some(node) = name.strip_prefix("autograd::engine::evaluate_function: ") {
+    if let Some(node) = name.strip_prefix(EVALUATION_LABEL) {
         return Some(Operator::backward(node));
     }
     if let Some(method @ ("getitem" | "setitem")) =

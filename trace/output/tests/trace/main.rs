@@ -21,6 +21,7 @@ mod import;
 mod imported_jobs;
 mod kernel_quality;
 mod kineto;
+mod origins;
 mod parts;
 mod phases;
 mod processes;

@@ -75,6 +75,8 @@ fn every_record() -> Vec<Record<'static>> {
         name(1, "_Z4fillIfEvPT_i"),
         Record::Device { index: 0, name: 1, properties: DeviceProperties { uuid: 7, ..Default::default() } },
         Record::Stack(Stack { id: 1, time_ns, call: 1, native: vec![[1, 2]], native_is_cut: false, python, python_is_cut: false }),
+        Record::BackwardStack { id: 2, forward: 1, launch: 1 },
+        Record::GraphNode { node: 1, stack: 2, beginning: 1 },
         Record::RangeStart { key: 1, time_ns, tid: 7, domain: 0, name: 1 },
         launch(1, Expected::Operation),
         Record::Collective { correlation: 1, collective: Collective { name: 1, group: 9, size: 2, bytes: Some(64) } },

@@ -2,7 +2,10 @@
 
 use std::io;
 
-use profd_inject_abi::{CUPTI_VARIABLE, KEEP_CUPTI_VARIABLE, Reply, TRUST_CUPTI_VARIABLE, VERSION};
+use profd_inject_abi::{
+    CUPTI_VARIABLE, GRAPH_STACKS_VARIABLE, KEEP_CUPTI_VARIABLE, Reply, TRUST_CUPTI_VARIABLE,
+    VERSION,
+};
 
 use super::LinkEvent;
 
@@ -91,7 +94,7 @@ impl Problem {
             ),
             Self::SlowdownMayRemain => (
                 "gpu_slowdown_may_remain",
-                format!("CUPTI is not detached, as it is older than 12.6 or the job has {KEEP_CUPTI_VARIABLE} set, so launches may stay slower after the recording, until the job restarts"),
+                format!("CUPTI is not detached, as it is older than 12.6 or the job has {KEEP_CUPTI_VARIABLE} or {GRAPH_STACKS_VARIABLE} set, so launches may stay slower after the recording, until the job restarts"),
             ),
             Self::NotFinalized => (
                 "gpu_slowdown_may_remain",

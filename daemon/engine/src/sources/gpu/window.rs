@@ -157,6 +157,7 @@ impl Window {
             sink(LinkEvent::Stacks(take(&mut self.stacks.new)));
         }
         let (mut records, counts) = (take(&mut self.join.ready), &mut self.counts);
+        (records.operations.iter_mut()).for_each(|operation| self.stacks.add_capture(operation));
         if records.len() > 0 {
             self.timing
                 .check(&mut records.operations, profd_ebpf::monotonic_ns(), counts);

@@ -15,6 +15,17 @@ pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
     let gpu = totals.gpu_time.totals();
     let recorded = selection.counters();
     let mut counters = BTreeMap::from_iter(recorded.iter());
+    let without_origin = [
+        (
+            "gpu_backward_without_origin",
+            totals.backward_without_origin,
+        ),
+        (
+            "gpu_graph_work_without_origin",
+            totals.graph_work_without_origin,
+        ),
+    ];
+    counters.extend(without_origin.into_iter().filter(|&(_, count)| count > 0));
     let counted = [
         ("samples", totals.samples),
         (Counter::SamplesLost.name(), 0),

@@ -54,6 +54,16 @@ impl Window {
                 self.stacks
                     .define(&stack, self.clock.monotonic(stack.time_ns), &self.names)
             }
+            Record::BackwardStack {
+                id,
+                forward,
+                launch,
+            } => self.stacks.define_backward(id, forward, launch),
+            Record::GraphNode {
+                node,
+                stack,
+                beginning,
+            } => self.stacks.define_node(node, stack, beginning),
             Record::Device {
                 index,
                 name,
@@ -69,6 +79,9 @@ impl Window {
                 self.correlations.widen(correlation),
                 describe_collective(collective, &self.names).into(),
             ),
+            Record::NodeCollective { node, collective } => {
+                (self.stacks).describe_node(node, describe_collective(collective, &self.names))
+            }
             Record::Awaited {
                 correlation,
                 stream,
