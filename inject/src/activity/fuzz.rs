@@ -28,13 +28,18 @@ fn fuzz_cupti_records() {
     assert!(
         size_of::<CUpti_ActivityKernel8>().max(size_of::<CUpti_ActivityDevice3>()) < RECORD_BYTES
     );
-    let seed = |kind: u32| [&kind.to_le_bytes()[..], &[1; 251], b"\0"].concat();
-    // These give a record only if they are of a full queue, and of compiling.
-    let stalls = [[OVERHEAD, 0x6_0000, 2], [JIT, 1, 3]]
-        .map(|head| [head.map(u32::to_le_bytes).as_flattened(), &[1; 244]].concat());
+    let seed = |kind: u32| {
+        // Only a thread's wait for a full queue, and compiling, give a record of these kinds.
+        let head = match kind {
+            OVERHEAD => [kind, 0x6_0000, 2],
+            JIT => [kind, 1, 3],
+            _ => [kind, 0x0101_0101, 0x0101_0101],
+        };
+        [head.map(u32::to_le_bytes).as_flattened(), &[1; 243], b"\0"].concat()
+    };
     let target = Target {
         name: "cupti_records",
-        seeds: KINDS.map(seed).into_iter().chain(stalls).collect(),
+        seeds: KINDS.map(seed).into(),
         mutate: mutate::in_place,
         rounds: 300,
     };
