@@ -47,7 +47,9 @@ fn rehearse_quarter(rig: &Rig, quarter: usize) -> Finished {
     list.args(["-Bc", "from checks import CHECKS; print(*CHECKS)"])
         .current_dir(repository().join("tests/suites/hardware"));
     let names = Job::run(&mut list).succeeded().stdout;
-    let names = Vec::from_iter(names.split_whitespace().skip(quarter).step_by(4));
+    // That one needs PyTorch, and is rehearsed below.
+    let names = names.split_whitespace().filter(|&name| name != "backward");
+    let names = Vec::from_iter(names.skip(quarter).step_by(4));
     assert!(!names.is_empty());
     rehearse(rig, "python3", "standin", &names)
 }
@@ -87,7 +89,7 @@ fn the_pytorch_jobs_pass_on_its_cpu_operators_and_the_standin() {
         "against_torch_profiler",
         "graphs",
         "early_capture",
-        "origins",
+        "backward",
     ];
     rehearse(&Rig::default(), torch_python(), "cpu-torch", &names);
 }

@@ -5,11 +5,12 @@ Each returns its figures, or raises Failure. docs/gpu.md says in a line what eac
 
 import bisect
 import collections
+import os
 import time
 
 import gpus
 import job
-from rig import answers_in, require
+from rig import Skipped, answers_in, require
 
 TIME_TOLERANCE = 0.02
 # How far a kernel may lie outside the calls around it. The GPU's clock is only interpolated.
@@ -222,19 +223,69 @@ def graphs(rig):
 
 
 @check()
-def origins(rig):
-    rig.run("--step-on graph --wait 20 --warmup 10 --active 2", "graphs")
-    unplaced = rig.require_no_loss().get("gpu_graph_work_without_origin", 0)
-    captured = rig.share_under("[captured]", "launch (gpus.py:")
-    figures = (
-        f"{unplaced} nodes lack the stack that captured them, which has {captured:.0%} of the time"
-    )
-    require(captured > 0 and not unplaced, figures)
+def graph_stacks(rig):
+    rig.run("", "steps replay")
+    nodes = rig.share_under("GraphLaunch")
+    placed = rig.share_under("GraphLaunch", "[captured]", "add_nodes (job.py:")
+    figures = f"graphs have {nodes:.0%} of GPU time, and {placed:.0%} has the line that captured it"
+    return require(placed == nodes > 0, figures)
+
+
+@check()
+def backward(rig):
     if rig.options.standin == "standin":
-        return figures
+        raise Skipped("it needs PyTorch's autograd")
     rig.run_steps("train_step")
-    backward = rig.share_under("forward (gpus.py:", "[backward]")
-    return require(backward > 0.2, f"{figures}; {backward:.0%} of training has its forward line")
+    share = rig.share_under("forward (gpus.py:", "[backward]")
+    unplaced = rig.require_no_loss().get("gpu_backward_without_origin", 0)
+    figures = f"backward kernels with a forward line have {share:.0%} of GPU time; "
+    return require(share > 0.3 and not unplaced, f"{figures}{unplaced} have no line")
+
+
+@check(60)
+def collectives(rig):
+    rig.run_steps("communicate")
+    fields = ("name", "group", "ranks", "count", "bytes")
+    rows = [{field: row[field] for field in fields} for row in rig.rows("collectives")]
+    sized = [row for row in rows if row["ranks"] == 1 and row["bytes"] == KEPT * gpus.COPY_BYTES]
+    kernels = [row["name"][:60] for row in rig.rows("kernels")]
+    return require(sized and sized == rows, f"{rows}, from the kernels {kernels}")
+
+
+@check()
+def event_waits(rig):
+    rig.run_steps("await_other_stream")
+    slow = {kernel["args"]["stream"] for kernel in rig.events("kernel") if "spin" in kernel["name"]}
+    awaited = [wait["args"].get("wait_on_stream") for wait in rig.events("cuda_sync")]
+    awaited = [stream for stream in awaited if stream is not None]
+    figures = f"the waits are for the streams {awaited}, and the awaited work ran on {slow}"
+    return require(awaited == [*slow] * KEPT and len(slow) == 1, figures)
+
+
+@check()
+def devices(rig):
+    if rig.options.standin:
+        nvml = os.path.join(os.path.dirname(os.environ["STANDIN_DRIVER"]), "nvml")
+        rig.variables.update(LD_LIBRARY_PATH=nvml, STANDIN_NVML=f"{rig.directory}/nvml")
+    rig.run_steps("train_slowly")
+    rows = rig.rows("devices")
+    has_state = all(row["clock_mhz"] and row["watts"] and row["memory_bytes"] for row in rows)
+    steps = [row["step"] for row in rows]
+    return require(steps == list(job.KEPT) and has_state, f"steps {steps}; the last: {rows[-1:]}")
+
+
+@check()
+def occupancy(rig):
+    theirs = collections.defaultdict(list)
+    for kernel in compare_with_torch_profiler(rig)[0]:
+        theirs[kernel["name"]].append(kernel[gpus.OCCUPANCY])
+    rows = rig.rows("kernels")
+    pairs = [(row["occupancy"], theirs[row["name"]]) for row in rows if row["name"] in theirs]
+    # A name's launches can differ, and profd gives their mean. torch.profiler rounds.
+    is_equal = all(min(others) - 1 <= ours <= max(others) + 1 for ours, others in pairs)
+    shown = [(round(ours), sorted(set(others))) for ours, others in pairs]
+    figures = f"{len(pairs)} of {len(rows)} names match; ours and torch.profiler's: {shown}"
+    return require(is_equal and 2 * len(pairs) > len(rows), figures)
 
 
 @check()

@@ -13,6 +13,7 @@ import types
 COPY_BYTES = 3 << 20
 ALLOCATED_BYTES = 64 << 20
 POLLS = 50
+OCCUPANCY = "est. achieved occupancy %"
 
 
 def kernels_of(events, is_kernel):
@@ -117,14 +118,13 @@ class Torch:
             self.small.add_(batch[0].to(self.DEVICE, non_blocking=True))
 
     def communicate(self):
-        """With one rank, only an average and a send to itself give NCCL a kernel to launch."""
+        """With one rank, only a send to itself gives NCCL a kernel to launch."""
         torch, distributed = self.torch, self.torch.distributed
         if not distributed.is_initialized():
             distributed.init_process_group(
                 "nccl", store=distributed.HashStore(), rank=0, world_size=1
             )
         values = torch.ones(COPY_BYTES // 4, device=self.DEVICE)
-        distributed.all_reduce(values, distributed.ReduceOp.AVG)
         distributed.all_to_all_single(torch.empty_like(values), values)
 
     def capture(self, work):
@@ -209,7 +209,11 @@ class Standin:
         self.start_range = lambda: self.cuda.standin_profiler(1, 0)
         self.stop_range = lambda: self.cuda.standin_profiler(0, 0)
         os.environ.pop("STANDIN_TRUTH", None)
+        if "STANDIN_NVML" in os.environ:
+            with open(os.environ["STANDIN_NVML"], "w") as state:
+                print(os.getpid(), 1980, 0, 700, file=state)
         self.cuda.cuInit(0)
+        self.nccl = None
 
     def kernel(self, name, duration_ns=100, stream=7):
         self.cuda.standin_kernel(name.encode(), stream, duration_ns, 1, 1)
@@ -242,7 +246,8 @@ class Standin:
 
     def await_other_stream(self):
         self.kernel("spin_kernel", 1_000_000, stream=13)
-        self.cuda.standin_stream_awaits(7, 13)
+        self.cuda.standin_record_event(1, 13)
+        self.cuda.standin_await_event(7, 1)
         self.launch()
 
     def poll(self):
@@ -263,6 +268,15 @@ class Standin:
         for _ in range(4):
             self.launch()
 
+    def communicate(self):
+        if not self.nccl:
+            self.nccl = ctypes.CDLL(f"{self.directory}/libnccl.so.2")
+            self.nccl.nccl_init(0, 1, 1, 0)
+        self.nccl.nccl_group_start()
+        for name in (b"ncclSend", b"ncclRecv"):
+            self.nccl.nccl_call(name, 0, COPY_BYTES, 0)
+        self.nccl.nccl_group_end()
+
     def compile_anew(self):
         time.sleep(0.1)
 
@@ -282,7 +296,10 @@ class Standin:
         work()
         profiler.job_profiler_stop(0)
         indices = range(profiler.job_profiler_collect(0))
-        return [{"name": "", "ns": profiler.job_profiler_kernel_ns(index)} for index in indices]
+        profiler.job_profiler_kernel_name.restype = ctypes.c_char_p
+        name, ns = profiler.job_profiler_kernel_name, profiler.job_profiler_kernel_ns
+        # Six blocks of four threads fill no GPU by as much as a percent.
+        return [{"name": name(at).decode(), "ns": ns(at), OCCUPANCY: 0} for at in indices]
 
 
 class CpuTorch(Torch):
@@ -291,7 +308,7 @@ class CpuTorch(Torch):
     DEVICE, WIDTH, CATEGORY, START_S = "cpu", 16, "cpu_op", 0
     # These need more of CUDA than operators, so they run as on the stand-in alone.
     BORROWED = """clear_nothing transfer allocate await_other_stream poll run_triton run_compiled
-        compile_anew used_bytes start_range stop_range"""
+        communicate compile_anew used_bytes start_range stop_range"""
 
     def __init__(self):
         import torch

@@ -66,6 +66,7 @@ def captured(gpu, *nodes):
 # Each gives the function that does the work once.
 WORKS = {
     "launch_batch": lambda gpu: lambda: launch_batch(gpu),
+    "train_slowly": lambda gpu: lambda: (gpu.train_step(), time.sleep(0.3)),
     "replay": captured,
     "replay_large": lambda gpu: captured(gpu, LARGE_GRAPH_KERNELS),
     "recapture": lambda gpu: lambda: captured(gpu, GRAPH_KERNELS, PAUSE_S)(),

@@ -62,6 +62,8 @@ class Rig:
         self.log = directory / "output.log"
         self.recordings, self.messages = 0, ""
         self.processes, self.has_ended = [], False
+        # For every process that the check starts.
+        self.variables = {}
 
     def write_down(self, text):
         with open(self.log, "a") as log:
@@ -75,7 +77,7 @@ class Rig:
     def started(self, command, variables=(), **streams):
         """Ends the process and all that it started, whatever happens."""
         require(not self.has_ended, "the check is over")
-        environment = {**os.environ, **dict(variables)}
+        environment = {**os.environ, **self.variables, **dict(variables)}
         options = {"text": True, "errors": "replace", "start_new_session": True, **streams}
         with subprocess.Popen(command, env=environment, **options) as process:
             self.processes.append(process)
