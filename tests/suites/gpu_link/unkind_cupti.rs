@@ -64,6 +64,24 @@ fn first_records_with_early_times_move_no_others() {
 }
 
 #[test]
+fn work_that_seems_to_outlast_its_synchronisation_is_counted() {
+    for (skew_ms, is_counted) in [("0", false), ("-10", true)] {
+        let standin = Standin::new(Cuda::V13);
+        let mut job = Job::prepared(standin.job().env("STANDIN_SKEW_MS", skew_ms));
+        let mut recording = Recording::started(&job);
+        for _ in 0..8 {
+            job.steps(1);
+            job.ask("synchronize");
+        }
+        recording.settle(now_ns());
+        assert_eq!(
+            recording.counts.contains_key("gpu_records_skewed"),
+            is_counted
+        );
+    }
+}
+
+#[test]
 fn a_large_graph_after_a_pause_keeps_every_node() {
     let standin = Standin::new(Cuda::V13);
     let mut job = Job::prepared(&mut standin.job());

@@ -160,7 +160,7 @@ impl Window {
         (records.operations.iter_mut()).for_each(|operation| self.stacks.add_capture(operation));
         if records.len() > 0 {
             self.timing
-                .check(&mut records.operations, profd_ebpf::monotonic_ns(), counts);
+                .check(&mut records, profd_ebpf::monotonic_ns(), counts);
             sink(LinkEvent::Records(Arc::new(records)));
         }
         counts.add(
