@@ -91,3 +91,15 @@ fn a_failure_of_nvml_is_explained_and_costs_nothing_else() {
     assert!(messages.contains("driver is not loaded"), "{messages}");
     assert_eq!(rig.operations().len(), rig.standin.truth().operations.len());
 }
+
+#[test]
+fn a_job_that_nvml_does_not_list_gets_only_a_gpu_on_which_it_has_run_work() {
+    for (cudas_number, is_used) in [(0, true), (1, false)] {
+        let rig = Rig::default();
+        let mut command = command(&rig, "", "30:1980:0:700:30");
+        let uuid = format!("GPU-01234567-89ab-cdef-fedc-ba987654320{cudas_number}");
+        Job::run(command.env("HIDDEN", "1").env("STANDIN_NVML_UUID", uuid)).succeeded();
+        let rows = rig.scratch.results().rows("devices");
+        assert_eq!(rows.len(), usize::from(is_used), "{rows:?}");
+    }
+}

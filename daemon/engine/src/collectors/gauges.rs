@@ -9,12 +9,11 @@ use rustc_hash::FxHashMap;
 use super::Context;
 use crate::MILLISECOND;
 use crate::processes::{Process, ProcessKey};
+use crate::sources::gpu::LinkEvent;
 use crate::sources::nvml::{Candidate, Monitor, Report, State};
 
 /// An older state no longer stands for the present one.
 const STALE_NS: u64 = 500 * MILLISECOND;
-/// A process can claim any number of them.
-const MOST_GPUS: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Gauges {
@@ -27,12 +26,16 @@ pub(crate) struct Gauges {
     early: VecDeque<State>,
     /// By GPU.
     latest: BTreeMap<u32, State>,
-    progress: FxHashMap<ProcessKey, Progress>,
+    members: FxHashMap<ProcessKey, Member>,
 }
 
-/// A reading can be written after its step has ended, so only their times tell which step has one.
 #[derive(Default)]
-struct Progress {
+struct Member {
+    /// By CUDA's number for each GPU that it can see.
+    uuids: BTreeMap<u32, String>,
+    /// A bit for each of those numbers under which it has run work.
+    used: u64,
+    /// A reading can be written after its step has ended, so only these tell which step has one.
     last_reading_ns: u64,
     last_step_end_ns: u64,
 }
@@ -45,21 +48,29 @@ impl Gauges {
         }
     }
 
-    /// The member's injection library has seen it use this GPU.
-    #[expect(dead_code)]
-    pub fn uses(&mut self, key: ProcessKey, uuid: &str) {
-        if let Some(Candidate { uuids, .. }) = self.candidates.get_mut(&key)
-            && !uuid.is_empty()
-            && uuids.len() < MOST_GPUS
-            && !uuids.iter().any(|known| known == uuid)
-        {
-            uuids.push(uuid.into());
+    /// The injection library names every GPU that a member can see, and its work shows which it uses.
+    pub fn link_event(&mut self, key: ProcessKey, event: &LinkEvent) {
+        let Some(candidate) = self.candidates.get_mut(&key) else {
+            return;
+        };
+        let own = self.members.entry(key).or_default();
+        let bit = |index| 1_u64.checked_shl(index).unwrap_or(0);
+        match event {
+            LinkEvent::Device(device) if bit(device.index) != 0 && !device.uuid.is_empty() => {
+                own.uuids.insert(device.index, device.uuid.clone());
+            }
+            LinkEvent::Records(records) => {
+                (records.operations.iter()).for_each(|op| own.used |= bit(op.device))
+            }
+            _ => return,
         }
+        let used = (own.uuids.iter()).filter(|&(&index, _)| own.used & bit(index) != 0);
+        candidate.uuids = used.map(|(_, uuid)| uuid.clone()).collect();
     }
 
     pub fn program_ended(&mut self, key: ProcessKey) {
         self.candidates.remove(&key);
-        self.progress.remove(&key);
+        self.members.remove(&key);
     }
 
     /// `is_wanted` says whether the schedule needs GPU work just now.
@@ -89,7 +100,7 @@ impl Gauges {
         while let Some(state) = self.early.pop_front_if(|state| state.time_ns <= now_ns) {
             for &key in &state.users {
                 if write(context, key, &state, state.time_ns) {
-                    self.progress.entry(key).or_default().last_reading_ns = state.time_ns;
+                    self.members.entry(key).or_default().last_reading_ns = state.time_ns;
                 }
             }
             self.latest.insert(state.index, state);
@@ -98,7 +109,7 @@ impl Gauges {
 
     /// A step that fell between two polls gets the state from before it.
     pub fn step_ended(&mut self, context: &mut Context, key: ProcessKey, end_ns: u64) {
-        let own = self.progress.entry(key).or_default();
+        let own = self.members.entry(key).or_default();
         let start_ns = std::mem::replace(&mut own.last_step_end_ns, end_ns);
         if !(start_ns + 1..=end_ns).contains(&own.last_reading_ns) {
             let is_current = |state: &&State| end_ns < state.time_ns + STALE_NS;

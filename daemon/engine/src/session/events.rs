@@ -439,6 +439,7 @@ impl Session {
         if let (LinkEvent::Connected, Some(member)) = (event, self.members.recorded(key)) {
             self.markers.library_connected(member);
         }
+        self.collectors.gauges.link_event(key, event);
         self.collectors
             .gpu
             .event(context!(self), key, event, now_ns);
