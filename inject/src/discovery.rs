@@ -33,6 +33,9 @@ pub struct CuptiSearch {
     toolkits: Vec<PathBuf>,
     /// The prefixes of the Python installations that the job may import from.
     prefixes: Vec<PathBuf>,
+    python_path: Vec<PathBuf>,
+    /// Where `pip install --user` installs.
+    user_base: Option<PathBuf>,
     pub may_finalize: bool,
     pub trusts_any_release: bool,
     /// Whether to follow the capture of graphs outside windows, if the user has said so.
@@ -60,6 +63,10 @@ impl CuptiSearch {
         };
         Self {
             prefixes: programs.into_iter().flatten().filter_map(prefix).collect(),
+            python_path: path("PYTHONPATH")
+                .map_or(Vec::new(), |paths| std::env::split_paths(&paths).collect()),
+            user_base: (path("PYTHONUSERBASE").or_else(|| Some(path("HOME")?.join(".local"))))
+                .filter(|_| path("PYTHONNOUSERSITE").is_none()),
             may_finalize: !is_on(KEEP_CUPTI_VARIABLE) && !is_on(GRAPH_STACKS_VARIABLE),
             follows_graphs: path(GRAPH_STACKS_VARIABLE).map(|_| is_on(GRAPH_STACKS_VARIABLE)),
             trusts_any_release: is_on(TRUST_CUPTI_VARIABLE),
@@ -83,7 +90,13 @@ impl CuptiSearch {
                 .filter(|(first, ..)| driver.is_none_or(|driver| driver >= *first)),
         );
         // The driver is known to suit the runtime that the job uses, so that version goes first.
-        series.sort_by_key(|(_, runtime, _)| loaded(runtime).is_empty());
+        let packages = self.package_directories();
+        let of_torch = packages.iter().find_map(|one| runtime_of_torch(one));
+        series.sort_by_key(|(_, runtime, _)| {
+            let is_of_torch = of_torch.as_deref() == Some(runtime);
+            (loaded(runtime).is_empty(), !is_of_torch)
+        });
+        let in_wheels = |packages: &PathBuf| IN_PACKAGES.map(|relative| packages.join(relative));
         let runtimes = loaded("libcudart");
         let homes = runtimes
             .iter()
@@ -94,7 +107,7 @@ impl CuptiSearch {
         let others = Vec::from_iter([PathBuf::new()].into_iter().chain(directories));
         // The loader reuses a library by its soname. So if the job has a release of its own, as for
         // a PyTorch that it has yet to import, any other would take its place and may lack symbols.
-        [self.wheel_directories(), others]
+        [packages.iter().flat_map(in_wheels).collect(), others]
             .iter()
             .find_map(|directories| {
                 series.iter().find_map(|(.., soname)| {
@@ -105,8 +118,8 @@ impl CuptiSearch {
             })
     }
 
-    /// Where the job's Python packages would have a libcupti.
-    fn wheel_directories(&self) -> Vec<PathBuf> {
+    /// Where the job's Python packages may be, in the order in which Python looks.
+    fn package_directories(&self) -> Vec<PathBuf> {
         const NAMES: [&str; 2] = ["site-packages", "dist-packages"];
         let in_use = loaded("").into_iter().filter_map(|library| {
             let is_packages = |path: &&Path| NAMES.iter().any(|name| path.ends_with(name));
@@ -115,17 +128,35 @@ impl CuptiSearch {
         let is_python = |entry: &DirEntry| entry.file_name().as_bytes().starts_with(b"python3");
         let libraries = (self.prefixes.iter())
             .flat_map(|prefix| [prefix.join("lib"), prefix.join("local/lib")]);
-        let installed = libraries
-            .filter_map(|library| library.read_dir().ok())
-            .flat_map(|entries| entries.flatten().filter(is_python))
-            .flat_map(|python| NAMES.map(|name| python.path().join(name)));
+        let pythons = Vec::from_iter(
+            libraries
+                .filter_map(|library| library.read_dir().ok())
+                .flat_map(|entries| entries.flatten().filter(is_python)),
+        );
+        // A virtual environment hides the user's own packages.
+        let is_virtual = (self.prefixes.iter()).any(|prefix| prefix.join("pyvenv.cfg").exists());
+        let of_user = pythons.iter().filter_map(|python| {
+            let library = self.user_base.as_ref().filter(|_| !is_virtual)?.join("lib");
+            Some(library.join(python.file_name()).join(NAMES[0]))
+        });
+        let installed =
+            (pythons.iter()).flat_map(|python| NAMES.map(|name| python.path().join(name)));
         let mut seen = FxHashSet::default();
         in_use
+            .chain(self.python_path.iter().cloned())
+            .chain(of_user)
             .chain(installed)
             .filter(|packages| seen.insert(packages.clone()))
-            .flat_map(|packages| IN_PACKAGES.map(|relative| packages.join(relative)))
             .collect()
     }
+}
+
+/// The CUDA runtime of the PyTorch among these packages, which has a line `cuda = '12.8'`.
+fn runtime_of_torch(packages: &Path) -> Option<String> {
+    let text = std::fs::read_to_string(packages.join("torch/version.py")).ok()?;
+    let line = text.lines().find(|line| line.starts_with("cuda"))?;
+    let (major, _) = line.split('\'').nth(1)?.split_once('.')?;
+    Some(format!("libcudart.so.{major}"))
 }
 
 pub fn loaded_cupti() -> Option<*mut c_void> {

@@ -20,6 +20,8 @@ use crate::parameters::{Stream, parameter, stream_of};
 /// Whether any capture is in progress. Launches read this, and take the lock only if one is.
 static IS_ANY: AtomicBool = AtomicBool::new(false);
 static MAY_HAVE_MISSED_ONE: AtomicBool = AtomicBool::new(false);
+/// Whether there has been one since we subscribed.
+static HAS_SEEN_ONE: AtomicBool = AtomicBool::new(false);
 static CAPTURES: Mutex<Vec<Capture>> = Mutex::new(Vec::new());
 
 struct Capture {
@@ -53,6 +55,7 @@ impl Capture {
 
 pub fn reset(is_inside_init: bool) {
     MAY_HAVE_MISSED_ONE.store(!is_inside_init, Relaxed);
+    HAS_SEEN_ONE.store(false, Relaxed);
     change(Vec::clear);
 }
 
@@ -60,6 +63,11 @@ fn change(edit: impl FnOnce(&mut Vec<Capture>)) {
     let mut captures = host::lock(&CAPTURES);
     edit(&mut captures);
     IS_ANY.store(!captures.is_empty(), Relaxed);
+    HAS_SEEN_ONE.fetch_or(!captures.is_empty(), Relaxed);
+}
+
+pub fn has_seen_one() -> bool {
+    HAS_SEEN_ONE.load(Relaxed)
 }
 
 pub fn is_any_open() -> bool {
@@ -83,7 +91,9 @@ pub unsafe fn made_node(data: &CUpti_CallbackData) {
     // SAFETY: the caller vouches for the data.
     let stream = unsafe { stream_of(data) };
     change(|captures| {
-        if !captures.iter().any(|capture| capture.takes(stream)) {
+        // A launch whose stream is unknown is taken to belong to a capture that is known.
+        let is_its = |capture: &Capture| stream.is_none() || capture.takes(stream);
+        if !captures.iter().any(is_its) {
             captures.push(Capture::new(stream, true));
         }
     })

@@ -17,7 +17,7 @@ use crate::host::{self, ExitDelay};
 use crate::origins::Origins;
 use crate::shared::Shared;
 use crate::window::{MarkerWatch, Window};
-use crate::{activity, callbacks, driver, other_profiler};
+use crate::{activity, callbacks, driver, graph_capture, other_profiler};
 
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
 /// CUPTI can be finalized only inside a CUDA call. We wait this long for one, and meanwhile stay
@@ -331,7 +331,11 @@ impl Tracer {
                     host::wall_clock_ns().saturating_sub(CALLS_OVERLAP.as_nanos() as u64);
                 callbacks::allow_overlap_with_calls_from(recent_ns);
             }
-            if callbacks::is_finalize_pending() && since.elapsed() > JOB_IS_IDLE {
+            // Nothing keeps the job from beginning its next capture while our thread finalizes.
+            if callbacks::is_finalize_pending()
+                && since.elapsed() > JOB_IS_IDLE
+                && !graph_capture::has_seen_one()
+            {
                 driver::make_harmless_call();
             }
             if !callbacks::is_finalize_pending() || since.elapsed() > FINALIZE_LIMIT {

@@ -36,6 +36,8 @@ enum Function {
 
 impl Function {
     fn named(name: &[u8]) -> Option<Self> {
+        // From NCCL 2.31, each collective has a twin that also takes a configuration.
+        let name = name.strip_suffix(b"Config").unwrap_or(name);
         Some(Self::Collective(match name.strip_prefix(b"nccl")? {
             b"GroupStart" => return Some(Self::GroupStart),
             b"GroupEnd" | b"GroupSimulateEnd" => return Some(Self::GroupEnd),

@@ -96,8 +96,11 @@ struct Entry {
 /// # Safety
 /// The arguments are those of an NVTX call that lasts for `'a`.
 unsafe fn first_payload<'a>(payloads: *const PayloadData, count: usize) -> Option<Payload<'a>> {
-    // SAFETY: if there is a payload, it is valid.
-    let first = (count > 0).then(|| unsafe { payloads.as_ref() })??;
+    if count == 0 {
+        return None;
+    }
+    // SAFETY: there is a payload, so the pointer is valid.
+    let first = unsafe { payloads.as_ref() }?;
     // A size of -1 leaves it to the schema.
     let is_whole = !first.bytes.is_null() && isize::try_from(first.size).is_ok();
     is_whole.then(|| Payload {

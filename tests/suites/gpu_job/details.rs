@@ -307,24 +307,32 @@ fn the_newest_cupti_that_the_driver_supports_is_chosen_unless_the_runtime_is_old
 #[test]
 fn the_cupti_of_the_jobs_python_packages_goes_before_the_systems() {
     const PACKAGES: &str = "env/lib/python3.12/site-packages";
-    for (program, extension, directory) in [
-        ("env/bin/python", "", "nvidia/cu13/lib"),
-        ("env/bin/python", "", "../.."),
-        ("elsewhere/bin/python", "cupy.so", "nvidia/cuda_cupti/lib"),
+    let (preload, path) = (
+        format!("LD_PRELOAD={PACKAGES}/cupy.so"),
+        format!("PYTHONPATH=none:{PACKAGES}"),
+    );
+    for (program, setting, directory) in [
+        ("env/bin/python", "A=", "nvidia/cu13/lib"),
+        ("env/bin/python", "A=", "../.."),
+        ("elsewhere/bin/python", &preload, "nvidia/cuda_cupti/lib"),
+        ("elsewhere/bin/python", &path, "nvidia/cu13/lib"),
+        (
+            "elsewhere/bin/python",
+            "PYTHONUSERBASE=env",
+            "nvidia/cu13/lib",
+        ),
     ] {
         let rig = Rig::default();
         rig.scratch.shell(&format!(
-            "mkdir -p {PACKAGES}/{directory} env/bin elsewhere/bin system; ln -s {} {program}
+            "mkdir -p {PACKAGES}/{directory} env/bin elsewhere/bin elsewhere/lib/python3.12 system
+             ln -s {} {program}
              cp {cupti} {PACKAGES}/{directory}; cp {cupti} system
              cc -shared -xc /dev/null -o {PACKAGES}/cupy.so",
             rig.standin.job_path().display(),
             cupti = rig.standin.cupti_path().display()
         ));
         let mut command = rig.scratch.run_command("", "env", "LD_DEBUG=libs");
-        command.arg("LD_LIBRARY_PATH=system");
-        if !extension.is_empty() {
-            command.arg(format!("LD_PRELOAD={PACKAGES}/{extension}"));
-        }
+        command.args(["LD_LIBRARY_PATH=system", setting]);
         let finished = Job::run(command.args([program, "--steps=1", "--no-cupti"])).succeeded();
         let lines = finished.stderr.lines();
         let started = Vec::from_iter(
@@ -336,5 +344,27 @@ fn the_cupti_of_the_jobs_python_packages_goes_before_the_systems() {
             "{started:?}"
         );
         assert_eq!(rig.operations().len(), 8);
+    }
+}
+
+#[test]
+fn of_two_series_of_cupti_the_one_that_pytorch_was_built_for_is_loaded() {
+    for (version, chosen) in [("12.8", "libcupti.so.12"), ("13.0", "libcupti.so.13")] {
+        let rig = Rig::default();
+        rig.scratch.shell(&format!(
+            "mkdir -p p/torch p/nvidia/cu13/lib; echo \"cuda: Optional[str] = '{version}'\" >p/torch/version.py
+             for series in 12 13; do cp {} p/nvidia/cu13/lib/libcupti.so.$series; done",
+            rig.standin.cupti_path().display()
+        ));
+        let mut command = rig
+            .scratch
+            .run_command("", "env", "LD_DEBUG=libs PYTHONPATH=p");
+        command.arg(rig.standin.job_path());
+        let stderr = Job::run(command.args(["--steps=1", "--no-cupti"]))
+            .succeeded()
+            .stderr;
+        let started = stderr.lines().filter(|line| line.contains("calling init"));
+        let names = started.filter_map(|line| Some(&line[line.find("libcupti")?..]));
+        assert_eq!(String::from_iter(names), chosen);
     }
 }

@@ -272,6 +272,13 @@ fn cupti_is_not_finalized_while_a_graph_is_being_captured() {
     job.ask("begin-capture 7");
     job.ask("end-capture 7");
     recording.release();
+    // A job that has just captured a graph may begin the next at any time.
+    assert_eq!(standin.truth().count_cupti_calls("cuptiFinalize"), 0);
+
+    recording.set_tracing(true);
+    recording.await_start();
+    job.steps(1);
+    recording.release();
     assert_eq!(standin.truth().count_cupti_calls("cuptiFinalize"), 1);
     job.finish();
 }

@@ -52,6 +52,7 @@ class Run:
         """The verdict and its figures, once there are any."""
         took_s, result = time.monotonic() - self.start, self.result
         if not result and took_s > self.limit_s:
+            self.rig.write_down_stacks()
             result = "FAIL", f"it took over {self.limit_s:.0f} s\n{self.rig.last_words()}"
         if result:
             self.rig.end_processes()

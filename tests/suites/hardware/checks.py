@@ -17,6 +17,8 @@ TIME_TOLERANCE = 0.02
 CLOCK_TOLERANCE_US = 50
 KEPT = len(job.KEPT)
 NOT_DETACHED = "may stay slower"
+# CUPTI's own version number in CUDA 12.6, from which profd detaches it.
+DETACHES_FROM = 24
 
 Check = collections.namedtuple("Check", "name function limit_s is_alone")
 CHECKS = {}
@@ -73,8 +75,9 @@ def graphs_after_detach(rig):
             rig.require_no_loss()
             nodes.append(nodes_by_launch(rig))
             require(rig.share_under("work_once") == 1, "a node lacks its launch's stack")
-    figures = f"nodes of each launch: {nodes}; CUPTI was detached {detached} times"
-    return require(nodes == [[job.GRAPH_KERNELS] * 5] * 3, figures)
+        detaches = 3 * (server.ask("cupti_version") >= DETACHES_FROM)
+    figures = f"nodes of each launch: {nodes}; CUPTI was detached {detached} of {detaches} times"
+    return require(nodes == [[job.GRAPH_KERNELS] * 5] * 3 and detached == detaches, figures)
 
 
 @check()
@@ -122,7 +125,9 @@ def capturing(rig):
             windows, attached = windows + 1, attached + (NOT_DETACHED in rig.messages)
         with rig.window(server):
             pass
-    return f"the job survived {windows} recordings, and {attached} left CUPTI attached"
+        may_stay = server.ask("cupti_version") < DETACHES_FROM
+    figures = f"the job survived {windows} recordings, and {attached} left CUPTI attached"
+    return require(may_stay or attached < windows, figures)
 
 
 @check()
@@ -139,14 +144,18 @@ def early_capture(rig):
 
 @check(is_alone=True)
 def after_torch_profiler(rig):
-    """torch.profiler leaves CUPTI's clock counting cycles."""
-    with rig.server("train_step", TEARDOWN_CUPTI="1") as server:
-        theirs = max(kernel["ns"] for kernel in server.ask("profile"))
-        time.sleep(1)
-        with rig.window(server):
-            time.sleep(0.3)
+    """torch.profiler leaves CUPTI's clock counting cycles. An older PyTorch also keeps CUPTI, and
+    only a teardown frees it, which may reset the clock."""
+    for teardown in ("0", "1"):
+        with rig.server("train_step", TEARDOWN_CUPTI=teardown) as server:
+            theirs = max(kernel["ns"] for kernel in server.ask("profile"))
+            time.sleep(1)
+            rig.record(server, "--duration 2s", may_be_empty=True)
+        if "holds CUPTI" not in rig.messages:
+            break
     ours = max(row["total_ns"] / row["count"] for row in rig.rows("kernels"))
-    figures = f"{require_placement(rig)}; the longest takes {ours:.0f} ns, against {theirs} ns"
+    figures = f"{require_placement(rig)}; the longest takes {ours:.0f} ns, against {theirs} ns, "
+    figures += f"with TEARDOWN_CUPTI={teardown}"
     # Cycles taken for nanoseconds would be two to four times too many.
     return require(2 / 3 < ours / theirs < 3 / 2, figures)
 
@@ -260,6 +269,14 @@ def event_waits(rig):
     awaited = [stream for stream in awaited if stream is not None]
     figures = f"the waits are for the streams {awaited}, and the awaited work ran on {slow}"
     return require(awaited == [*slow] * KEPT and len(slow) == 1, figures)
+
+
+@check()
+def full_queue(rig):
+    rig.run_steps("fill_queue")
+    waits = [wait["dur"] for wait in rig.events() if wait["name"] == "Launch Queue Full"]
+    figures = f"{len(waits)} waits for room in {KEPT} steps take {sum(waits):.0f} us"
+    return require(sum(waits) > KEPT * 10_000, figures)
 
 
 @check()

@@ -99,6 +99,12 @@ class Torch:
             event.query()
             stream.query()
 
+    def fill_queue(self):
+        """A stream has room for about a thousand launches."""
+        self.torch.cuda._sleep(400_000_000)
+        for _ in range(4000):
+            self.launch()
+
     def run_triton(self):
         import triton_kernel
 
@@ -255,6 +261,10 @@ class Standin:
         for _ in range(POLLS):
             self.cuda.standin_stream_query(7)
 
+    def fill_queue(self):
+        self.cuda.standin_stall(b"queue", 20_000_000)
+        self.launch()
+
     def run_triton(self):
         self.cuda.standin_driver_kernel(b"increment", 7, 100, 1, 1)
 
@@ -292,7 +302,7 @@ class Standin:
     def profile(self, work, is_read=True):
         """As PyTorch 2.11's profiler, which stays subscribed unless TEARDOWN_CUPTI is set."""
         profiler = ctypes.CDLL(f"{self.directory}/libjob_profiler.so")
-        profiler.job_profiler_start(2 if os.environ.get("TEARDOWN_CUPTI") else 1)
+        profiler.job_profiler_start(2 if os.environ.get("TEARDOWN_CUPTI") == "1" else 1)
         work()
         profiler.job_profiler_stop(0)
         indices = range(profiler.job_profiler_collect(0))
@@ -308,7 +318,7 @@ class CpuTorch(Torch):
     DEVICE, WIDTH, CATEGORY, START_S = "cpu", 16, "cpu_op", 0
     # These need more of CUDA than operators, so they run as on the stand-in alone.
     BORROWED = """clear_nothing transfer allocate await_other_stream poll run_triton run_compiled
-        communicate compile_anew used_bytes start_range stop_range"""
+        communicate fill_queue compile_anew used_bytes start_range stop_range"""
 
     def __init__(self):
         import torch

@@ -16,6 +16,7 @@ import faulthandler
 import json
 import resource
 import select
+import signal
 import sys
 import time
 
@@ -175,6 +176,14 @@ class Commands:
     def used_bytes(self):
         return self.gpu.used_bytes()
 
+    def cupti_version(self):
+        """That of the libcupti which the process has, such as 24 for CUDA 12.6."""
+        with open("/proc/self/maps") as maps:
+            path = next(line.split(None, 5)[5].strip() for line in maps if "libcupti" in line)
+        version = ctypes.c_uint32()
+        ctypes.CDLL(path).cuptiGetVersion(ctypes.byref(version))
+        return version.value
+
 
 def serve(gpu, work):
     # Where Yama is on, only root or an ancestor could attach otherwise.
@@ -200,8 +209,9 @@ def dump(gpu, path):
 
 
 if __name__ == "__main__":
-    # A crash in CUPTI then shows where the job was.
+    # A crash or a hang in CUPTI then shows where the job was.
     faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
     _, library, name, *arguments = sys.argv
     if (library, name) == ("torch", "late"):
         ctypes.CDLL("libcuda.so.1").cuInit(0)

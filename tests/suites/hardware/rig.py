@@ -13,7 +13,8 @@ from pathlib import Path
 
 import job
 
-LOSSES = ["records_lost", "records_mistimed", "launches_without_record", "graphs_unconfirmed"]
+LOSSES = """records_lost records_untimed records_mistimed launches_without_record
+    graphs_unconfirmed""".split()
 
 
 class Failure(Exception):
@@ -86,6 +87,20 @@ class Rig:
             finally:
                 self.processes.remove(process)
                 end(process)
+
+    def write_down_stacks(self):
+        """Says where the processes are stuck. A job prints its Python stacks on SIGUSR1."""
+        sessions = {process.pid for process in self.processes}
+        for task in Path("/proc").glob("[0-9]*/task/*"):
+            with contextlib.suppress(OSError):
+                if os.getsid(int(task.name)) not in sessions:
+                    continue
+                name, channel = ((task / file).read_text().strip() for file in ("comm", "wchan"))
+                self.write_down(f"thread {task.name} of {task.parts[2]}, {name}, is in {channel}")
+                arguments = (task / "cmdline").read_text().split("\0")
+                if task.name == task.parts[2] and arguments[1:2] == [job.__file__]:
+                    os.kill(int(task.name), signal.SIGUSR1)
+        time.sleep(0.3)
 
     def end_processes(self):
         self.has_ended = True
