@@ -10,6 +10,8 @@ use profd_inject_abi::{
 };
 use rustc_hash::FxHashSet;
 
+use crate::loader::find_module;
+
 /// Each series of CUDA: the first driver that runs it, its runtime and its CUPTI.
 const SERIES: [(u32, &str, &str); 3] = [
     (580, "libcudart.so.13", "libcupti.so.13"),
@@ -220,21 +222,13 @@ pub unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Option<F> {
 }
 
 fn loaded_libraries() -> Vec<CString> {
-    unsafe extern "C" fn note(
-        library: *mut libc::dl_phdr_info,
-        _: usize,
-        paths: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes a valid entry, and `paths` is the vector below.
-        let (path, paths) = unsafe { ((*library).dlpi_name, &mut *paths.cast::<Vec<CString>>()) };
-        if !path.is_null() {
+    let mut paths = Vec::new();
+    find_module(|library| {
+        if !library.dlpi_name.is_null() {
             // SAFETY: the loader's names are C strings.
-            paths.push(unsafe { CStr::from_ptr(path) }.to_owned());
+            paths.push(unsafe { CStr::from_ptr(library.dlpi_name) }.to_owned());
         }
-        0
-    }
-    let mut paths = Vec::<CString>::new();
-    // SAFETY: the callback is used only during this call, while `paths` is alive.
-    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
+        None::<()>
+    });
     paths
 }

@@ -30,6 +30,8 @@ struct Capture {
     tid: u32,
     /// Its beginning was not seen, so `origin` may be any of its streams.
     is_found_late: bool,
+    /// It was found during a known capture, which its stream had probably joined unseen.
+    is_part_of_known: bool,
     streams: FxHashSet<Stream>,
     events: FxHashSet<usize>,
 }
@@ -40,6 +42,7 @@ impl Capture {
             origin,
             tid: host::tid(),
             is_found_late,
+            is_part_of_known: false,
             streams: origin.into_iter().collect(),
             events: FxHashSet::default(),
         }
@@ -94,7 +97,11 @@ pub unsafe fn made_node(data: &CUpti_CallbackData) {
         // A launch whose stream is unknown is taken to belong to a capture that is known.
         let is_its = |capture: &Capture| stream.is_none() || capture.takes(stream);
         if !captures.iter().any(is_its) {
-            captures.push(Capture::new(stream, true));
+            let is_part_of_known = captures.iter().any(|capture| !capture.is_found_late);
+            captures.push(Capture {
+                is_part_of_known,
+                ..Capture::new(stream, true)
+            });
         }
     })
 }
@@ -140,6 +147,9 @@ pub unsafe fn follow(call_kind: CallKind, has_failed: bool, data: &CUpti_Callbac
             match captures.iter().any(is_known) {
                 true => captures.retain(|capture| !capture.takes(stream)),
                 false => captures.retain(|capture| !capture.is_found_late),
+            }
+            if captures.iter().all(|capture| capture.is_found_late) {
+                captures.retain(|capture| !capture.is_part_of_known);
             }
             MAY_HAVE_MISSED_ONE.store(false, Relaxed);
         }),

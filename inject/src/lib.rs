@@ -34,6 +34,7 @@ mod hash;
 mod host;
 mod launch;
 mod lifecycle;
+mod loader;
 mod nccl;
 mod nvtx;
 mod origins;

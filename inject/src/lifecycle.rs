@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::shared::Shared;
 use crate::tracer::Tracer;
-use crate::{descriptor, host, server};
+use crate::{descriptor, host, loader, server};
 
 /// How long an exit may be held up by the last flush.
 const EXIT_LIMIT: Duration = Duration::from_secs(2);
@@ -96,9 +96,15 @@ fn install_hooks() {
     }
     // The library has its own copy of `std`, so this leaves the hook of a Rust host alone.
     std::panic::set_hook(Box::new(|_| {}));
-    // SAFETY: the handler takes no lock of ours, and the library is never unloaded. Its thread-local
-    // may allocate, which glibc allows after a fork.
-    unsafe { libc::pthread_atfork(None, None, Some(after_fork)) };
+    // SAFETY: the handlers take no lock of ours, and the library is never unloaded. The child's
+    // thread-local may allocate, which glibc allows after a fork.
+    unsafe {
+        libc::pthread_atfork(
+            Some(loader::before_fork),
+            Some(loader::after_fork_in_parent),
+            Some(after_fork),
+        )
+    };
     host::at_exit(before_exit);
 }
 
@@ -107,6 +113,7 @@ extern "C" fn after_fork() {
     CURRENT.store(std::ptr::null_mut(), Release);
     Shared::forget();
     host::reset_after_fork();
+    loader::reset_after_fork();
     descriptor::close_all();
 }
 

@@ -9,7 +9,9 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Release;
 
-use libc::{Elf64_Phdr, Elf64_Rela, Elf64_Sym, dl_phdr_info};
+use libc::{Elf64_Phdr, Elf64_Rela, Elf64_Sym};
+
+use crate::loader::find_module;
 
 const RTLD_DL_SYMENT: c_int = 1;
 const DT_PLTRELSZ: usize = 2;
@@ -170,21 +172,14 @@ impl Word<'_> {
 }
 
 fn for_each_module(mut visit: impl FnMut(&Module)) {
-    type Visit<'a> = &'a mut dyn FnMut(&Module);
-    unsafe extern "C" fn call(module: *mut dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid entry with that many headers, and `visit` is the one below.
-        unsafe {
-            (*visit.cast::<Visit>())(&Module {
-                bias: (*module).dlpi_addr as usize,
-                headers: std::slice::from_raw_parts(
-                    (*module).dlpi_phdr,
-                    (*module).dlpi_phnum.into(),
-                ),
-            })
-        };
-        0
-    }
-    let mut visit: Visit = &mut visit;
-    // SAFETY: the closure is used only during this call.
-    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) };
+    find_module(|module| {
+        visit(&Module {
+            bias: module.dlpi_addr as usize,
+            // SAFETY: the loader gives this many headers.
+            headers: unsafe {
+                std::slice::from_raw_parts(module.dlpi_phdr, module.dlpi_phnum.into())
+            },
+        });
+        None::<()>
+    });
 }

@@ -31,8 +31,11 @@ pub struct Captured {
 impl Captured {
     /// None if the ring is full.
     fn send(&self, node: u64, writer: &RecordWriter) -> Option<()> {
-        let send = |kept: &Option<Arc<KeptStack>>| kept.as_ref()?.send(writer);
-        let [stack, beginning] = [&self.stack, &self.beginning].map(|kept| send(kept).unwrap_or(0));
+        let send = |kept: &Option<Arc<KeptStack>>| match kept {
+            Some(kept) => (kept.send(writer)).or_else(|| (!kept.is_valid()).then_some(0)),
+            None => Some(0),
+        };
+        let (stack, beginning) = (send(&self.stack)?, send(&self.beginning)?);
         writer
             .write(&Record::GraphNode {
                 node,

@@ -67,7 +67,9 @@ impl Keeper {
 
     /// Takes note that the caller is making this node of the backward pass.
     pub fn note_forward(&self, node: NodeKey) {
-        if let Some(stack) = self.take() {
+        if !self.walker.may_deadlock()
+            && let Some(stack) = self.take()
+        {
             self.forward.set(node, stack.id);
             host::lock(&self.forward_stacks).insert(stack.id, stack);
         }

@@ -58,8 +58,16 @@ enum Content {
 }
 
 impl KeptStack {
-    /// Sends it unless that has been done, and returns its id. None if the ring is full, or if its
-    /// addresses no longer mean what they did.
+    /// Whether its addresses still mean what they did.
+    pub fn is_valid(&self) -> bool {
+        match &self.content {
+            Content::Walked { modules, .. } => modules.are_still_loaded(),
+            Content::Backward { forward, launch } => forward.is_valid() && launch.is_valid(),
+        }
+    }
+
+    /// Sends it unless that has been done, and returns its id. None if the ring is full, or if it is
+    /// no longer valid.
     pub fn send(&self, writer: &RecordWriter) -> Option<u64> {
         writer.define(self.id, || match &self.content {
             Content::Walked { modules, .. } if !modules.are_still_loaded() => None,

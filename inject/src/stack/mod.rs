@@ -60,7 +60,9 @@ impl Stacks {
 
     /// Takes note that the caller is making this node of the backward pass.
     pub fn note_forward(&self, writer: &RecordWriter, node: NodeKey) {
-        if let Some(stack) = self.take(writer, host::wall_clock_ns(), c"") {
+        if !self.walker.may_deadlock()
+            && let Some(stack) = self.take(writer, host::wall_clock_ns(), c"")
+        {
             self.forward.set(node, stack);
         }
     }

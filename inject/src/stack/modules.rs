@@ -3,13 +3,14 @@
 //! glibc 2.35 and later answer without a lock. Older ones take the lock that `dlopen` takes for a
 //! moment, as they do for every C++ exception.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use crate::discovery::function;
 use crate::hash;
+use crate::loader::find_module;
 
 /// `struct dl_find_object`
 #[repr(C)]
@@ -47,6 +48,10 @@ static FIND_OBJECT: OnceLock<Option<FindObject>> = OnceLock::new();
 pub fn prepare() {
     // SAFETY: this is the signature in dlfcn.h.
     FIND_OBJECT.get_or_init(|| unsafe { function(libc::RTLD_DEFAULT, c"_dl_find_object") });
+}
+
+pub fn needs_loaders_lock() -> bool {
+    FIND_OBJECT.get().is_none_or(Option::is_none)
 }
 
 #[derive(Clone)]
@@ -93,7 +98,7 @@ impl ModuleCheck {
                         && place.read_unaligned() == tail
                 }
             }),
-            Self::Unloads(count) => iterate(|module| Some(module.dlpi_subs)) == Some(count),
+            Self::Unloads(count) => find_module(|module| Some(module.dlpi_subs)) == Some(count),
         }
     }
 }
@@ -108,7 +113,7 @@ fn find_object(address: u64) -> Option<Found> {
 
 pub fn module_at(address: u64) -> Option<Module> {
     if FIND_OBJECT.get()?.is_none() {
-        return iterate(|module| by_headers(module, address));
+        return find_module(|module| by_headers(module, address));
     }
     let found = find_object(address)?;
     // SAFETY: a loaded module has a link map, whose name is a C string. One race remains: a module
@@ -125,7 +130,7 @@ pub fn module_at(address: u64) -> Option<Module> {
             tail: u128::from_ne_bytes(*tail),
         }),
         None if name.contains(&b'/') => {
-            iterate(|module| Some(ModuleCheck::Unloads(module.dlpi_subs)))
+            find_module(|module| Some(ModuleCheck::Unloads(module.dlpi_subs)))
         }
         None => None,
     };
@@ -144,34 +149,32 @@ fn is_permanent(file_name: &[u8]) -> bool {
 
 /// How many modules have ever been loaded.
 pub fn loads() -> u64 {
-    iterate(|module| Some(module.dlpi_adds)).unwrap_or(0)
+    find_module(|module| Some(module.dlpi_adds)).unwrap_or(0)
 }
 
 /// The modules of a stack that is kept after its frames have returned.
 pub struct Loaded {
-    unloads: Option<u64>,
-    /// An address in each, and its id.
+    /// For each that can be unloaded, an address in it and its id.
     modules: Vec<(u64, u64)>,
 }
 
 impl Loaded {
     /// The addresses are those of live frames.
     pub fn at(addresses: impl Iterator<Item = u64>) -> Self {
-        let identify = |address| Some((address, module_at(address)?.id));
+        let identify = |address| {
+            let module = module_at(address)?;
+            module.module_check.map(|_| (address, module.id))
+        };
         let mut modules = Vec::from_iter(addresses.filter_map(identify));
         modules.sort_unstable_by_key(|&(_, id)| id);
         modules.dedup_by_key(|&mut (_, id)| id);
         modules.shrink_to_fit();
-        Self {
-            unloads: iterate(|module| Some(module.dlpi_subs)),
-            modules,
-        }
+        Self { modules }
     }
 
     pub fn are_still_loaded(&self) -> bool {
-        let id_at = |address| iterate(|module| Some(by_headers(module, address)?.id));
-        iterate(|module| Some(module.dlpi_subs)) == self.unloads
-            || (self.modules.iter()).all(|&(address, id)| id_at(address) == Some(id))
+        let id_at = |address| find_module(|module| Some(by_headers(module, address)?.id));
+        (self.modules.iter()).all(|&(address, id)| id_at(address) == Some(id))
     }
 }
 
@@ -197,25 +200,4 @@ fn by_headers(module: &libc::dl_phdr_info, address: u64) -> Option<Module> {
         id: hash::mix(hash::of_text(name), eh_frame_header),
         module_check: Some(ModuleCheck::Unloads(module.dlpi_subs)),
     })
-}
-
-/// The first answer that `visit` gives for a loaded module.
-fn iterate<R>(mut visit: impl FnMut(&libc::dl_phdr_info) -> Option<R>) -> Option<R> {
-    type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> bool;
-    unsafe extern "C" fn call(
-        module: *mut libc::dl_phdr_info,
-        _: usize,
-        visit: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes a valid entry, and `visit` is the closure below.
-        unsafe { (*visit.cast::<Visit>())(&*module).into() }
-    }
-    let mut answer = None;
-    let mut stop_at_answer: Visit = &mut |module| {
-        answer = visit(module);
-        answer.is_some()
-    };
-    // SAFETY: the closure is used only during this call.
-    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut stop_at_answer).cast()) };
-    answer
 }

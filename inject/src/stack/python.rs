@@ -25,6 +25,8 @@ pub struct Python {
     own_state: unsafe extern "C" fn() -> u64,
     /// `Py_IsInitialized`, which turns false before the states of other threads are freed.
     is_running: unsafe extern "C" fn() -> c_int,
+    /// `PyGILState_Check`
+    holds_gil: unsafe extern "C" fn() -> c_int,
 }
 
 impl Python {
@@ -49,8 +51,14 @@ impl Python {
                     .or_else(|| Layout::new(minor, &(minor > 12).then(offsets)??))?,
                 own_state: function(library, c"PyGILState_GetThisThreadState")?,
                 is_running: function(library, c"Py_IsInitialized")?,
+                holds_gil: function(library, c"PyGILState_Check")?,
             })
         }
+    }
+
+    pub fn holds_gil(&self) -> bool {
+        // SAFETY: the call does not need the GIL.
+        self.state().is_some() && unsafe { (self.holds_gil)() } != 0
     }
 
     /// The calling thread's `PyThreadState`.

@@ -39,6 +39,13 @@ impl Walker {
         self.python.get_or_init(Python::find);
     }
 
+    /// Whether a walk would wait for the loader's lock while it holds the GIL. A thread with that
+    /// lock may be waiting for the GIL, as threadpoolctl's does.
+    pub fn may_deadlock(&self) -> bool {
+        let python = self.python.get().and_then(Option::as_ref);
+        modules::needs_loaders_lock() && python.is_some_and(Python::holds_gil)
+    }
+
     /// `call` is the CUDA function, or empty.
     #[inline(always)]
     pub fn walk<R>(&self, call: &CStr, then: impl FnOnce(Walk) -> Option<R>) -> Option<R> {

@@ -82,6 +82,21 @@ fn work_that_seems_to_outlast_its_synchronisation_is_counted() {
 }
 
 #[test]
+fn graph_nodes_with_stale_ids_are_kept_in_each_recording_and_no_launch_seems_lost() {
+    let standin = Standin::new(Cuda::V13);
+    let mut job = Job::prepared(standin.job().env("STANDIN_STALE_GRAPH_IDS", "1"));
+    for _ in 0..3 {
+        let mut recording = Recording::started(&job);
+        job.ask("graph 3");
+        job.ask("synchronize");
+        recording.settle(now_ns());
+        assert_eq!((recording.operations.len(), recording.counts.len()), (3, 0));
+        recording.close();
+    }
+    job.finish();
+}
+
+#[test]
 fn a_large_graph_after_a_pause_keeps_every_node() {
     let standin = Standin::new(Cuda::V13);
     let mut job = Job::prepared(&mut standin.job());

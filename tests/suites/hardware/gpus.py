@@ -131,7 +131,9 @@ class Torch:
                 "nccl", store=distributed.HashStore(), rank=0, world_size=1
             )
         values = torch.ones(COPY_BYTES // 4, device=self.DEVICE)
-        distributed.all_to_all_single(torch.empty_like(values), values)
+        # Without sizes, PyTorch may call ncclAlltoAll, which only copies if there is one rank.
+        sizes = [values.numel()]
+        distributed.all_to_all_single(torch.empty_like(values), values, sizes, sizes)
 
     def capture(self, work):
         graph = self.torch.cuda.CUDAGraph()

@@ -17,8 +17,11 @@ pub enum Count {
         each: f64,
         wanted: Option<usize>,
     },
-    /// Attention does half of this if it is causal, which its arguments do not say.
-    UnlessCausal(f64),
+    /// Attention whose arguments do not say whether it is causal.
+    Attention {
+        whole: f64,
+        causal: Option<f64>,
+    },
 }
 
 /// What a convolution's backward pass works out.
@@ -214,11 +217,14 @@ fn attention(
     let (of_width, of_value_width) = if is_backward { (3.0, 2.0) } else { (1.0, 1.0) };
     let each = of_width * width as f64 + of_value_width * value_width as f64;
     let flops = 2.0 * size(&[batch, heads, queries, keys]) * each;
+    // Backends differ in which corner of an oblong mask they keep.
+    let halved = (queries == keys).then_some(flops / 2.0);
     match arguments.flag(causal) {
         Some(false) => Some(Count::Flops(flops)),
-        // Backends differ in which corner of an oblong mask they keep.
-        _ if queries != keys => None,
-        Some(true) => Some(Count::Flops(flops / 2.0)),
-        None => Some(Count::UnlessCausal(flops)),
+        Some(true) => halved.map(Count::Flops),
+        None => Some(Count::Attention {
+            whole: flops,
+            causal: halved,
+        }),
     }
 }

@@ -92,6 +92,8 @@ pub enum Meaning {
     CallsModule,
     /// Activation checkpointing runs a forward pass again from here.
     Recomputes,
+    /// A hook that runs before some node of the backward pass, and does work that is not that node's.
+    HooksNode,
     /// It is an evaluation loop, although its name does not say so.
     Evaluates,
     /// A forked child starts on its own work here. The frames above are the parent's.

@@ -148,7 +148,9 @@ pub fn short_name(kernel: &str) -> Option<String> {
             && !TYPES.contains(word)
             && !pytorch::KERNEL_PLUMBING.matches(word)
     };
-    let element = words.iter().find(|word| TYPES.contains(word));
+    // A kernel that only moves bytes has no type of element, and any type in its name is an index's.
+    let is_typed = !words.contains(&"OpaqueType");
+    let element = words.iter().find(|word| is_typed && TYPES.contains(word));
     Some(
         match words.iter().find(is_telling).filter(|_| name.is_generic()) {
             Some(what) => match element {
@@ -193,6 +195,7 @@ mod tests {
             ("void at::native::(anonymous namespace)::CatArrayBatchedCopy<int, 4>(int*)", Copy, None),
             ("ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevComm*)", Communication, None),
             ("void mine<GemmLike>(half*)", Other, None),
+            ("void fbgemm_gpu::_offsets_range_cuda_kernel<long>(long)", Other, None),
             (")>", Other, None),
         ] {
             assert_eq!((kind(name), precision(name)), (expected, computes_in), "{name}");
@@ -209,6 +212,8 @@ mod tests {
             ("void cutlass::Kernel<cutlass_80_gemm>(cutlass_80_gemm::Params)", Some("cutlass_80_gemm in Kernel")),
             ("void cudnn::detail::dgrad_engine<float, 512>(int, float const*)", Some("dgrad_engine<float, 512>")),
             ("ncclKernel_AllReduce(ncclDevComm*, ncclWork*)", Some("ncclKernel_AllReduce")),
+            ("void cutlass::device_kernel<flash::enable_sm90_or_later<flash::FlashAttnBwdSm90<4> > >(P)",
+             Some("FlashAttnBwdSm90 in device_kernel")),
             ("forward (model.py:3)", None),
             ("at::_ops::addmm::call", None),
         ] {

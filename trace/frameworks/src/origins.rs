@@ -21,8 +21,7 @@ pub const CAPTURED: &str = "[captured]";
 /// `forward` made the node that `launch` runs. None if `launch` is better left as it is.
 pub fn splice_backward(forward: &[Frame], launch: &[Frame]) -> Option<Stack> {
     let launch = &launch[launch.iter().rposition(pytorch::runs_node).unwrap_or(0)..];
-    // Recomputation has its own lines, and is not the work of the node that first needs its result.
-    if launch.iter().any(recomputes) {
+    if launch.iter().any(is_not_the_nodes) {
         return None;
     }
     let is_python = |frame: &Frame| frame.kind == FrameKind::Python;
@@ -57,10 +56,13 @@ fn splice(outer: &[Frame], marker: &str, inner: &[Frame]) -> Stack {
     outer.iter().chain(&marker).chain(inner).cloned().collect()
 }
 
-fn recomputes(frame: &Frame) -> bool {
+/// Recomputation has its own lines, and is not the work of the node that first needs its result. Nor
+/// is the gathering of parameters with which FSDP precedes a node.
+pub fn is_not_the_nodes(frame: &Frame) -> bool {
     match frame.kind {
         FrameKind::Python => library_path(&frame.file).is_some_and(|file| {
-            rules::of_python(file, &frame.function).any(|meaning| meaning == Meaning::Recomputes)
+            rules::of_python(file, &frame.function)
+                .any(|meaning| matches!(meaning, Meaning::Recomputes | Meaning::HooksNode))
         }),
         _ => false,
     }
@@ -88,8 +90,9 @@ pub fn lacks_forward(stack: &[Frame]) -> bool {
         .last()
         .is_some_and(|frame| is_marker(frame, BACKWARD));
     let node = stack[start..].iter().rposition(pytorch::runs_node);
-    let has_none =
-        |frame: &Frame| recomputes(frame) || frame.function.contains(pytorch::ACCUMULATING_NODE);
+    let has_none = |frame: &Frame| {
+        is_not_the_nodes(frame) || frame.function.contains(pytorch::ACCUMULATING_NODE)
+    };
     !is_spliced && node.is_some_and(|at| !stack[start + at..].iter().any(has_none))
 }
 

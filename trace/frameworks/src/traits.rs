@@ -82,7 +82,7 @@ impl FrameTraits {
                 Meaning::Evaluates => traits.evaluates = true,
                 Meaning::StartsProcess => traits.starts_process = true,
                 Meaning::Arithmetic => traits.is_arithmetic = true,
-                Meaning::In(_) | Meaning::Dispatches | Meaning::OwnLabel => {}
+                Meaning::In(_) | Meaning::Dispatches | Meaning::OwnLabel | Meaning::HooksNode => {}
             }
         }
         traits.is_trainer &= !preprocesses;

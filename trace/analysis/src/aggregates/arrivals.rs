@@ -38,15 +38,17 @@ pub struct Arrivals {
     pub component: usize,
 }
 
+/// No record names the peer of a transfer between two ranks of a larger group.
+pub fn has_unknown_peer(name: &str, group_size: u32) -> bool {
+    (name.starts_with("send") || name.starts_with("recv")) && group_size != 2
+}
+
 /// The row of a kernel that communicates.
 pub fn collective(op: &GpuOp, stepper: usize, step: u64) -> Collective {
     let known = op.collective.as_deref();
     let group = known.map_or(("", ""), |one| (&*one.group, &*one.ranks));
-    // No record names the peer of a transfer between two ranks of a larger group.
-    let has_unknown_peer = known.is_some_and(|one| {
-        (one.name.starts_with("send") || one.name.starts_with("recv")) && one.size != 2
-    });
-    let alone = has_unknown_peer.then_some(stepper);
+    let is_alone = known.is_some_and(|one| has_unknown_peer(&one.name, one.size));
+    let alone = is_alone.then_some(stepper);
     Collective {
         step,
         name: FxBuildHasher.hash_one((names::gpu_work(&op.work), group, alone)) | 1,

@@ -334,11 +334,11 @@ fn share_out(count: Count, launched: &[Launched<'_>]) -> Option<Vec<f64>> {
     };
     let (flops, is_for_each_gradient) = match count {
         Count::Flops(flops) => (flops, false),
-        Count::UnlessCausal(flops) => {
+        Count::Attention { whole, causal } => {
             let is_causal = computing
                 .iter()
                 .find_map(|one| kernels::is_causal(&one.work.name))?;
-            (if is_causal { flops / 2.0 } else { flops }, false)
+            (if is_causal { causal? } else { whole }, false)
         }
         Count::Gradients { each, .. } if computing.iter().all(|one| gradient(one).is_some()) => {
             (each, true)

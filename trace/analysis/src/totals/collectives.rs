@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use profd_capture::model::Event;
 use profd_frameworks::CollectiveKind;
 
+use crate::aggregates::arrivals::has_unknown_peer;
 use crate::aggregates::meetings::{GroupCollective, Meeting};
 use crate::{Error, Selection};
 
@@ -63,6 +64,11 @@ impl CollectiveTotals {
     /// Whether waiting can be told from transfer, in some of its kernels at least.
     pub fn has_all_ranks(&self) -> bool {
         self.meeting.whole.count > 0
+    }
+
+    /// Whether no recording of more ranks would tell that either.
+    pub fn has_unknown_peer(&self) -> bool {
+        !self.has_all_ranks() && has_unknown_peer(&self.collective.name, self.collective.size)
     }
 
     /// Over the time of the transfers. Without all ranks that time holds waiting too, and the result

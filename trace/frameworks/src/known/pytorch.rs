@@ -44,6 +44,7 @@ pub static FRAMEWORK: Framework = Framework {
         (In(Phase::Optimizer), &["torch/nn/modules/module.py"], &["zero_grad"]),
         (CallsModule, &["torch/*"], &["_call_impl"]),
         (Recomputes, &["torch/utils/checkpoint.py"], &["backward", "unpack_hook", "unpack", "recompute_fn"]),
+        (HooksNode, &["torch/distributed/*"], &["_pre_backward*"]),
         (Dispatches, &["*torch/*"], &["_call_impl", "_wrapped_call_impl", "decorate_context", "_use_grad", "wrapper"]),
     ],
     native: &[
@@ -93,6 +94,9 @@ pub static FRAMEWORK: Framework = Framework {
             "*nll_loss*", "*classnllcriterion*", "*::tensor_kernel_scan*", "*topk*", "*sortkvinplace*",
         ]),
         (KernelKind::Elementwise, &["*elementwise*", "*multi_tensor_apply_kernel", "*fused_dropout*", "*fbgemm*fp8*"]),
+        // Its namespace would pass for a matrix product.
+        (KernelKind::Matmul, &["fbgemm_gpu::*gemm*"]),
+        (KernelKind::Other, &["fbgemm_gpu::*"]),
     ],
     precisions: &[],
     generic_kernels: &["*elementwise*", "reduce_kernel", "multi_tensor_apply_kernel"],
@@ -156,7 +160,7 @@ const fn attention_backward(causal: usize) -> Formula {
 pub static KERNEL_PLUMBING: Globs = Globs::new(&[
     "gpu_kernel_impl*", "gpu_index_kernel", "TensorIterator*", "?UnaryFunctor", "BinaryFunctor", "ReduceOp",
     "func_wrapper_t", "*TensorListMetadata", "TensorListScalarListMetadata", "BinaryOp*Functor", "OpaqueType",
-    "?rray", "*OffsetCalculator", "LoadWith*", "StoreWith*",
+    "?rray", "*OffsetCalculator", "LoadWith*", "StoreWith*", "enable_sm*",
 ]);
 
 /// How the labels of an optimizer start: any of them, and the one around its `step()`.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use profd_inject_abi::Expected;
 use rustc_hash::FxHashMap;
 
+use super::drains::Drains;
 use super::earliest::Earliest;
 use super::event::{Allocation, Operation, Records, Wait};
 use super::graphs::Graphs;
@@ -49,6 +50,9 @@ pub(super) struct Join {
     /// Launches by their start. Those that have been answered leave when they reach the front.
     awaited: Earliest<(u64, u64)>,
     graphs: Graphs,
+    drains: Drains,
+    /// Some node of a graph has come with an id that is no launch's.
+    has_stray_nodes: bool,
     /// Records whose call may yet come, each with a time by which that call had begun.
     parked: FxHashMap<u64, Vec<(u64, Dependent)>>,
     parked_count: usize,
@@ -109,10 +113,15 @@ impl Join {
     pub fn add(&mut self, correlation: u64, record: Dependent, begun_by_ns: u64, now_ns: u64) {
         match &record {
             Dependent::Operation(operation) => {
+                self.drains.see(operation.context);
                 self.graphs.operation_ended(operation);
+                self.has_stray_nodes |= operation.graph.is_some() && self.is_older(correlation);
                 self.answer(correlation, Some(operation), now_ns);
             }
-            Dependent::Wait(wait) => self.graphs.wait_ended(wait),
+            Dependent::Wait(wait) => {
+                self.drains.wait_ended(wait, now_ns);
+                self.graphs.wait_ended(wait);
+            }
             Dependent::Allocation(_) => {}
         }
         let origin = self.origins.get(correlation);
@@ -163,13 +172,14 @@ impl Join {
             self.origins
                 .retain(|origin| origin.start_ns >= oldest_ns || origin.is_awaited);
         }
+        let drained_ns = self.drains.advance(watermark_ns);
         while let Some((start_ns, correlation)) = self.awaited.peek() {
             let is_hopeless = start_ns < watermark_ns
                 && match self.graphs.heard_ns(correlation) {
                     Some(heard_ns) => heard_ns + PATIENCE_NS < now_ns,
                     None => {
                         start_ns < now_ns.saturating_sub(PATIENCE_NS)
-                            || start_ns < self.last_loss_ns
+                            || start_ns < self.last_loss_ns.max(drained_ns)
                     }
                 };
             let origin = self.origins.get(correlation);
@@ -193,7 +203,10 @@ impl Join {
 
     fn stop_awaiting_first(&mut self) {
         if let Some((_, correlation)) = self.awaited.pop() {
-            let was_awaited = self.withdraw(correlation);
+            // Its nodes are kept and counted, although they cannot be tied to it.
+            let has_strays = self.has_stray_nodes
+                && (self.origins.get(correlation)).is_some_and(|origin| origin.is_graph);
+            let was_awaited = self.withdraw(correlation) && !has_strays;
             match self.graphs.give_up(correlation) {
                 Some(has_ended) => self.unconfirmed += u64::from(!has_ended),
                 None => self.unanswered += u64::from(was_awaited),
@@ -217,12 +230,8 @@ impl Join {
     fn release(&mut self, correlation: u64, record: Dependent) {
         let origin = self.origins.get(correlation);
         let stack = origin.and_then(|origin| origin.stack.clone());
-        // Ids count up, so this one's call came before any that was traced. Placed by its start,
-        // the operation could land in a later step than the one that launched it.
-        let is_older = correlation != 0
-            && self
-                .lowest_correlation
-                .is_some_and(|lowest| correlation < lowest);
+        // Placed by its start, such an operation could land in a later step than its launch's.
+        let is_older = self.is_older(correlation);
         match record {
             // Before 13.1 Update 1, CUPTI may give a graph's nodes wrong ids in a second window.
             Dependent::Operation(Operation { graph: None, .. }) if self.began_late && is_older => {
@@ -247,6 +256,11 @@ impl Join {
                 ..allocation
             }),
         }
+    }
+
+    /// Ids count up, so a call with this one came before any that was traced.
+    fn is_older(&self, correlation: u64) -> bool {
+        correlation != 0 && (self.lowest_correlation).is_some_and(|lowest| correlation < lowest)
     }
 
     fn origin(&mut self, correlation: u64) -> &mut Origin {

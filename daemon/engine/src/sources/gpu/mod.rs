@@ -7,6 +7,7 @@ mod channel;
 mod clock;
 mod correlation;
 mod counts;
+mod drains;
 mod earliest;
 mod environment;
 mod event;

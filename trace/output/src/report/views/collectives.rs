@@ -8,13 +8,19 @@ use crate::report::table::{Table, Value};
 const RANKS_MISSING: &str = "Where `waited` is not given, it is unknown: not all ranks of the group could be \
     matched. The time then includes waiting for the last rank, so the bandwidth is only a lower bound. Give \
     the recordings of all ranks to tell the two apart.";
+const PEERS_UNKNOWN: &str = "Where `waited` is not given, it is unknown: no record names the peer of a send or \
+    a receive in a group of over two ranks. The time then includes waiting, so the bandwidth is only a lower bound.";
+
+fn note(row: &CollectiveTotals) -> Option<(&'static str, &'static str)> {
+    match row.has_unknown_peer() {
+        true => Some(("peer_unknown", PEERS_UNKNOWN)),
+        false => (!row.has_all_ranks()).then_some(("other_ranks_missing", RANKS_MISSING)),
+    }
+}
 
 pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
     let rows = collectives(selection)?;
-    let footnote = rows
-        .iter()
-        .any(|row| !row.has_all_ranks())
-        .then_some(RANKS_MISSING);
+    let footnote = rows.iter().filter_map(note).min().map(|note| note.1);
     let text = |text: &str| Value::some_text(Some(text).filter(|text| !text.is_empty()));
     let rate = |rate: Option<f64>| {
         rate.map_or(Value::Null, |rate| {
@@ -64,9 +70,7 @@ pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
         .shown("bus_bytes_per_second", "bus rate", |row| {
             rate(row.bus_bytes_per_second())
         })
-        .data_only("note", |row| {
-            Value::some_text((!row.has_all_ranks()).then_some("other_ranks_missing"))
-        })
+        .data_only("note", |row| Value::some_text(note(row).map(|note| note.0)))
         .data_only("source", |_| Value::source(false))
         .footnote(footnote)
         .finish("No GPU kernel that communicates was recorded."))

@@ -131,6 +131,20 @@ fn a_graph_that_is_never_shown_to_have_ended_is_given_up_and_counted() {
 }
 
 #[test]
+fn a_launch_is_given_up_once_every_context_has_been_synchronised_and_flushed() {
+    let mut join = Join::default();
+    join.await_one(1, 100);
+    join.await_one(2, 650);
+    join.wait(3, SyncKind::Stream, 1, Some(7));
+    join.wait(4, SyncKind::Context, 2, None);
+    join.operation(5, 500);
+    assert_eq!(join.advance(2000, 2000), 100);
+    join.wait(6, SyncKind::Context, 1, None);
+    assert_eq!(join.advance(900, 2000), 100);
+    assert_eq!((join.advance(2000, 2000), join.unanswered), (650, 1));
+}
+
+#[test]
 fn a_call_is_not_placed_before_the_marker_that_it_fired() {
     let mut join = Join::default();
     join.await_one(1, 100);
