@@ -32,7 +32,7 @@ pub struct LaunchStack {
 
 enum Content {
     /// The engine adds the files that its addresses were in.
-    Walked(Walked, OnceLock<RawStack>),
+    Walked(Walked, OnceLock<Box<RawStack>>),
     Backward {
         forward: Arc<LaunchStack>,
         launch: Arc<LaunchStack>,
@@ -126,7 +126,7 @@ impl LaunchStack {
         if let Content::Walked(walked, raw) = &self.content
             && let Some(process) = process_at(walked.time_ns)
         {
-            raw.get_or_init(|| walked.resolve(process));
+            raw.get_or_init(|| Box::new(walked.resolve(process)));
         }
     }
 
