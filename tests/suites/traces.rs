@@ -189,7 +189,9 @@ fn open_serves_the_page_to_its_user_and_hands_the_trace_to_perfetto() {
     server.expect(&format!("ssh -L {port}:127.0.0.1:{port} "));
 
     let mut browser = Command::new(repository().join("tests/harness/tools/use-page"));
-    let seen = Job::run(browser.args([&url, "gemm"])).succeeded().stdout;
+    let seen = Job::run(browser.args([&url, "perfetto"]))
+        .succeeded()
+        .stdout;
     let seen: Value = serde_json::from_str(&seen).unwrap();
     assert_eq!(
         (&seen["problems"], &seen["perfetto_kernels"]),

@@ -32,7 +32,7 @@ pub enum Format {
     Xspace,
     /// A log directory for XProf and for PyTorch's TensorBoard plugin
     Tensorboard,
-    /// One page with the summary, a flame graph and tables
+    /// One page with the findings, flame graphs, the critical path and tables
     Html,
 }
 

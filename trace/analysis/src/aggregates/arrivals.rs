@@ -95,6 +95,16 @@ pub fn compare(
     Ok(matcher.finish())
 }
 
+/// Of one collective: each stepping process that waited, the one that came last, and the wait.
+pub fn waits(ranks: &[Collective]) -> impl Iterator<Item = (usize, usize, f64)> {
+    let last = ranks.iter().min_by_key(|rank| rank.ns);
+    ranks.iter().filter_map(move |rank| {
+        let last = last.filter(|last| last.ns < rank.ns)?;
+        let ns = (rank.ns - last.ns) as f64;
+        Some((rank.stepper as usize, last.stepper as usize, ns))
+    })
+}
+
 /// For each stepping process, how many of its rank had ended before it began. Each run of a job
 /// counts its steps anew.
 fn runs(steppers: &[SteppingProcess<'_>]) -> Vec<usize> {

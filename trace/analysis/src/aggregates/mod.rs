@@ -26,6 +26,8 @@ mod sweep;
 mod thread_states;
 mod threads;
 
+use std::collections::BTreeMap;
+
 use itertools::Itertools;
 use profd_capture::Counter;
 use profd_capture::model::{Event, StepPosition};
@@ -58,6 +60,9 @@ pub struct Aggregates<'a> {
     pub steppers: Vec<SteppingProcess<'a>>,
     /// For each stepping process.
     pub arrivals: Vec<Arrivals>,
+    /// By the indices of two stepping processes: how long the first waited in the collectives to
+    /// which the second came last.
+    pub waits_for: BTreeMap<(usize, usize), f64>,
     pub meetings: Meetings,
     pub slow_link: Option<SlowLink>,
     /// Launchers, and captures with no steps beside ones with steps. No analysis looks at them.
@@ -105,26 +110,32 @@ impl<'a> Aggregates<'a> {
             all.append(&mut steppers);
         }
         let is_aside = find_left_out(&all);
-        let mut links = Links::default();
+        let (mut links, mut waits_for) = (Links::default(), BTreeMap::new());
+        // The index that each will have without those that are left out.
+        let places = is_aside.iter().scan(0, |kept, &is_aside| {
+            Some(std::mem::replace(kept, *kept + usize::from(!is_aside)))
+        });
+        let places = Vec::from_iter(places);
         let arrivals = collectives
             .finish()
             .and_then(|sorted| {
                 arrivals::compare(sorted, &all, &is_aside, &mut meetings, &mut |rows| {
-                    links.add(rows)
+                    links.add(rows);
+                    for (waiter, last, ns) in arrivals::waits(rows) {
+                        *waits_for.entry((places[waiter], places[last])).or_default() += ns;
+                    }
                 })
             })
             .map_err(Error::Temporary)?;
         let mut slow_link = links.slowest(|stepper| all[stepper].rank());
         for stepper in slow_link.iter_mut().flat_map(|link| &mut link.steppers) {
-            *stepper -= is_aside[..*stepper]
-                .iter()
-                .filter(|&&is_aside| is_aside)
-                .count();
+            *stepper = places[*stepper];
         }
         let mut aggregates = Self {
             sites,
             steppers: Vec::new(),
             arrivals: Vec::new(),
+            waits_for,
             meetings,
             slow_link,
             left_out: Vec::new(),

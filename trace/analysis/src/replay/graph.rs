@@ -157,6 +157,22 @@ impl Graph {
         &self.edges[first..end]
     }
 
+    /// Gives, for a task, the last of the moments that it waited for in the recording. Going back
+    /// by these always comes to an end, as the edges that close a circle are passed over.
+    pub fn last_awaited(&self) -> impl Fn(TaskId) -> Option<Moment> {
+        let mut places = vec![0; self.tasks.len()];
+        (self.order.iter().zip(0u32..)).for_each(|(&id, place)| places[id as usize] = place);
+        move |id| {
+            let previous = self[id].previous.map(|id| Moment::after(id, 0.0));
+            let moments = previous
+                .into_iter()
+                .chain(self.edges_of(id).iter().map(|edge| edge.1));
+            moments
+                .filter(|moment| places[moment.task as usize] < places[id as usize])
+                .max_by(|a, b| self.recorded_ns(*a).total_cmp(&self.recorded_ns(*b)))
+        }
+    }
+
     /// Puts the tasks in order. Records that contradict each other can form a circle, which is cut
     /// at a task that then keeps its recorded length.
     pub fn finish(&mut self) {

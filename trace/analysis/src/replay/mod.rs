@@ -4,8 +4,10 @@
 //! `streams` and `ranks` turn those into the tasks of a `graph`, and `model` puts them together. A
 //! task has the time of its own work, and no time of waiting: in a replay it waits for as long as
 //! the tasks that it depends on take. `prediction` compares two replays, and bounds the difference.
+//! `critical_path` follows the same graph backwards, to show what held each step up.
 
 pub(crate) mod balance;
+pub mod critical_path;
 mod gather;
 mod graph;
 mod model;

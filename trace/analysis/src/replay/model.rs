@@ -37,6 +37,8 @@ pub struct Lane {
     /// An index of the model's members.
     pub member: usize,
     pub kind: LaneKind,
+    /// A pid and a tid, or a device and a stream.
+    pub key: (u32, u32),
     /// The tasks that it has to get through for the modelled steps.
     pub tasks: std::ops::Range<TaskId>,
 }
@@ -209,13 +211,15 @@ impl Builder {
             self.lanes.push(Lane {
                 member,
                 kind,
+                key: *key,
                 tasks,
             });
         }
         self.lanes
-            .extend(found.streams.values().map(|&(member, _)| Lane {
+            .extend(found.streams.iter().map(|(key, &(member, _))| Lane {
                 member,
                 kind: LaneKind::Stream,
+                key: (key.1, key.2),
                 tasks: 0..0,
             }));
         for &(member, window, stepper) in members {

@@ -11,7 +11,10 @@ pub static FRAMEWORK: Framework = Framework {
         (Does(Cause::ChildProcess), &["*/subprocess.py", "subprocess.py", "*multiprocessing/popen_*"]),
         (Waits(Cause::Queue), &["*/queue.py", "queue.py", "*multiprocessing/queues.py"]),
     ],
-    python: &[(StartsProcess, &["multiprocess*"], &["_bootstrap"])],
+    python: &[
+        (StartsProcess, &["multiprocess*"], &["_bootstrap"]),
+        (Waits(Cause::Lock), &["*/threading.py", "threading.py"], &["wait"]),
+    ],
     native: &[
         (Does(Cause::Gc), &[
             "gc_collect*", "_PyGC_Collect*", "PyGC_Collect", "_Py_RunGC", "collect_with_callback*",

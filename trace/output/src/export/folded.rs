@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::io::Write;
 
 use profd_analysis::{IndexSet, Recording};
-use profd_capture::model::Frame;
 use profd_capture::names;
 use profd_capture::stack_cache::StackCache;
 use rustc_hash::FxHashMap;
@@ -12,56 +11,32 @@ use rustc_hash::FxHashMap;
 use super::{Metric, stacks};
 use crate::error::Failure;
 
-/// How a stack's parts are spelled, each with no `;`.
-pub trait Spelling {
-    fn process(&mut self, name: &str) -> String;
-    fn frames(&mut self, stack: &[Frame]) -> Vec<String>;
-    fn gpu_work(&mut self, name: &str) -> String;
-}
-
-struct Whole;
-
-impl Spelling for Whole {
-    fn process(&mut self, name: &str) -> String {
-        field(name)
-    }
-
-    fn frames(&mut self, stack: &[Frame]) -> Vec<String> {
-        stack
-            .iter()
-            .map(|frame| field(&names::frame(frame)))
-            .collect()
-    }
-
-    fn gpu_work(&mut self, name: &str) -> String {
-        field(name)
-    }
-}
-
 pub fn write(
     recording: &Recording,
     cycle: Option<u32>,
     metric: Metric,
     out: &mut impl Write,
 ) -> Result<(), Failure> {
-    for (stack, value) in totals(recording, cycle, metric, &mut Whole)? {
+    for (stack, value) in totals(recording, cycle, metric)? {
         writeln!(out, "{stack} {value}")?;
     }
     Ok(())
 }
 
-pub fn totals(
+fn totals(
     recording: &Recording,
     cycle: Option<u32>,
     metric: Metric,
-    spelling: &mut impl Spelling,
 ) -> Result<BTreeMap<String, u64>, Failure> {
     // Summed by number first, as spelling out a line for every event would take most of the time.
     let (mut middles, mut cache) = (IndexSet::<String>::default(), StackCache::default());
     let mut sums = FxHashMap::<_, u64>::default();
     stacks::visit(recording, cycle, metric, |weighted| {
         let middle = *cache.get(weighted.stack, || {
-            let frames = spelling.frames(weighted.stack).into_iter();
+            let frames = weighted
+                .stack
+                .iter()
+                .map(|frame| field(&names::frame(frame)));
             middles
                 .insert_full(frames.flat_map(|name| [";".into(), name]).collect())
                 .0
@@ -75,9 +50,9 @@ pub fn totals(
     let mut totals = BTreeMap::<_, u64>::new();
     for ((capture, process, middle, work), sum) in sums {
         let process = process.and_then(|id| recording.captures[capture].processes.get(&id));
-        let mut line = spelling.process(process.map_or("", |process| &process.name));
+        let mut line = field(process.map_or("", |process| &process.name));
         line += &middles[middle];
-        line.extend(work.map(|name| format!(";{}", spelling.gpu_work(&name))));
+        line.extend(work.map(|name| format!(";{}", field(&name))));
         let total = totals.entry(line).or_default();
         *total = total.saturating_add(sum);
     }
@@ -85,7 +60,7 @@ pub fn totals(
 }
 
 /// The format has no quoting, so a name must not hold a separator.
-pub fn field(name: &str) -> String {
+fn field(name: &str) -> String {
     match name {
         "" => "[unknown]".into(),
         _ => names::printable(name).replace(';', ":"),

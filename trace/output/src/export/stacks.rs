@@ -8,7 +8,7 @@ use profd_analysis::Recording;
 use profd_analysis::capture::Capture;
 use profd_analysis::nesting::{Ended, Nesting};
 use profd_analysis::recent::{REACH, Recent};
-use profd_capture::model::{Event, Frame, FrameKind, GpuOp, Stack, StepPosition};
+use profd_capture::model::{Event, Frame, FrameKind, GpuOp, Stack, StepPosition, WaitState};
 use profd_capture::names;
 use rustc_hash::FxHashMap;
 
@@ -25,6 +25,8 @@ pub struct WeightedStack<'a> {
     pub stack: &'a Stack,
     /// The kernel or copy, which comes after the stack.
     pub work: Option<Arc<str>>,
+    /// The thread slept, and did not even want a CPU.
+    pub is_blocked: bool,
     pub ns: u64,
     /// A sample that was taken at a lowered rate stands for several.
     pub count: u64,
@@ -73,11 +75,12 @@ pub fn visit(
                     let periods = sample.weight_ns.saturating_mul(hz);
                     let count = (periods.saturating_add(SECOND / 2) / SECOND).max(1);
                     let weight = (count, sample.weight_ns);
-                    visitor.thread(sample.thread, place, &sample.stack, weight)?;
+                    visitor.thread(sample.thread, place, &sample.stack, weight, false)?;
                 }
                 (Metric::Wall, Event::Wait(wait)) => {
                     let weight = (1, wait.end_ns - wait.start_ns);
-                    visitor.thread(wait.thread, place, &wait.stack, weight)?;
+                    let is_blocked = wait.state == WaitState::Blocked;
+                    visitor.thread(wait.thread, place, &wait.stack, weight, is_blocked)?;
                 }
                 (Metric::Wall, event) if capture.is_imported => {
                     nesting.enter(&event, Some(&mut ended));
@@ -111,6 +114,7 @@ impl<F: FnMut(WeightedStack<'_>) -> io::Result<()>> Visitor<'_, F> {
         place: StepPosition,
         stack: &Stack,
         (count, ns): (u64, u64),
+        is_blocked: bool,
     ) -> io::Result<()> {
         (self.see)(WeightedStack {
             capture: self.index,
@@ -119,6 +123,7 @@ impl<F: FnMut(WeightedStack<'_>) -> io::Result<()>> Visitor<'_, F> {
             step: self.capture.step_at(place).map(|step| step.number),
             stack,
             work: None,
+            is_blocked,
             ns,
             count,
         })
@@ -126,7 +131,13 @@ impl<F: FnMut(WeightedStack<'_>) -> io::Result<()>> Visitor<'_, F> {
 
     fn calls(&mut self, ended: &mut Vec<Ended>) -> io::Result<()> {
         (ended.drain(..)).try_for_each(|call| {
-            self.thread(call.thread, call.place, &call.stack, (1, call.self_ns))
+            self.thread(
+                call.thread,
+                call.place,
+                &call.stack,
+                (1, call.self_ns),
+                false,
+            )
         })
     }
 
@@ -142,6 +153,7 @@ impl<F: FnMut(WeightedStack<'_>) -> io::Result<()>> Visitor<'_, F> {
                 false => &op.launch_stack,
             },
             work: Some(names::gpu_work(&op.work)),
+            is_blocked: false,
             ns: op.end_ns - op.start_ns,
             count: 1,
         })

@@ -1,15 +1,19 @@
-//! A report as HTML.
+//! Tables and names as HTML.
 
 use std::io::{self, Write};
 
 use profd_analysis::units;
+use profd_capture::names;
+use profd_frameworks::kernels;
 
-use super::summary::{self, Item, Part};
-use super::table::{Table, Value};
+use super::table::Table;
 use super::terminal;
 
 /// Beyond this a name only makes the page heavy. CSV and JSON have all of it.
 const MAX_NAME_WIDTH: usize = 2000;
+/// A longer name is shown cut, until it is asked for.
+const SHOWN_WIDTH: usize = 90;
+const MAX_ROWS: usize = 500;
 
 /// Makes text safe both between tags and in a quoted attribute.
 pub fn escape(text: &str) -> String {
@@ -26,14 +30,35 @@ pub fn escape(text: &str) -> String {
     out
 }
 
-fn cell(value: &Value) -> String {
-    escape(&units::shorten(&terminal::cell(value), MAX_NAME_WIDTH))
+/// Text from a target, as it can be read, and of a bounded length.
+pub fn plain(text: &str) -> String {
+    units::shorten(&names::printable(text), MAX_NAME_WIDTH)
 }
 
-pub fn write_table(table: &Table, rows_left_out: usize, out: &mut impl Write) -> io::Result<()> {
-    if table.rows.is_empty() {
-        return writeln!(out, r#"<p class="empty">{}</p>"#, table.when_empty);
+pub fn text(text: &str) -> String {
+    escape(&plain(text))
+}
+
+/// A kernel's long name, without what does not tell it from others.
+pub fn short_name(name: &str) -> Option<String> {
+    kernels::short_name(name)
+        .filter(|_| name.len() > SHOWN_WIDTH)
+        .map(|short| plain(&short))
+}
+
+/// A long name opens to show all of it. The page's script cuts what it shows before that.
+pub fn name(name: &str) -> String {
+    if name.len() <= SHOWN_WIDTH {
+        return text(name);
     }
+    let short = escape(&short_name(name).unwrap_or_default());
+    format!(
+        r#"<details class="name"><summary>{short}</summary><span>{}</span></details>"#,
+        text(name)
+    )
+}
+
+pub fn write_table(table: &Table, out: &mut impl Write) -> io::Result<()> {
     let values = |index: usize| table.rows.iter().map(move |row| &row[index]);
     let shown = Vec::from_iter(table.visible());
     write!(
@@ -52,12 +77,13 @@ pub fn write_table(table: &Table, rows_left_out: usize, out: &mut impl Write) ->
         )?;
     }
     writeln!(out, "</tr></thead><tbody>")?;
-    for row in &table.rows {
+    for row in table.rows.iter().take(MAX_ROWS) {
         write!(out, "<tr>")?;
         for value in shown.iter().map(|&(index, _)| &row[index]) {
+            let cell = terminal::cell(value);
             match value.amount() {
-                Some(amount) => write!(out, r#"<td data-amount="{amount}">{}</td>"#, cell(value))?,
-                None => write!(out, "<td><div>{}</div></td>", cell(value))?,
+                Some(amount) => write!(out, r#"<td data-amount="{amount}">{cell}</td>"#)?,
+                None => write!(out, "<td><div>{}</div></td>", name(&cell))?,
             }
         }
         writeln!(out, "</tr>")?;
@@ -66,7 +92,7 @@ pub fn write_table(table: &Table, rows_left_out: usize, out: &mut impl Write) ->
     if let Some(text) = table.footnote {
         writeln!(out, r#"<p class="hint">{}</p>"#, escape(text))?;
     }
-    if rows_left_out > 0 {
+    if let rows_left_out @ 1.. = table.rows.len().saturating_sub(MAX_ROWS) {
         let rows = units::counted(rows_left_out as u64, "more row");
         let command = format!("profctl report --view {} --row-limit 0", table.view);
         writeln!(
@@ -75,34 +101,4 @@ pub fn write_table(table: &Table, rows_left_out: usize, out: &mut impl Write) ->
         )?;
     }
     Ok(())
-}
-
-pub fn write_summary(items: &[Item], out: &mut impl Write) -> io::Result<()> {
-    writeln!(out, "<dl>")?;
-    let text = |text: &str| escape(&units::shorten(text, MAX_NAME_WIDTH));
-    for block in summary::blocks(items) {
-        let class = match block.label.starts_with(' ') {
-            _ if block.is_finding() => "finding",
-            true => "minor",
-            false => "major",
-        };
-        let label = block.label.trim().replace("\n  ", ",");
-        write!(out, r#"<dt class="{class}">{label}</dt>"#)?;
-        for part in &block.parts {
-            match part {
-                Part::Sentence(sentence) => writeln!(out, "<dd>{}</dd>", text(sentence))?,
-                Part::Headline(headline) => {
-                    writeln!(out, r#"<dd class="finding">{}</dd>"#, text(headline))?
-                }
-                Part::Entry(entry) => {
-                    let [total, percent, name] = entry.each_ref().map(|cell| text(cell));
-                    writeln!(
-                        out,
-                        r#"<dd class="entry"><b>{total}</b><b>{percent}</b><code title="{name}">{name}</code></dd>"#
-                    )?
-                }
-            }
-        }
-    }
-    writeln!(out, "</dl>")
 }

@@ -2,7 +2,7 @@
 
 mod data;
 mod diff;
-mod html;
+pub(crate) mod html;
 mod summary;
 pub mod table;
 mod terminal;
@@ -17,7 +17,6 @@ use profd_analysis::summary::Summary;
 use profd_analysis::{Recording, Selection, units};
 
 pub use self::diff::Diff;
-pub(crate) use self::html::escape;
 use self::summary::Item;
 use self::table::Table;
 use crate::Error;
@@ -177,12 +176,5 @@ impl Report {
 
     pub fn write_csv(&self, out: impl Write) -> io::Result<()> {
         data::write_csv(&self.table(), out)
-    }
-
-    pub(crate) fn write_html(&self, out: &mut impl Write) -> io::Result<()> {
-        match &self.body {
-            Body::Summary(items) => html::write_summary(items, out),
-            Body::Table(table) => html::write_table(table, self.rows_left_out, out),
-        }
     }
 }

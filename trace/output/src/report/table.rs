@@ -205,11 +205,51 @@ impl Table {
         Ok(order)
     }
 
-    /// The numbers of one column, with 0 where a row has none.
-    pub(crate) fn amounts(&self, column: &str) -> Vec<f64> {
-        let index = self.columns.iter().position(|one| one.name == column);
-        let rows = self.rows.iter();
-        rows.map(|row| index.and_then(|index| row[index].amount()).unwrap_or(0.0))
-            .collect()
+    pub(crate) fn rows(&self) -> impl Iterator<Item = Row<'_>> {
+        let columns = &self.columns;
+        self.rows.iter().map(move |values| Row { columns, values })
+    }
+
+    /// Gives columns other headings, by their names, for a reader with more room than a terminal.
+    pub(crate) fn retitle(&mut self, headings: &[(&str, &str)]) {
+        for column in &mut self.columns {
+            if let Some((_, heading)) = headings.iter().find(|(name, _)| *name == column.name) {
+                column.heading = Some((*heading).into());
+            }
+        }
+    }
+
+    pub(crate) fn when_empty(&self) -> Option<&'static str> {
+        self.rows.is_empty().then_some(self.when_empty)
+    }
+}
+
+/// Gives a row's values by the names that they have in JSON.
+#[derive(Clone, Copy)]
+pub(crate) struct Row<'a> {
+    columns: &'a [Column],
+    values: &'a [Value],
+}
+
+impl<'a> Row<'a> {
+    fn get(self, name: &str) -> Option<&'a Value> {
+        self.values
+            .get(self.columns.iter().position(|one| one.name == name)?)
+    }
+
+    pub fn amount(self, name: &str) -> Option<f64> {
+        self.get(name)?.amount()
+    }
+
+    /// Empty if it has none.
+    pub fn text(self, name: &str) -> &'a str {
+        match self.get(name) {
+            Some(Value::Text(text)) => text,
+            _ => "",
+        }
+    }
+
+    pub fn is(self, name: &str) -> bool {
+        self.get(name) == Some(&Value::Flag(true))
     }
 }

@@ -95,8 +95,13 @@ fn a_finding_has_its_cost_its_line_and_its_place_in_viewers() {
         query(&results.export(Format::Perfetto, None), [sql]),
         [json!([{"name": format!("1. {headline}"), "track": "Findings"}])]
     );
-    let page = use_page(&results.export(Format::Html(Metric::Cpu), None), "pad");
-    assert!(page["summary"].as_str().unwrap().contains(headline));
+    let [page] = use_page(&results.export(Format::Html(Metric::Cpu), None), &["look"]);
+    assert!(
+        page["findings"][0]["text"]
+            .as_str()
+            .unwrap()
+            .contains(headline)
+    );
 }
 
 #[test]

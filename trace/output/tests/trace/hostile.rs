@@ -185,16 +185,20 @@ fn every_export_still_opens_and_adds_up_in_viewers() {
     let leaves = otlp["leaf"].as_object().unwrap();
     assert!(leaves.len() == kernels.len() && kernels.iter().all(|name| leaves.contains_key(name)));
 
-    let page = use_page(&write(Format::Html(Metric::Cpu)), "</script>");
-    assert_eq!(
-        [&page["cpu"]["total"], &page["gpu"]["total"]],
-        [PER_SOURCE, KERNELS * MS]
-    );
+    let actions = [
+        "look",
+        "click [data-metric=gpu]",
+        "search </script>",
+        "look",
+    ];
+    let pages: [_; 2] = use_page(&write(Format::Html(Metric::Cpu)), &actions);
+    for (page, total_ns) in pages.iter().zip([PER_SOURCE * 2 * MS, KERNELS * MS]) {
+        let total = format!("{} (100.0%)", profd_analysis::units::duration(total_ns));
+        assert_eq!(page["panes"][0]["frames"][0]["amount"], total);
+    }
+    let mut frames = pages[1]["panes"][0]["frames"].as_array().unwrap().iter();
     assert!(
-        page["gpu"]["matches"]
-            .as_array()
-            .unwrap()
-            .contains(&json!("</script>"))
+        frames.any(|one| one["name"] == "</script>" && one["classes"] == json!(["gpu", "match"]))
     );
 
     let logs = folder.path("logs");

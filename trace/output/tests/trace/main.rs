@@ -22,6 +22,7 @@ mod imported_jobs;
 mod kernel_quality;
 mod kineto;
 mod origins;
+mod page;
 mod parts;
 mod phases;
 mod processes;

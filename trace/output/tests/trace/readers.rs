@@ -60,21 +60,23 @@ pub fn pprof(profile: &Path, options: &str) -> String {
     lines.collect()
 }
 
-/// What Chromium showed of a page, which raised no error and asked for no other file.
-pub fn use_page(page: &Path, word: &str) -> Value {
+/// What Chromium showed at each `look` among the actions of `use-page`. The page raised no error and
+/// asked for no other file.
+pub fn use_page<const N: usize>(page: &Path, actions: &[&str]) -> [Value; N] {
     let html = page.with_extension("html");
     std::fs::rename(page, &html).unwrap();
     let text = output(
         Command::new(helper("harness/tools/use-page"))
             .arg(html)
-            .arg(word),
+            .args(actions),
     );
-    let seen: Value = serde_json::from_str(&text).unwrap();
+    let mut seen: Value = serde_json::from_str(&text).unwrap();
     assert_eq!(
         (&seen["problems"], &seen["scripts"]),
         (&json!([]), &json!(1))
     );
-    seen
+    let looks: Vec<Value> = serde_json::from_value(seen["looks"].take()).unwrap();
+    looks.try_into().unwrap()
 }
 
 pub fn rows(recording: &Recording, view: View) -> Vec<Value> {

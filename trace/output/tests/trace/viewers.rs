@@ -9,7 +9,7 @@ use profd_output::export::{self, Format, Metric};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
-use crate::readers::{pprof, quality, read_with, use_page};
+use crate::readers::{pprof, quality, read_with};
 use crate::training_job::{self, START_NS};
 
 fn job() -> Results {
@@ -271,49 +271,4 @@ fn steps_that_touch_still_touch_as_doubles_for_the_plugin() {
     let spans = Vec::from_iter(spans);
     assert_eq!(spans.len(), 50);
     assert!(spans.is_sorted_by(|(ts, dur), (next, _)| ts + dur == *next));
-}
-
-#[test]
-fn the_page_works_offline() {
-    let mut events = training_job::events();
-    let dispatched = [
-        python(
-            "Module._call_impl",
-            "/lib/python3/site-packages/torch/nn/module.py",
-            1,
-        ),
-        native("c10::impl::wrap_kernel_functor_unboxed_::call"),
-        native("sgemm"),
-    ];
-    events.push(Event::Sample(sample(2, START_NS, &dispatched, in_step(5))));
-    let results = Results::of(&[events]);
-    let seen = use_page(&results.export(Format::Html(Metric::Cpu), None), "gemm");
-    assert!(
-        seen["summary"]
-            .as_str()
-            .unwrap()
-            .contains("median 100.0 ms")
-    );
-    assert_eq!(seen["bars"][5], "Step 10: 100.0 ms, kernels 60.00 ms");
-    assert_eq!(
-        ["cpu", "wall", "gpu"].map(|metric| &seen[metric]["total"]),
-        [241, 842 * MS, 366 * MS]
-    );
-    assert_eq!(
-        seen["gpu"]["matches"],
-        json!(["gemm<float, 128>", "gemm_backward"])
-    );
-    assert_eq!(seen["gpu"]["zoom"], json!([37, 100]));
-    let shows = |graph: &str, name| seen[graph]["frames"].to_string().contains(name);
-    assert!(shows("cpu", "train (train.py:21)"));
-    for plumbing in ["_PyEval_EvalFrameDefault", "c10::impl", "_call_impl"] {
-        assert!(
-            !shows("cpu", plumbing) && shows("cpu_whole", plumbing),
-            "{plumbing}"
-        );
-    }
-    assert_eq!(
-        seen["tables"]["kernels"],
-        json!([[120, 90, 30], [30, 90, 120]])
-    );
 }

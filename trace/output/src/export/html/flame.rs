@@ -1,159 +1,112 @@
-//! The page's flame graphs, drawn by inferno: one for each metric, folded and whole.
+//! The data of the flame graphs: for each metric, the whole recording's stacks and some steps'.
 
-use std::io::{self, Write};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
-use inferno::flamegraph::{self, Direction, Options, TextTruncateDirection};
 use profd_analysis::Recording;
-use profd_analysis::units::shorten;
-use profd_capture::model::{Frame, FrameKind};
-use profd_capture::names;
-use profd_frameworks::code::UserCode;
+use profd_analysis::aggregates::Aggregates;
+use profd_capture::model::Frame;
+use profd_capture::stack_cache::StackCache;
+use rustc_hash::FxHashMap;
+use serde_json::{Map, Value};
 
-use super::folding;
+use super::folding::folding;
+use super::idle::IdleThreads;
+use super::labels::{Label, Labels};
+use super::tree::{ROOT, Tree};
 use crate::error::Failure;
-use crate::export::Metric;
-use crate::export::folded::{self, Spelling};
-use crate::report::escape;
+use crate::export::{Metric, stacks};
 
-const METRICS: [(Metric, &str, &str); 3] = [
-    (Metric::Cpu, "cpu", "samples"),
-    (Metric::Wall, "wall", "ns"),
-    (Metric::Gpu, "gpu", "ns"),
-];
-const MAX_NAME_WIDTH: usize = 240;
-/// Narrower frames are left out, in percent of the whole.
-const LEAST_WIDTH: f64 = 0.03;
+pub const CONTROLS: &str = r#"<div class="controls"><span class="choice" role="group" aria-label="Metric">
+<button data-metric="cpu">CPU time</button><button data-metric="wall">Wall time</button><button data-metric="gpu">GPU time</button></span>
+<input id="search" type="search" placeholder="Search names" aria-label="Search the flame graph">
+<button id="reset">Reset zoom</button><button id="whole">Whole recording</button>
+<label><input id="fold" type="checkbox" checked> Fold interpreter and dispatcher frames</label>
+<label><input id="idle-threads" type="checkbox"> Show idle threads</label></div>
+<output id="matches" for="search"></output><div id="panes"></div><p id="frame"></p>
+<p class="hint legend"><span><i class="user"></i>your code</span><span><i class="layer"></i>layers</span>
+<span><i class="library"></i>Python libraries</span><span><i class="operator"></i>operators</span>
+<span><i class="native"></i>native code</span><span><i class="linux"></i>Linux kernel</span>
+<span><i class="gpu"></i>GPU</span><span><i class="grown"></i>much longer than in the usual step</span></p>
+<p class="hint">Callers are above what they call, and width is time, added up over all threads and ranks.
+Click a frame to zoom. With the keyboard: arrows move, Enter zooms, Escape zooms out, and / searches.</p>"#;
 
-const USER: (&str, [u8; 3]) = ("your code", [255, 170, 70]);
-const LIBRARY: (&str, [u8; 3]) = ("Python libraries", [160, 196, 236]);
-const NATIVE: (&str, [u8; 3]) = ("native code", [208, 212, 218]);
-const KERNEL: (&str, [u8; 3]) = ("Linux kernel", [212, 190, 232]);
-const GPU: (&str, [u8; 3]) = ("GPU", [140, 208, 150]);
-
-struct Painter {
-    user_code: UserCode,
-    folds: bool,
-    palette: PaletteMap,
-}
-
-impl Painter {
-    fn paint(&mut self, name: &str, (_, [r, g, b]): (&str, [u8; 3])) -> String {
-        let mut name = folded::field(shorten(name, MAX_NAME_WIDTH).trim());
-        // inferno takes a line that starts with `#` for a comment, and a name that ends in a
-        // number for a second count.
-        if name.starts_with('#') {
-            name.insert(0, '\u{200b}');
-        }
-        if let Some((start, end)) = name.rsplit_once(' ')
-            && end
-                .bytes()
-                .all(|byte| byte.is_ascii_digit() || byte == b'.')
-        {
-            name = format!("{start}\u{200b} \u{200b}{end}");
-        }
-        self.palette.insert(&name, Color { r, g, b });
-        name
+pub fn name_of(metric: Metric) -> &'static str {
+    match metric {
+        Metric::Cpu => "cpu",
+        Metric::Wall => "wall",
+        Metric::Gpu => "gpu",
     }
 }
 
-impl Spelling for Painter {
-    fn process(&mut self, name: &str) -> String {
-        self.paint(name, NATIVE)
+/// By the names of the metrics that have any stacks.
+pub fn graphs(
+    recording: &Recording,
+    aggregates: &Aggregates<'_>,
+    steps: &BTreeSet<u64>,
+    labels: &mut Labels,
+) -> Result<Map<String, Value>, Failure> {
+    let mut graphs = Map::new();
+    for metric in [Metric::Cpu, Metric::Wall, Metric::Gpu] {
+        let idle = (metric == Metric::Wall).then(|| IdleThreads::of(aggregates));
+        let tree = tree(recording, metric, steps, idle)?;
+        graphs.extend((!tree.is_empty()).then(|| (name_of(metric).into(), tree.to_json(labels))));
     }
-
-    fn frames(&mut self, stack: &[Frame]) -> Vec<String> {
-        let frames = match self.folds {
-            true => Vec::from_iter(folding::essential(stack)),
-            false => Vec::from_iter(stack),
-        };
-        let paint = |frame: &Frame| {
-            let color = match frame.kind {
-                FrameKind::Python if self.user_code.holds(frame) => USER,
-                FrameKind::Python => LIBRARY,
-                FrameKind::Kernel => KERNEL,
-                _ => NATIVE,
-            };
-            self.paint(&names::frame(frame), color)
-        };
-        frames.into_iter().map(paint).collect()
-    }
-
-    fn gpu_work(&mut self, name: &str) -> String {
-        self.paint(name, GPU)
-    }
+    Ok(graphs)
 }
 
-/// `first` is the metric to start with, if it has any stacks.
-pub fn write(recording: &Recording, first: Metric, out: &mut impl Write) -> Result<(), Failure> {
-    write!(out, r#"<div class="controls">"#)?;
-    for (metric, name, _) in METRICS {
-        let is_first = metric == first;
-        write!(
-            out,
-            r#"<button data-metric="{name}" aria-pressed="{is_first}">{name}</button>"#
-        )?;
-    }
-    writeln!(
-        out,
-        r#"<input id="search" type="search" placeholder="Search" aria-label="Search the flame graph">
-<label><input id="fold" type="checkbox" checked> Fold interpreter and dispatcher frames</label></div>
-<iframe title="Flame graph"></iframe><p class="empty" hidden>No stacks were recorded.</p>
-<p class="hint">Click a frame to zoom."#
-    )?;
-    for (meaning, [r, g, b]) in [USER, LIBRARY, NATIVE, KERNEL, GPU] {
-        write!(
-            out,
-            r#"<i style="background: rgb({r} {g} {b})"></i>{meaning}"#
-        )?;
-    }
-    writeln!(out, "</p>")?;
-    for (metric, name, unit) in METRICS {
-        for (folds, variant) in [(true, "folded"), (false, "whole")] {
-            let Some(svg) = draw(recording, metric, unit, folds)? else {
-                break;
-            };
-            writeln!(
-                out,
-                r#"<template id="{name}-{variant}">{}</template>"#,
-                escape(&svg)
-            )?;
-        }
-    }
-    Ok(())
-}
-
-fn draw(
+fn tree(
     recording: &Recording,
     metric: Metric,
-    unit: &str,
-    folds: bool,
-) -> Result<Option<String>, Failure> {
-    let mut painter = Painter {
-        user_code: recording.user_code.clone(),
-        folds,
-        palette: PaletteMap::default(),
-    };
-    let totals = folded::totals(recording, None, metric, &mut painter)?;
-    let lines: Vec<_> = (totals.into_iter().filter(|&(_, value)| value > 0))
-        .map(|(stack, value)| format!("{stack} {value}"))
-        .collect();
-    if lines.is_empty() {
-        return Ok(None);
-    }
-    let [r, g, b] = NATIVE.1;
-    painter.palette.insert("", Color { r, g, b });
-    let mut options = Options::default();
-    options.title = String::new();
-    options.count_name = unit.into();
-    options.name_type = String::new();
-    options.direction = Direction::Inverted;
-    options.text_truncate_direction = TextTruncateDirection::Right;
-    options.min_width = LEAST_WIDTH;
-    options.frame_height = 18;
-    options.bgcolors = Some(BackgroundColor::Flat(Color::new(255, 255, 255)));
-    options.palette_map = Some(&mut painter.palette);
-    let mut svg = Vec::new();
-    flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut svg)?;
-    Ok(Some(String::from_utf8(svg).map_err(io::Error::other)?))
+    steps: &BTreeSet<u64>,
+    mut idle: Option<IdleThreads<'_>>,
+) -> Result<Tree, Failure> {
+    let mut tree = Tree::new();
+    let idle_label = tree.label(Label::new("idle", "[idle threads]"));
+    let mut frames = FxHashMap::<Frame, usize>::default();
+    let mut works = FxHashMap::<Arc<str>, usize>::default();
+    // By process and idleness: the node that stacks start under, and those at which they end.
+    let mut roots = FxHashMap::<(&str, bool), (usize, StackCache<usize>)>::default();
+    stacks::visit(recording, None, metric, |weighted| {
+        let capture = &recording.captures[weighted.capture];
+        let process = weighted.process.and_then(|id| capture.processes.get(&id));
+        let process = process
+            .map(|one| &*one.name)
+            .filter(|name| !name.is_empty());
+        let process = process.unwrap_or("[process]");
+        let is_idle = idle
+            .as_mut()
+            .is_some_and(|idle| idle.holds(capture, &weighted));
+        let (root, leaves) = roots.entry((process, is_idle)).or_insert_with(|| {
+            let parent = if is_idle {
+                tree.child(ROOT, idle_label, false)
+            } else {
+                ROOT
+            };
+            let label = tree.label(Label::new("native", process));
+            (tree.child(parent, label, false), StackCache::default())
+        });
+        let mut leaf = *leaves.get(weighted.stack, || {
+            folding(weighted.stack).fold(*root, |parent, (frame, folds)| {
+                let label = frames.get(frame).copied().unwrap_or_else(|| {
+                    let label = tree.label(Label::of_frame(frame, &recording.user_code));
+                    *frames.entry(frame.clone()).or_insert(label)
+                });
+                tree.child(parent, label, folds)
+            })
+        });
+        if let Some(work) = weighted.work {
+            let label = *works
+                .entry(work)
+                .or_insert_with_key(|work| tree.label(Label::new("gpu", work)));
+            leaf = tree.child(leaf, label, false);
+        }
+        tree.add(
+            leaf,
+            weighted.step.filter(|step| steps.contains(step)),
+            weighted.ns,
+        );
+        Ok(())
+    })?;
+    Ok(tree)
 }

@@ -13,18 +13,15 @@ const START_UP: [&str; 7] = [
     "start_thread",
 ];
 
-/// The leaf always stays unless it is the interpreter's, so that time keeps its place.
-pub fn essential(stack: &[Frame]) -> impl Iterator<Item = &Frame> {
+/// Each frame, and whether it folds. The leaf stays unless it is the interpreter's, so that time
+/// keeps its place.
+pub fn folding(stack: &[Frame]) -> impl Iterator<Item = (&Frame, bool)> {
     let runs_python = stack.iter().any(|frame| frame.kind == FrameKind::Python);
-    let is_kept = move |&(at, frame): &(usize, &Frame)| match frame.kind {
+    let is_kept = move |at: usize, frame: &Frame| match frame.kind {
         FrameKind::Interpreter => !runs_python,
         _ if at + 1 == stack.len() => true,
         FrameKind::Native if runs_python && START_UP.contains(&&*frame.function) => false,
         _ => !profd_frameworks::dispatches(frame),
     };
-    stack
-        .iter()
-        .enumerate()
-        .filter(is_kept)
-        .map(|(_, frame)| frame)
+    (stack.iter().enumerate()).map(move |(at, frame)| (frame, !is_kept(at, frame)))
 }

@@ -1,34 +1,52 @@
 //! One page that needs no other file and no network.
+//!
+//! The answer, the bars and the tables are written here. The page's script draws what changes with
+//! a click, which is the steps, the flame graphs and the critical path, from data in the script.
 
-mod chart;
+mod answer;
+mod bars;
 mod flame;
 mod folding;
+mod idle;
+mod labels;
+mod path;
+mod ranks;
+mod steps;
+mod tree;
 
 use std::io::{self, Write};
 use std::path::Path;
 
-use profd_analysis::Recording;
-use profd_capture::names;
+use profd_analysis::{Recording, Selection};
+use serde_json::{Value, json};
 
+use self::labels::Labels;
+use self::steps::Steps;
 use super::Metric;
 use crate::Error;
 use crate::error::Failure;
-use crate::report::{self, View, escape};
+use crate::report::html::{self, escape};
+use crate::report::table::Table;
+use crate::report::{self, View};
 
-const MAX_ROWS: usize = 500;
-const TABLES: [(View, &str); 12] = [
-    (View::Steps, "Steps"),
-    (View::Functions, "Functions"),
-    (View::Ops, "Operators"),
-    (View::Calls, "Calls"),
-    (View::Kernels, "Kernels"),
-    (View::Copies, "Copies"),
-    (View::Collectives, "Collectives"),
-    (View::Devices, "Devices"),
-    (View::Idle, "Idle"),
-    (View::Memory, "Memory"),
-    (View::Ranks, "Ranks"),
-    (View::Quality, "Quality"),
+const TABLES: [(View, &str, &str); 10] = [
+    (View::Functions, "functions", "Functions"),
+    (View::Ops, "operators", "Operators"),
+    (View::Calls, "calls", "Calls"),
+    (View::Kernels, "kernels", "Kernels"),
+    (View::Copies, "copies", "Copies"),
+    (View::Collectives, "collectives", "Collectives"),
+    (View::Devices, "devices", "Devices"),
+    (View::Idle, "idle", "GPU idle"),
+    (View::Memory, "memory", "Memory"),
+    (View::Quality, "quality", "Quality"),
+];
+const SCRIPTS: [&str; 5] = [
+    include_str!("names.js"),
+    include_str!("flame.js"),
+    include_str!("path.js"),
+    include_str!("steps.js"),
+    include_str!("page.js"),
 ];
 
 /// Perfetto's UI, and the traces that a served page can hand to it.
@@ -46,44 +64,130 @@ pub fn page(recording: &Recording, viewer: &Viewer<'_>) -> Result<Vec<u8>, Error
     Ok(page)
 }
 
+/// The sections come before the head is written, as it links only to those that have something.
+#[derive(Default)]
+struct Sections {
+    html: Vec<u8>,
+    links: Vec<(&'static str, &'static str)>,
+    /// The titles of those that are empty, and why they are.
+    missing: Vec<(&'static str, &'static str)>,
+}
+
+impl Sections {
+    /// `why_empty` leaves it out.
+    fn add(
+        &mut self,
+        (id, title): (&'static str, &'static str),
+        why_empty: Option<&'static str>,
+        write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        if let Some(why) = why_empty {
+            self.missing.push((title, why));
+            return Ok(());
+        }
+        self.links.push((id, title));
+        writeln!(self.html, r#"<section id="{id}"><h2>{title}</h2>"#)?;
+        write(&mut self.html)?;
+        writeln!(self.html, "</section>")
+    }
+}
+
 pub(super) fn write(
     recording: &Recording,
     metric: Metric,
     viewer: Option<&Viewer<'_>>,
     out: &mut impl Write,
 ) -> Result<(), Failure> {
-    write_head(recording, viewer, out)?;
-    writeln!(out, r#"<section id="summary"><h2>Summary</h2>"#)?;
-    report::build(recording, View::Summary, None)?.write_html(out)?;
-    writeln!(out, r#"</section><section id="chart"><h2>Step times</h2>"#)?;
-    chart::write(&report::build(recording, View::Steps, None)?.table(), out)?;
-    writeln!(out, r#"</section><section id="flame"><h2>Flame graph</h2>"#)?;
-    flame::write(recording, metric, out)?;
-    for (view, title) in TABLES {
-        let mut table = report::build(recording, view, None)?;
-        table.limit(MAX_ROWS);
-        let id = title.to_lowercase();
-        writeln!(out, r#"</section><section id="{id}"><h2>{title}</h2>"#)?;
-        table.write_html(out)?;
+    let table = |view| -> Result<Table, Failure> {
+        Ok(report::build(recording, view, None)?.table().into_owned())
+    };
+    let (selection, summary) = (Selection::new(recording, None)?, table(View::Summary)?);
+    let aggregates = selection.aggregates(&mut |_, _| {})?;
+    let step_table = table(View::Steps)?;
+    let (steps, mut labels) = (Steps::of(&step_table), Labels::default());
+    let paths = path::all(&aggregates, &steps.numbers(), &mut labels)?;
+    let graphs = flame::graphs(recording, &aggregates, &steps.numbers(), &mut labels)?;
+
+    let mut sections = Sections::default();
+    sections.add(("summary", "Answer"), None, |out| {
+        answer::write(&summary, selection.median_step_ns(), out)
+    })?;
+    sections.add(("steps", "Steps"), step_table.when_empty(), |out| {
+        write!(
+            out,
+            r#"{}<details><summary>Each step as a table</summary>"#,
+            steps::CHART
+        )?;
+        html::write_table(&step_table, out)?;
+        writeln!(out, "</details>")
+    })?;
+    let no_stacks = graphs.is_empty().then_some("No stacks were recorded.");
+    sections.add(("flame", "Flame graph"), no_stacks, |out| {
+        writeln!(out, "{}", flame::CONTROLS)
+    })?;
+    let no_path = paths
+        .is_empty()
+        .then_some("No thread or GPU shows what the steps waited for.");
+    sections.add(("path", "Critical path"), no_path, |out| {
+        writeln!(out, "{}", path::FRAME)
+    })?;
+    let ranks = table(View::Ranks)?;
+    let one_rank = (aggregates.steppers.len() < 2).then_some("There are no ranks to compare.");
+    sections.add(("ranks", "Ranks"), ranks.when_empty().or(one_rank), |out| {
+        ranks::write(&aggregates, ranks, out)
+    })?;
+    drop(aggregates);
+    for (view, id, title) in TABLES {
+        let table = table(view)?;
+        sections.add((id, title), table.when_empty(), |out| {
+            html::write_table(&table, out)
+        })?;
     }
-    let script = include_str!("page.js");
-    Ok(writeln!(
-        out,
-        "</section></main><script>\n{script}</script></body></html>"
-    )?)
+    let missing = std::mem::take(&mut sections.missing);
+    sections.add(("recording", "Recording"), None, |out| {
+        answer::write_context(&summary, out)?;
+        write_missing(&missing, out)
+    })?;
+
+    write_head(recording, &sections.links, viewer, out)?;
+    out.write_all(&sections.html)?;
+    let data = json!({
+        "metric": flame::name_of(metric),
+        "labels": labels.to_json(),
+        "steps": steps.to_json(),
+        "graphs": graphs,
+        "paths": paths,
+    });
+    Ok(write_script(&data, out)?)
+}
+
+fn write_missing(missing: &[(&str, &str)], out: &mut impl Write) -> io::Result<()> {
+    if missing.is_empty() {
+        return Ok(());
+    }
+    writeln!(out, r#"<h3>Not in this recording</h3><dl id="missing">"#)?;
+    for (title, why) in missing {
+        writeln!(out, "<dt>{title}</dt><dd>{}</dd>", escape(why))?;
+    }
+    writeln!(out, "</dl>")
+}
+
+fn write_script(data: &Value, out: &mut impl Write) -> io::Result<()> {
+    // `<` can only be in a string, where `</script>` or `<!--` would end the script.
+    let data = data.to_string().replace('<', "\\x3c");
+    writeln!(out, "</main><script>\n'use strict';\nconst DATA = {data};")?;
+    writeln!(out, "{}</script></body></html>", SCRIPTS.join("\n"))
 }
 
 fn write_head(
     recording: &Recording,
+    links: &[(&str, &str)],
     viewer: Option<&Viewer<'_>>,
     out: &mut impl Write,
 ) -> io::Result<()> {
     let mut title = String::from("profd");
     if let Some(first) = recording.captures.first() {
-        title += &format!(
-            ": {}",
-            escape(&names::printable(&first.path.to_string_lossy()))
-        );
+        title += &format!(": {}", html::text(&first.path.to_string_lossy()));
     }
     if let more @ 1.. = recording.captures.len().saturating_sub(1) {
         title += &format!(" and {more} more");
@@ -96,11 +200,8 @@ fn write_head(
 {}</style></head><body><header><h1>{title}</h1><nav>"#,
         include_str!("page.css")
     )?;
-    for title in ["Summary", "Flame"]
-        .into_iter()
-        .chain(TABLES.map(|(_, title)| title))
-    {
-        writeln!(out, r##"<a href="#{}">{title}</a>"##, title.to_lowercase())?;
+    for (id, title) in links {
+        writeln!(out, r##"<a href="#{id}">{title}</a>"##)?;
     }
     if let Some(Viewer { url, traces }) = viewer {
         for (number, trace) in (1..).zip(traces) {

@@ -1,5 +1,36 @@
-'use strict';
-const all = (selector) => [...document.querySelectorAll(selector)];
+// Sets the page up.
+
+if (byId('steps')) drawChart();
+if (byId('flame')) {
+  setUpFlame();
+  byId('whole').addEventListener('click', () => chooseStep(null));
+}
+if (byId('path')) {
+  drawPath(null);
+  addEventListener('resize', () => drawLanes(pathOf(view.step)));
+}
+
+// A finding leads to its place in the flame graph, if it has one.
+for (const button of all('[data-find]')) {
+  const metric = metricWith(button.dataset.find);
+  button.hidden = !metric;
+  button.addEventListener('click', () => {
+    Object.assign(view, { metric, zoom: [] });
+    byId('search').value = button.dataset.find;
+    chooseStep(null);
+    search();
+    byId('flame').scrollIntoView();
+    widestMatch()?.box.focus({ preventScroll: true });
+  });
+}
+
+// The long names of each table are cut so that they still differ.
+for (const table of all('table')) {
+  const names = all('details.name', table).map(({ children: [summary, whole] }) =>
+    ({ summary, short: summary.textContent, whole: whole.textContent }));
+  tellApart(names);
+  for (const name of names) name.summary.textContent = fit(name, SHOWN_WIDTH);
+}
 
 // Tables: a click on a heading sorts by it, and another turns the order round.
 for (const heading of all('.sortable th')) {
@@ -17,57 +48,6 @@ for (const heading of all('.sortable th')) {
     body.append(...[...body.rows].sort((a, b) => (descending ? compare(b, a) : compare(a, b))));
   });
 }
-
-// A name that is cut short shows in full under the pointer.
-addEventListener('mouseover', ({ target }) => {
-  if (target.matches?.('td div')) target.title = target.textContent;
-});
-
-// The flame graph has a frame to itself, because inferno's script takes over its document.
-const frame = document.querySelector('#flame iframe');
-const search = document.getElementById('search');
-const fold = document.getElementById('fold');
-const metrics = all('[data-metric]');
-const graph = (button) =>
-  document.getElementById(`${button.dataset.metric}-${fold.checked ? 'folded' : 'whole'}`);
-const pressed = () => metrics.find((button) => button.ariaPressed === 'true');
-
-function show(chosen) {
-  for (const button of metrics) button.ariaPressed = button === chosen;
-  const svg = graph(chosen).content.textContent;
-  // inferno keeps its zoom in the address, which a frame like this one does not have.
-  frame.srcdoc = `<!doctype html><script>history.replaceState = () => {}<\/script>
-    <style>body { margin: 0 } svg { width: 100%; display: block } #search { display: none }</style>
-    ${svg.slice(svg.indexOf('<svg'))}`;
-}
-
-function highlight() {
-  const inferno = frame.contentWindow;
-  if (!inferno.reset_search) return;
-  inferno.reset_search();
-  inferno.searching = 0;
-  inferno.matchedtxt.classList.add('hide');
-  // Names are full of brackets, so the text is taken as it is and not as a pattern.
-  if (search.value) inferno.search(search.value.replace(/[\\^$.*+?()[\]{}|]/g, '\\$&'));
-}
-
-for (const button of metrics) {
-  button.disabled = !graph(button);
-  if (button.disabled) button.title = 'Nothing of this kind was recorded';
-  button.addEventListener('click', () => show(button));
-}
-fold.addEventListener('change', () => show(pressed()));
-search.addEventListener('input', highlight);
-frame.addEventListener('load', () => {
-  const svg = frame.contentDocument.querySelector('svg');
-  if (!svg) return;
-  frame.style.height = `${svg.getAttribute('height')}px`;
-  // After inferno's own timer, which draws the labels.
-  frame.contentWindow.setTimeout(highlight);
-});
-const first = [pressed(), ...metrics].find((button) => !button.disabled);
-if (first) show(first);
-else for (const part of all('#flame > :not(h2)')) part.hidden = !part.hidden;
 
 // Perfetto's UI takes a trace from the page that opened it, once it answers a ping.
 for (const button of all('[data-viewer]')) {

@@ -10,7 +10,6 @@ mod why;
 
 use profd_analysis::summary::Summary;
 
-pub use self::blocks::{Part, blocks};
 pub use self::item::{Item, table};
 pub use self::screen::lines;
 
