@@ -17,8 +17,6 @@ TIME_TOLERANCE = 0.02
 CLOCK_TOLERANCE_US = 50
 KEPT = len(job.KEPT)
 NOT_DETACHED = "may stay slower"
-# CUPTI's own version number in CUDA 12.6, from which profd detaches it.
-DETACHES_FROM = 24
 
 Check = collections.namedtuple("Check", "name function limit_s is_alone")
 CHECKS = {}
@@ -75,7 +73,7 @@ def graphs_after_detach(rig):
             rig.require_no_loss()
             nodes.append(nodes_by_launch(rig))
             require(rig.share_under("work_once") == 1, "a node lacks its launch's stack")
-        detaches = 3 * (server.ask("cupti_version") >= DETACHES_FROM)
+        detaches = 3 * server.ask("may_detach")
     figures = f"nodes of each launch: {nodes}; CUPTI was detached {detached} of {detaches} times"
     return require(nodes == [[job.GRAPH_KERNELS] * 5] * 3 and detached == detaches, figures)
 
@@ -125,7 +123,7 @@ def capturing(rig):
             windows, attached = windows + 1, attached + (NOT_DETACHED in rig.messages)
         with rig.window(server):
             pass
-        may_stay = server.ask("cupti_version") < DETACHES_FROM
+        may_stay = not server.ask("may_detach")
     figures = f"the job survived {windows} recordings, and {attached} left CUPTI attached"
     return require(may_stay or attached < windows, figures)
 

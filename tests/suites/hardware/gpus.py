@@ -141,6 +141,9 @@ class Torch:
             work()
         return graph.replay
 
+    def cuda_release(self):
+        return [int(part) for part in self.torch.version.cuda.split(".")]
+
     def used_bytes(self):
         free, total = self.torch.cuda.mem_get_info()
         return total - free
@@ -298,6 +301,9 @@ class Standin:
         graph = self.cuda.standin_end_capture()
         return lambda: self.cuda.standin_graph(graph)
 
+    def cuda_release(self):
+        return [int(os.environ["STANDIN_CUPTI"].partition("libcupti.so.")[2].split(".")[0]), 0]
+
     def used_bytes(self):
         return 0
 
@@ -320,7 +326,7 @@ class CpuTorch(Torch):
     DEVICE, WIDTH, CATEGORY, START_S = "cpu", 16, "cpu_op", 0
     # These need more of CUDA than operators, so they run as on the stand-in alone.
     BORROWED = """clear_nothing transfer allocate await_other_stream poll run_triton run_compiled
-        communicate fill_queue compile_anew used_bytes start_range stop_range"""
+        communicate fill_queue compile_anew used_bytes start_range stop_range cuda_release"""
 
     def __init__(self):
         import torch

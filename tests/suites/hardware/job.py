@@ -176,13 +176,8 @@ class Commands:
     def used_bytes(self):
         return self.gpu.used_bytes()
 
-    def cupti_version(self):
-        """That of the libcupti which the process has, such as 24 for CUDA 12.6."""
-        with open("/proc/self/maps") as maps:
-            path = next(line.split(None, 5)[5].strip() for line in maps if "libcupti" in line)
-        version = ctypes.c_uint32()
-        ctypes.CDLL(path).cuptiGetVersion(ctypes.byref(version))
-        return version.value
+    def may_detach(self):
+        return self.gpu.cuda_release() >= [12, 6]
 
 
 def serve(gpu, work):
