@@ -10,7 +10,9 @@ pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
     let mut rows = Vec::new();
     for capture in selection.captures() {
         for (&(process, index, step), state) in &capture.gpu_states {
-            // The time after the last boundary may have a number, and yet be no step.
+            // The time after the last boundary may have a number, and yet be no step. With no boundary,
+            // that is all of the recording.
+            let step = step.filter(|_| capture.steps.keys().any(|key| key.1 == process));
             let is_known = step.is_none_or(|number| capture.steps.contains_key(&(number, process)));
             if is_known && selection.step.is_none_or(|wanted| step == Some(wanted)) {
                 rows.push((capture, capture.processes.get(&process), index, step, state));
