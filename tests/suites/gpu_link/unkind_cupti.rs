@@ -129,7 +129,9 @@ fn cupti_is_not_finalized_in_a_capture_that_began_before_the_window() {
         job.steps(steps);
         job.ask("end-capture 7");
         recording.release();
-        assert_eq!(standin.truth().count_cupti_calls("cuptiFinalize"), 1);
+        // With no launch the capture was never seen, and its end is proof that none is open.
+        let finalizations = standin.truth().count_cupti_calls("cuptiFinalize");
+        assert_eq!(finalizations, usize::from(steps == 0));
         job.finish();
     }
 }
