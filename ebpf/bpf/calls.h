@@ -171,7 +171,7 @@ SEC("uprobe")
 int call_from_python(u64 *registers)
 {
 	struct call_record record;
-	struct sample *sample = scratch(&samples);
+	struct sample *sample = own_sample();
 	volatile u64 *users = scratch(&scratch_users);
 	if (!sample || !users || !begin_call(&record, registers))
 		return 0;
@@ -183,10 +183,7 @@ int call_from_python(u64 *registers)
 		sample->record.thread_pointer = thread_pointer(current_task());
 		sample->record.python_frames = 0;
 		add_python_frames();
-		u64 frames = sample->record.python_frames;
-		OPAQUE(frames);
-		if (frames <= PYTHON_FRAMES)
-			send_to_stacks(sample, sizeof sample->record + frames * sizeof sample->python[0]);
+		send_sample(sample);
 	}
 	__sync_fetch_and_add(users, -1);
 	return send_call(&record);

@@ -13,11 +13,28 @@ struct tick_context {
 	u64 period_ns;
 };
 
+// Runs at a watchpoint on a thread's counter of autograd nodes. Those come in bursts, and must leave
+// room for samples.
+SEC("perf_event")
+int node_made(void *ctx)
+{
+	struct task_struct *task = current_task();
+	struct sample *sample = own_sample();
+	if (!sample || ring_query(&stacks, RING_USED) > ring_query(&stacks, RING_SIZE) / 2 ||
+	    !begin(&sample->record.base.header, task, KIND_NODE_MADE, WATCH_STACKS))
+		return 0;
+	describe(&sample->record, task);
+	add_python_frames();
+	read_autograd();
+	send_sample(sample);
+	return 0;
+}
+
 SEC("perf_event")
 int tick(struct tick_context *ctx)
 {
 	struct task_struct *task = current_task();
-	struct sample *sample = scratch(&samples);
+	struct sample *sample = own_sample();
 	if (!sample || !begin(&sample->record.base.header, task, KIND_TICK, WATCH_STACKS))
 		return 0;
 	describe(&sample->record, task);
@@ -95,7 +112,7 @@ int context_switch(u64 *ctx)
 	if (begin(&arrival, to, KIND_SWITCH_IN, WATCH_WAITS))
 		send_switch(&arrival, sizeof arrival);
 
-	struct sample *sample = scratch(&samples);
+	struct sample *sample = own_sample();
 	if (!sample || from->flags & (PF_EXITING | PF_KTHREAD))
 		return 0;
 	struct switch_record *departure = &sample->record.base;

@@ -26,16 +26,32 @@ struct walk {
 
 MAP(codes_sent, LRU_HASH, u64, u8, 32768);
 // Scratch space. Its only users, ticks and context switches, both run with interrupts off.
-MAP(samples, PERCPU_ARRAY, u32, struct sample, 1);
+MAP(samples, ARRAY, u32, struct sample, 1);
 MAP(walks, PERCPU_ARRAY, u32, struct walk, 1);
 // Those can interrupt a uprobe program, which therefore has scratch space of its own.
-MAP(probe_samples, PERCPU_ARRAY, u32, struct sample, 1);
+MAP(probe_samples, ARRAY, u32, struct sample, 1);
 MAP(probe_walks, PERCPU_ARRAY, u32, struct walk, 1);
 MAP(scratch_users, PERCPU_ARRAY, u32, u64, 1);
 #ifdef IN_UPROBE
 #define samples probe_samples
 #define walks probe_walks
 #endif
+
+// A sample is too large for a per-CPU map, so the loader gives this one an entry for each CPU.
+INLINE struct sample *own_sample(void)
+{
+	u32 cpu = current_cpu();
+	return map_lookup(&samples, &cpu);
+}
+
+// Returns whether it fitted.
+INLINE int send_sample(struct sample *sample)
+{
+	u64 frames = sample->record.python_frames;
+	OPAQUE(frames);
+	return frames <= PYTHON_FRAMES &&
+	       !send_to_stacks(sample, sizeof sample->record + frames * sizeof sample->python[0]);
+}
 
 // Where a string's characters are, or 0 if they are not inside the object.
 INLINE u64 string_data(struct python_layout *layout, u64 string, u32 *width, u64 *size)
@@ -59,7 +75,7 @@ INLINE int copy_string(struct string *to, struct python_layout *layout, u64 stri
 // Sends a code object's names and lines. The engine reads what is too long or not in memory.
 GLOBAL int send_code(u64 id, u64 code)
 {
-	struct sample *sample = scratch(&samples);
+	struct sample *sample = own_sample();
 	struct walk *walk = scratch(&walks);
 	if (!sample || !walk)
 		return 0;
@@ -149,7 +165,7 @@ INLINE int read_frame(struct walk *walk, u64 frame)
 // Adds the walk's current frame to the sample, and returns whether there is another.
 GLOBAL int add_frame(void)
 {
-	struct sample *sample = scratch(&samples);
+	struct sample *sample = own_sample();
 	struct walk *walk = scratch(&walks);
 	if (!sample || !walk)
 		return 0;
@@ -172,6 +188,9 @@ GLOBAL int add_frame(void)
 		to->offset = offset_at(layout, code, FRAME_FIELD(walk, u64, frame_instruction),
 				       FRAME_FIELD(walk, u32, frame_copy_index));
 		to->code = code_id(&walk->python, code);
+		to->first_local = layout->minor >= 11 ? FRAME_FIELD(walk, u64, frame_locals) :
+							user_word(frame + layout->frame_locals);
+		to->first_local &= ~POINTER_TAGS;
 		walk->has_code = 1;
 	}
 	if (layout->minor == 11 && role) {
@@ -201,7 +220,7 @@ INLINE int begin_walk(struct walk *walk, struct stack_record *record)
 // A digest of where the innermost frames are, at a fraction of the cost of sending them.
 GLOBAL u64 python_site(void)
 {
-	struct sample *sample = scratch(&samples);
+	struct sample *sample = own_sample();
 	struct walk *walk = scratch(&walks);
 	if (!sample || !walk || !begin_walk(walk, &sample->record))
 		return 0;
@@ -216,7 +235,7 @@ GLOBAL u64 python_site(void)
 
 GLOBAL int add_python_frames(void)
 {
-	struct sample *sample = scratch(&samples);
+	struct sample *sample = own_sample();
 	struct walk *walk = scratch(&walks);
 	if (!sample || !walk || !begin_walk(walk, &sample->record))
 		return 0;

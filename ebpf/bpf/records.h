@@ -30,6 +30,7 @@ enum kind {
 	KIND_HOLD,
 	KIND_PYTHON_CALL,
 	KIND_HOLD_ENDS,
+	KIND_NODE_MADE,
 	KIND_CALL = 16,
 	KIND_TENSOR,
 	KIND_CALLERS,
@@ -96,6 +97,13 @@ struct piece_record {
 struct python_frame {
 	u64 code, anchor;
 	s64 offset;
+	u64 first_local;
+};
+
+// A thread's counter of autograd nodes: its address and its value. `node` is one more than the
+// number of the node that the thread is running, or 0.
+struct autograd {
+	u64 counter, next, node;
 };
 
 struct switch_record {
@@ -109,6 +117,7 @@ struct switch_record {
 struct stack_record {
 	struct switch_record base;
 	u64 weight_ns, initial_sp, thread_pointer;
+	struct autograd autograd;
 	u64 registers[REGISTER_COUNT];
 	u32 cpu, kernel_frames, python_frames, reserved;
 	u64 kernel[KERNEL_FRAMES];
@@ -192,9 +201,16 @@ struct python_layout {
 	u32 string_compact_data, bytes_length, bytes_data, frame_locals, tuple_items, frame_bytes;
 };
 
+// Where each thread keeps those numbers: the id of a module with thread-local storage, or 0, and two
+// offsets in that storage.
+struct autograd_places {
+	u64 module, counter, node;
+};
+
 struct python {
 	u64 runtime;
 	// Differs for each program that a process runs, so nothing cached outlives a fork or exec.
 	u64 generation;
 	struct python_layout layout;
+	struct autograd_places autograd;
 };

@@ -1,6 +1,7 @@
 // Sends a thread's registers and the used part of its stack, for the engine to unwind.
 #pragma once
 
+#include "autograd.h"
 #include "go.h"
 #include "python.h"
 
@@ -14,7 +15,7 @@
 // Returns 1 if it sent the piece, 0 if the piece is unreadable, or -1 if the ring is full.
 GLOBAL int send_piece(u64 address)
 {
-	struct sample *sample = scratch(&samples);
+	struct sample *sample = own_sample();
 	if (!sample)
 		return 0;
 	struct piece_record *piece = ring_reserve(&stacks, sizeof *piece, 0);
@@ -93,6 +94,7 @@ INLINE void describe(struct stack_record *record, struct task_struct *task)
 	record->initial_sp = task->mm->start_stack;
 	record->thread_pointer = thread_pointer(task);
 	record->weight_ns = 0;
+	record->autograd = (struct autograd){};
 	record->cpu = current_cpu();
 	record->python_frames = 0;
 	if (task->flags & (PF_KTHREAD | PF_IO_WORKER) || !record->initial_sp)
@@ -109,9 +111,7 @@ INLINE int send_stack(void *ctx, struct sample *sample, struct task_struct *task
 		if (!send_user_stack(record, task))
 			return 0;
 		add_python_frames();
+		read_autograd();
 	}
-	u64 frames = record->python_frames;
-	OPAQUE(frames);
-	return frames <= PYTHON_FRAMES &&
-	       !send_to_stacks(sample, sizeof *record + frames * sizeof sample->python[0]);
+	return send_sample(sample);
 }

@@ -7,7 +7,8 @@ use rustc_hash::FxHashMap;
 use crate::bytes::{split, text};
 use crate::calls::SITE_ID_BITS;
 use crate::event::{
-    Call, Callers, Counts, Credentials, Event, EventKind, Identity, Stack, SwitchOut, Tensor, Waker,
+    Autograd, Call, Callers, Counts, Credentials, Event, EventKind, Identity, Stack, SwitchOut,
+    Tensor, Waker,
 };
 use crate::kernel_names::KernelNames;
 use crate::records::{self, Header};
@@ -141,6 +142,14 @@ impl Decoder {
                 *self.call_at(&header).1 = Some(chain(&header, frames));
                 return None;
             }
+            records::KIND_NODE_MADE => {
+                let (record, frames) = split::<records::Stack>(bytes)?;
+                EventKind::NodeMade {
+                    identity: identity(&record.base.identity),
+                    node: record.autograd.next.checked_sub(1)?,
+                    python: Box::new(chain(&header, frames)),
+                }
+            }
             records::KIND_CALL => {
                 let (record, _) = split::<records::Call>(bytes)?;
                 let (tensors, python) = self.call_at(&header);
@@ -224,6 +233,11 @@ impl Decoder {
             thread_pointer: record.thread_pointer,
             copy: copy.unwrap_or_default().1,
             python: chain(header, python_frames),
+            autograd: Autograd {
+                counter: record.autograd.counter,
+                next: record.autograd.next,
+                node: record.autograd.node.checked_sub(1),
+            },
         })
     }
 }

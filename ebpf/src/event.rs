@@ -71,6 +71,12 @@ pub enum EventKind {
         identity: Identity,
         code: u64,
     },
+    /// A thread whose counter of autograd nodes is watched has made the node with this number.
+    NodeMade {
+        identity: Identity,
+        node: u64,
+        python: Box<Chain>,
+    },
     Call(Box<Call>),
     /// A function was called from a place that has not called it before.
     NewCaller {
@@ -201,6 +207,25 @@ pub struct Stack {
     pub thread_pointer: u64,
     pub copy: StackCopy,
     pub python: Chain,
+    pub autograd: Autograd,
+}
+
+/// A thread's place in PyTorch's autograd. All is 0 unless [`AutogradPlaces`] were given.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Autograd {
+    /// The address of its counter of nodes, and the number that its next node will get.
+    pub counter: u64,
+    pub next: u64,
+    /// The number of the node that it is running.
+    pub node: Option<u64>,
+}
+
+/// The id of libtorch's thread-local storage, and where in that a thread's [`Autograd`] is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AutogradPlaces {
+    pub module: u64,
+    pub counter: u64,
+    pub node: u64,
 }
 
 impl Stack {

@@ -66,12 +66,12 @@ pub(crate) struct Object {
 }
 
 impl Object {
-    /// Adds the maps that `maps` lacks. `rings` gives the bytes of each ring among those.
+    /// Adds the maps that `maps` lacks. `sizes` gives the bytes or the entries of some of those.
     pub(crate) fn link(
         bytes: &[u8],
         kernel: &KernelTypes,
         maps: &mut Maps,
-        rings: &[(&str, u32)],
+        sizes: &[(&str, u32)],
     ) -> io::Result<Self> {
         let mut object = aya_obj::Object::parse(bytes).map_err(io::Error::other)?;
         let namespace = support::pid_namespace()?.to_ne_bytes();
@@ -96,8 +96,8 @@ impl Object {
         let mut definitions = std::mem::take(&mut object.maps);
         let mut constants = Maps::default();
         for (name, definition) in &mut definitions {
-            if let Some(&(_, bytes)) = rings.iter().find(|(ring, _)| ring == name) {
-                definition.set_max_entries(bytes);
+            if let Some(&(_, size)) = sizes.iter().find(|(map, _)| map == name) {
+                definition.set_max_entries(size);
             }
             let is_constant = definition.section_kind() == EbpfSectionKind::Rodata;
             let owner = if is_constant {

@@ -127,16 +127,27 @@ pub(crate) fn open_uprobe(path: &CStr, offset: u64, tid: Option<u32>) -> io::Res
 }
 
 /// Runs `program` whenever the thread, or one that descends from it, touches a byte.
-pub(crate) fn open_watchpoint(tid: u32, address: u64, program: BorrowedFd) -> io::Result<OwnedFd> {
+pub(crate) fn open_watchpoint(
+    tid: u32,
+    address: u64,
+    watched: Watched,
+    program: BorrowedFd,
+) -> io::Result<OwnedFd> {
     const BREAKPOINT: u32 = 5;
+    const WRITE: u32 = 2;
     const READ_OR_WRITE: u32 = 3;
-    // inherit, exclude_kernel, exclude_hv and remove_on_exec.
-    const FLAGS: u64 = 1 << 1 | 1 << 5 | 1 << 6 | 1 << 36;
+    const INHERIT: u64 = 1 << 1;
+    // exclude_kernel, exclude_hv and remove_on_exec.
+    const FLAGS: u64 = 1 << 5 | 1 << 6 | 1 << 36;
+    let (flags, breakpoint_type) = match watched {
+        Watched::Shared => (FLAGS | INHERIT, READ_OR_WRITE),
+        Watched::ThreadLocal => (FLAGS, WRITE),
+    };
     let attributes = Attributes {
         kind: BREAKPOINT,
         sample_period: 1,
-        flags: FLAGS,
-        breakpoint_type: READ_OR_WRITE,
+        flags,
+        breakpoint_type,
         path: address,
         offset: 1,
         ..Attributes::default()
@@ -307,4 +318,11 @@ fn decode(header: RecordHeader, body: &[u8]) -> Option<Event> {
         tid,
         kind,
     })
+}
+
+pub(crate) enum Watched {
+    /// Any use of a byte, also by the threads and processes that are started later.
+    Shared,
+    /// A write to one thread's own variable.
+    ThreadLocal,
 }

@@ -16,7 +16,8 @@ use crate::kernel_types::KernelTypes;
 use crate::object::{Hook, Maps, Object};
 use crate::probes::ProbeOwner;
 use crate::{
-    Account, Error, Event, EventKind, Probes, Watchpoints, links, monotonic_ns, records, support,
+    Account, AutogradPlaces, Error, Event, EventKind, Probes, Watchpoints, links, monotonic_ns,
+    records, support,
 };
 
 pub(crate) const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/profd.o"));
@@ -135,12 +136,16 @@ impl KernelPrograms {
         let stack_ring_bytes = (cpu_count << 21)
             .next_power_of_two()
             .clamp(8 << 20, 64 << 20);
-        let rings = [
+        let possible_cpus =
+            aya::util::nr_cpus().map_err(|(_, error)| during("count the CPUs")(error))?;
+        let sizes = [
+            ("samples", possible_cpus as u32),
+            ("probe_samples", possible_cpus as u32),
             ("stacks", stack_ring_bytes as u32),
             ("events", EVENT_RING_BYTES),
         ];
         let mut maps = Maps::default();
-        let object = Object::link(OBJECT, &types, &mut maps, &rings);
+        let object = Object::link(OBJECT, &types, &mut maps, &sizes);
         let mut object = object.map_err(during("create the eBPF maps"))?;
         let work_scheduler = types.function("bpf_task_work_schedule_resume");
         let work_scheduler = work_scheduler.map(|id| object.link_work_scheduler(id));
@@ -170,7 +175,10 @@ impl KernelPrograms {
             waiting: Detachable::new(for_tracepoints(&WAITING)?),
             counting: Detachable::new(for_tracepoints(&COUNTING)?),
             sleepers: load("list_sleepers", Hook::Iterator(tasks))?,
-            watchpoints: Watchpoints(Arc::new(load("watchpoint", Hook::PerfEvent)?)),
+            watchpoints: Watchpoints {
+                python_call: Arc::new(load("watchpoint", Hook::PerfEvent)?),
+                node_made: Arc::new(load("node_made", Hook::PerfEvent)?),
+            },
             probes: Probes::load(&mut maps, &types, version)?,
             cpus: Cpus::open(load("tick", Hook::PerfEvent)?)?,
             counters: Counters::new(&maps)?,
@@ -220,11 +228,27 @@ impl KernelPrograms {
 
     /// Makes stacks include the frames of the CPython whose `_PyRuntime` is at `runtime`. Its code
     /// objects are reported afresh. Children inherit this, and an exec clears it.
-    pub fn set_python(&mut self, pid: u32, runtime: u64, layout: Layout) -> Result<(), Error> {
+    pub fn set_python(
+        &mut self,
+        pid: u32,
+        runtime: u64,
+        layout: Layout,
+        autograd: AutogradPlaces,
+    ) -> Result<(), Error> {
+        let AutogradPlaces {
+            module,
+            counter,
+            node,
+        } = autograd;
         let python = records::Python {
             runtime,
             generation: monotonic_ns().wrapping_mul(0x9e37_79b9_7f4a_7c15),
             layout,
+            autograd: records::AutogradPlaces {
+                module,
+                counter,
+                node,
+            },
         };
         let added = self.pythons.insert(pid, python, 0);
         added.map_err(during("follow another Python process"))

@@ -58,6 +58,7 @@ shared! {
     const KIND_HOLD: u32 = 12;
     const KIND_PYTHON_CALL: u32 = 13;
     const KIND_HOLD_ENDS: u32 = 14;
+    const KIND_NODE_MADE: u32 = 15;
     const KIND_CALL: u32 = 16;
     const KIND_TENSOR: u32 = 17;
     const KIND_CALLERS: u32 = 18;
@@ -110,11 +111,14 @@ shared! {
     struct Identity = identity { inner_tid: u32, padding: u32, name: [u8; 16], }
     struct Piece = piece_record { header: Header, address: u64, bytes: [u8; PIECE_BYTES], }
     struct Switch = switch_record { header: Header, identity: Identity, site: u64, }
+    struct Autograd = autograd { counter: u64, next: u64, node: u64, }
+    struct AutogradPlaces = autograd_places { module: u64, counter: u64, node: u64, }
     struct Stack = stack_record {
         base: Switch,
         weight_ns: u64,
         initial_sp: u64,
         thread_pointer: u64,
+        autograd: Autograd,
         registers: PtRegs,
         cpu: u32,
         kernel_frames: u32,
@@ -171,7 +175,7 @@ shared! {
         sizes: [u64; 12],
     }
     struct Counters = counters_record { header: Header, cpu: u64, values: [u64; COUNTERS], }
-    struct Python = python { runtime: u64, generation: u64, layout: Layout, }
+    struct Python = python { runtime: u64, generation: u64, layout: Layout, autograd: AutogradPlaces, }
 }
 
 // SAFETY: `Python` is `bytemuck::Pod`, which promises the same as aya's trait.
@@ -190,7 +194,7 @@ mod tests {
     fn the_c_header_agrees() {
         let mut claims = claims();
         claims.push(format!("PYTHON_FRAMES == {MOST_FRAMES}"));
-        claims.extend(layout_claims!(Frame, python_frame, code anchor offset));
+        claims.extend(layout_claims!(Frame, python_frame, code anchor offset first_local));
         claims.extend(layout_claims!(
             Layout, python_layout,
             minor runtime_interpreters interpreter_next interpreter_threads thread_next thread_id

@@ -1,10 +1,11 @@
-//! Hardware watchpoints that report the calls of a Python function.
+//! Hardware watchpoints that report the calls of a Python function, or the making of autograd nodes.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use crate::{arch, perf};
+use crate::arch;
+use crate::perf::{self, Watched};
 
 /// Dropping this removes the watchpoint from its thread, and from all that have inherited it.
 pub struct Watchpoint {
@@ -13,7 +14,10 @@ pub struct Watchpoint {
 
 /// Opening and closing can be slow, so this handle can go to another thread.
 #[derive(Clone)]
-pub struct Watchpoints(pub(crate) Arc<OwnedFd>);
+pub struct Watchpoints {
+    pub(crate) python_call: Arc<OwnedFd>,
+    pub(crate) node_made: Arc<OwnedFd>,
+}
 
 impl Watchpoints {
     /// How many watchpoints a thread can have.
@@ -22,7 +26,14 @@ impl Watchpoints {
     /// Watches the byte that `Layout::read_by_each_call` names, in a thread and in the threads and
     /// processes that it starts from now on, until they exec.
     pub fn open(&self, tid: u32, address: u64) -> io::Result<Watchpoint> {
-        let event = perf::open_watchpoint(tid, address, self.0.as_fd())?;
+        let event = perf::open_watchpoint(tid, address, Watched::Shared, self.python_call.as_fd())?;
+        Ok(Watchpoint { _event: event })
+    }
+
+    /// Watches the counter that [`crate::Autograd`] names.
+    pub fn open_for_nodes(&self, tid: u32, counter: u64) -> io::Result<Watchpoint> {
+        let event =
+            perf::open_watchpoint(tid, counter, Watched::ThreadLocal, self.node_made.as_fd())?;
         Ok(Watchpoint { _event: event })
     }
 }

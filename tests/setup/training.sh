@@ -4,6 +4,7 @@
 set -eu
 
 packages="transformers==5.27.1 accelerate==1.16.0 lightning==2.6.6 deepspeed==0.20.4 setproctitle==1.3.8"
+packages="$packages ipykernel==7.4.0"
 here=$(cd "$(dirname "$0")" && pwd)
 home=${PROFD_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/profd-test}/training
 torch=$("$here/../../scripts/setup-torch.sh")

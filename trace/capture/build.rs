@@ -1,8 +1,10 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
     let schemas = ["capture.proto", "chunk.proto"];
-    // Unboxed, this rare record would set the size of every event.
-    (prost_build::Config::new().boxed(".profd.capture.v1.Record.kind.process"))
+    // Unboxed, these rare records would set the size of every event.
+    prost_build::Config::new()
+        .boxed(".profd.capture.v1.Record.kind.process")
+        .boxed(".profd.capture.v1.Record.kind.compile")
         .compile_fds(protox::compile(schemas, ["proto"])?)?;
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
 use profd_capture::model::Frame;
 use profd_unwind::Memory;
@@ -15,7 +15,7 @@ use crate::file::PATIENCE;
 use crate::functions::{Found, functions_among};
 use crate::go::GoTable;
 use crate::names::{Detail, ModuleFile, Names};
-use crate::{CPython, Memo, Root, Symbol, Table};
+use crate::{CPython, Memo, Root, Symbol, Table, ThreadLocals};
 
 type Frames = Memo<Arc<[Frame]>>;
 
@@ -38,6 +38,7 @@ pub struct Module {
     traced_rules: Memo<Option<Arc<Rule>>>,
     /// By [`Detail`].
     names: [(OnceLock<Names>, Frames); 2],
+    thread_locals: (Once, OnceLock<ThreadLocals>),
 }
 
 impl Module {
@@ -58,7 +59,31 @@ impl Module {
             rules: Memo::default(),
             traced_rules: Memo::default(),
             names: Default::default(),
+            thread_locals: (Once::new(), OnceLock::new()),
         }
+    }
+
+    /// None until they have been read, which the first call starts on another thread.
+    pub fn thread_locals(self: &Arc<Self>) -> Option<&ThreadLocals> {
+        let (start, found) = &self.thread_locals;
+        start.call_once(|| {
+            let module = Arc::clone(self);
+            let read = move || {
+                module
+                    .thread_locals
+                    .1
+                    .set(ThreadLocals::of(&module.elf))
+                    .is_ok()
+            };
+            if std::thread::Builder::new()
+                .name("symbols".into())
+                .spawn(read)
+                .is_err()
+            {
+                _ = found.set(ThreadLocals::default());
+            }
+        });
+        found.get()
     }
 
     /// How to find the caller's frame at `address`, by the file's unwind data.

@@ -27,6 +27,8 @@ pub struct Symbol {
     pub is_code: bool,
     /// An IFUNC: the code there only chooses the function, once.
     pub is_resolver: bool,
+    /// Its address is an offset in each thread's own storage.
+    pub is_thread_local: bool,
 }
 
 impl Elf {
@@ -52,7 +54,7 @@ impl Elf {
     }
 
     /// `visit` gets a block and its offset, and returns how much of the block it has used.
-    fn stream(&self, section: &Section, mut visit: impl FnMut(&[u8], u32) -> usize) {
+    pub(crate) fn stream(&self, section: &Section, mut visit: impl FnMut(&[u8], u32) -> usize) {
         let size = section.sh_size.get(LE).min(LARGEST_TABLE) as usize;
         let mut block = vec![0; BLOCK.min(size)];
         let mut done = 0;
@@ -91,6 +93,7 @@ impl Elf {
                     size: entry.st_size.get(LE),
                     is_code,
                     is_resolver: entry.st_type() == elf::STT_GNU_IFUNC,
+                    is_thread_local: entry.st_type() == elf::STT_TLS,
                 };
                 visit(symbol, entry.st_name.get(LE), place);
             }

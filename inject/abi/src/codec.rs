@@ -55,7 +55,13 @@ impl Record<'_> {
             Self::Stack(ref stack) => {
                 let flags = pair(stack.native_is_cut.into(), stack.python_is_cut.into());
                 let python = stack.python.iter().flat_map(|frame| {
-                    [frame.anchor, frame.function, frame.file, frame.line.into()]
+                    [
+                        frame.anchor,
+                        frame.function,
+                        frame.file,
+                        frame.line.into(),
+                        frame.first_local,
+                    ]
                 });
                 let frames = stack.native.iter().flatten().copied().chain(python);
                 let head = [
@@ -240,11 +246,12 @@ impl Record<'_> {
             (STACK, &[id, time_ns, call, flags, native_count, ref frames @ ..]) => {
                 let (native, python) =
                     frames.split_at_checked((native_count as usize).checked_mul(2)?)?;
-                let frame = |&[anchor, function, file, line]: &[u64; 4]| PythonFrame {
+                let frame = |&[anchor, function, file, line, first_local]: &[u64; 5]| PythonFrame {
                     anchor,
                     function,
                     file,
                     line: low(line),
+                    first_local,
                 };
                 Record::Stack(Stack {
                     id,

@@ -229,6 +229,8 @@ pub struct PythonFrame {
     pub function: u64,
     pub file: u64,
     pub line: u32,
+    /// The address of its first variable's value, from which the engine names a layer.
+    pub first_local: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,6 +5,8 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use profd_inject_abi::PythonFrame;
 use profd_unwind::Memory;
@@ -18,6 +20,10 @@ use crate::hash::{SPREAD, mix};
 
 /// The most of a line table to hash. The main module is in every stack, and its table can be long.
 const MOST_DIGESTED_BYTES: u64 = 128;
+
+/// The code through which PyTorch calls each module, once a stack has shown it. Two stacks that differ
+/// only in its `self` are in different layers.
+static MODULE_CALL: AtomicU64 = AtomicU64::new(0);
 
 pub struct Python {
     layout: Layout,
@@ -102,7 +108,7 @@ impl Python {
             if matches!(layout.minor, 11 | 12) && frame != 0 {
                 frame = field(frame, layout.cframe_frame);
             }
-            let mut id = 0;
+            let (mut id, module_call) = (0, MODULE_CALL.load(Relaxed));
             for _ in 0..MOST_FRAMES {
                 if frame == 0 {
                     break;
@@ -114,6 +120,9 @@ impl Python {
                 if role < FIRST_ENTRY_OWNER && code != 0 {
                     let instruction: u64 = field(frame, layout.frame_instruction);
                     word ^= fingerprint(code) ^ instruction & instruction_bits;
+                    if code == module_call {
+                        id = mix(id, field(frame, layout.frame_locals));
+                    }
                 }
                 id = mix(id, word);
                 frame = field(frame, layout.frame_previous);
@@ -201,28 +210,41 @@ impl Python {
         if let Some(state) = self.state() {
             python::walk_state(&memory, &self.layout, state, &mut chain);
         }
+        let (mut wrapper, mut call) = (None, None);
         let describe = |frame: &python::Frame| {
             // Sending names is slow, so the interpreter may have begun to end since the last frame.
             let code = (frame.code != 0 && self.state().is_some())
                 .then(|| Code::read(&memory, &self.layout, frame.code))
                 .flatten();
-            let anchor = frame.anchor;
+            match code.as_ref().and_then(|code| code.name.rsplit('.').next()) {
+                Some("_wrapped_call_impl") => wrapper = Some(frame.code),
+                Some("_call_impl") => call = Some(frame.code),
+                _ => {}
+            }
+            let (anchor, first_local) = (frame.anchor, frame.first_local);
             Some(match code.filter(|code| !code.is_trampoline()) {
                 Some(code) => PythonFrame {
                     anchor,
                     function: name(code.name.as_bytes())?,
                     file: name(code.file.as_bytes())?,
                     line: code.line(i32::try_from(frame.offset).unwrap_or(-1)),
+                    first_local,
                 },
                 None => PythonFrame {
                     anchor,
                     function: 0,
                     file: 0,
                     line: 0,
+                    first_local: 0,
                 },
             })
         };
         let frames: Option<_> = chain.frames.iter().map(describe).collect();
+        // From PyTorch 2.1 there is a wrapper, and the call's own `self` may be in a new cell each time.
+        let is_first = frames.is_some() && !chain.broken && MODULE_CALL.load(Relaxed) == 0;
+        if let Some(code) = wrapper.or(call.filter(|_| is_first)) {
+            MODULE_CALL.store(code, Relaxed);
+        }
         Some((frames?, chain.broken))
     }
 }

@@ -2,8 +2,10 @@
 //! Where other tests' load would change the answer, the job's stored capture stands in for it.
 //! `make test-findings` also runs the tests that are ignored here.
 
+mod compiled;
 mod diff;
 mod gpu;
+mod layers;
 mod nothing;
 mod pytorch;
 mod ranks;

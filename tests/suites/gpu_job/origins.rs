@@ -294,3 +294,17 @@ fn a_graph_that_has_been_updated_loses_its_lines() {
         );
     }
 }
+
+#[test]
+fn each_layer_has_its_own_kernels_forward_and_backward() {
+    let rig = Rig::default();
+    run_torch(&rig, "layers");
+    let rows = rig.scratch.results().rows("layers");
+    let times = |row: &serde_json::Value| {
+        let ns = ["kernel_ns", "backward_kernel_ns"].map(|field| row[field].as_u64().unwrap());
+        (row["name"].as_str().unwrap().to_owned(), ns)
+    };
+    let expected = [("", 6), ("0", 1), ("1", 5), ("1.0", 2), ("1.1", 3)]
+        .map(|(name, count)| (name.to_owned(), [4000 * count, 2000 * count]));
+    assert_eq!(BTreeMap::from_iter(rows.iter().map(times)), expected.into());
+}

@@ -8,13 +8,17 @@ use std::sync::Arc;
 
 use profd_capture::model::{Event, Metric, StepPosition};
 use profd_capture::proto::record::Kind;
-use profd_capture::proto::{Device, End, Gpu, Header, Marker, Note, Process, Step, Thread, Window};
+use profd_capture::proto::{
+    Compile, Device, End, Gpu, Header, Marker, Note, Process, Step, Thread, Window,
+};
 use profd_capture::{CounterTotals, Encoder, Reader};
+use profd_frameworks::code::UserCode;
 use rustc_hash::FxHashMap;
 
 use crate::Error;
 use crate::error::unreadable;
 use crate::gpu_state::GpuState;
+use crate::makers::{Learner, Makers, Tagger};
 use crate::spool::{Spool, Tape};
 
 pub const UNKNOWN_HOST: &str = "unknown";
@@ -42,6 +46,7 @@ pub struct Capture {
     pub counters: CounterTotals,
     pub perf_events: Vec<String>,
     pub notes: Vec<Note>,
+    pub compiles: Vec<Compile>,
     pub end: Option<End>,
     pub cycles: BTreeSet<u32>,
     /// The first start and the last end of its events and steps.
@@ -55,6 +60,9 @@ pub struct Capture {
     /// How many operators, labels and GPU calls each of `steps` has. It is filled in only for a
     /// trace that does not say which steps are partial.
     pub calls_by_step: BTreeMap<(u64, u32), u64>,
+    /// Whose lines the nodes of its backward pass are tied to.
+    pub(crate) user_code: UserCode,
+    makers: Arc<Makers>,
     /// Holds the events, unless `path` does.
     spooled: Option<Tape>,
     /// The number of events in the first pass. Later passes stop there, so that all agree about a
@@ -69,10 +77,13 @@ impl Capture {
             path,
             ..Self::default()
         };
+        let mut learner = Learner::default();
         for event in reader {
             let event = event.map_err(unreadable(&capture.path))?;
             capture.observe(&event);
+            learner.observe(&event);
         }
+        capture.makers = Arc::new(learner.finish());
         Ok(capture)
     }
 
@@ -129,6 +140,7 @@ impl Capture {
             Kind::Counter(counter) => self.counters.add(&counter.name, counter.increase),
             Kind::PerfEvents(events) => self.perf_events = events.names,
             Kind::Note(note) => self.notes.push(note),
+            Kind::Compile(compile) => self.compiles.push(*compile),
             Kind::End(end) => self.end = Some(end),
             Kind::Watermark(_) => {}
         }
@@ -143,10 +155,18 @@ impl Capture {
             None => Box::new(File::open(&self.path).map_err(unreadable(&self.path))?),
         };
         let reader = Reader::new(BufReader::new(input)).map_err(unreadable(&self.path))?;
-        Ok(reader.take(self.length).filter_map(|event| match event {
-            Ok(event) => Some(Ok((event.place()?, event))),
-            Err(cause) => Some(Err(unreadable(&self.path)(cause))),
-        }))
+        let mut tagger = Tagger::new(&self.makers, &self.threads, &self.user_code);
+        Ok(reader
+            .take(self.length)
+            .filter_map(move |event| match event {
+                // All that these say is in the tags.
+                Ok(Event::NodeMade(_)) => None,
+                Ok(mut event) => {
+                    tagger.tag(&mut event);
+                    Some(Ok((event.place()?, event)))
+                }
+                Err(cause) => Some(Err(unreadable(&self.path)(cause))),
+            }))
     }
 
     pub fn step_at(&self, place: StepPosition) -> Option<&Step> {

@@ -32,6 +32,7 @@ pub mod findings;
 pub mod gpu_state;
 pub mod idle_time;
 mod import;
+mod makers;
 pub mod nesting;
 pub mod occupancy;
 pub mod recent;

@@ -76,6 +76,7 @@ impl Encoder {
             Event::Allocation(change) => out.row(rows::ALLOCATION, rows::allocation(change, names)),
             Event::Call(call) => out.row(rows::CALL, rows::call(call, names)),
             Event::Reading(reading) => out.row(rows::READING, rows::reading(reading)),
+            Event::NodeMade(made) => out.row(rows::NODE_MADE, rows::node_made(made, names)),
             Event::Record(kind) => out.record(kind),
         }
         if out.bytes + self.names.unwritten_bytes() >= FULL_BYTES {

@@ -22,6 +22,7 @@ impl Event {
             Self::Allocation(allocation) => Some(allocation.place),
             Self::Call(call) => Some(call.place),
             Self::Reading(reading) => Some(reading.place),
+            Self::NodeMade(made) => Some(made.place),
             Self::Record(_) => None,
         }
     }
@@ -37,6 +38,7 @@ impl Event {
             Self::Allocation(allocation) => Some(&mut allocation.place),
             Self::Call(call) => Some(&mut call.place),
             Self::Reading(reading) => Some(&mut reading.place),
+            Self::NodeMade(made) => Some(&mut made.place),
             Self::Record(_) => None,
         }
     }
@@ -50,6 +52,7 @@ impl Event {
             Self::ApiCall(call) => Some(call.thread),
             Self::Synchronization(sync) => Some(sync.thread),
             Self::Call(call) => Some(call.thread),
+            Self::NodeMade(made) => Some(made.thread),
             Self::GpuOp(_) | Self::Allocation(_) | Self::Reading(_) | Self::Record(_) => None,
         }
     }
@@ -69,6 +72,7 @@ impl Event {
             Self::Allocation(allocation) => (allocation.time_ns, allocation.time_ns),
             Self::Call(call) => (call.start_ns, call.end_ns),
             Self::Reading(reading) => (reading.time_ns, reading.time_ns),
+            Self::NodeMade(made) => (made.time_ns, made.time_ns),
             Self::Record(Kind::Step(step)) => (step.start_ns, step.end_ns.max(step.start_ns)),
             Self::Record(_) => (0, 0),
         }

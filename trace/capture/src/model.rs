@@ -78,6 +78,26 @@ pub struct StepId {
     pub number: u64,
 }
 
+/// A thread's place in PyTorch's autograd, which numbers the nodes that each thread makes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Autograd {
+    /// The number that its next node will get. 0 if it has made none, or that is not known.
+    pub next: u64,
+    /// The number of the node that it is running.
+    pub node: Option<u64>,
+}
+
+/// A thread was seen to make a node of the backward pass.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeMade {
+    pub thread: u32,
+    pub time_ns: u64,
+    pub node: u64,
+    /// Only the Python frames and the layers.
+    pub stack: Stack,
+    pub place: StepPosition,
+}
+
 /// A thread seen on a CPU.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
@@ -88,6 +108,7 @@ pub struct Sample {
     pub cpu: u32,
     pub stack: Stack,
     pub outcome: Outcome,
+    pub autograd: Autograd,
     pub place: StepPosition,
 }
 
@@ -114,6 +135,7 @@ pub struct Wait {
     pub outcome: Outcome,
     /// The thread that ended the wait, which need not be a recorded one.
     pub waker: Option<u32>,
+    pub autograd: Autograd,
     pub place: StepPosition,
 }
 
@@ -384,5 +406,6 @@ pub enum Event {
     Allocation(Allocation),
     Call(Call),
     Reading(Reading),
+    NodeMade(NodeMade),
     Record(crate::proto::record::Kind),
 }

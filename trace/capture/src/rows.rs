@@ -7,8 +7,9 @@ use crate::codes::Coded;
 use crate::dictionary::Dictionary;
 use crate::interner::Interner;
 use crate::model::{
-    Allocation, ApiCall, Call, Collective, Event, EventRecord, GpuOp, GpuWork, GraphNode,
-    MOST_COUNTERS, Metric, Range, Reading, Sample, StepId, StepPosition, Synchronization, Wait,
+    Allocation, ApiCall, Autograd, Call, Collective, Event, EventRecord, GpuOp, GpuWork, GraphNode,
+    MOST_COUNTERS, Metric, NodeMade, Range, Reading, Sample, StepId, StepPosition, Synchronization,
+    Wait,
 };
 use crate::table::Cell::{self, Delta, Plain};
 use crate::table::RowReader;
@@ -24,7 +25,8 @@ pub const SYNCHRONIZATION: u32 = 6;
 pub const ALLOCATION: u32 = 7;
 pub const CALL: u32 = 8;
 pub const READING: u32 = 9;
-pub const TABLES: usize = 9;
+pub const NODE_MADE: u32 = 10;
+pub const TABLES: usize = 10;
 
 const KERNEL: u64 = 0;
 const COPY: u64 = 1;
@@ -83,16 +85,35 @@ pub fn sample(sample: &Sample, names: &mut Interner) -> impl Iterator<Item = Cel
         Plain(names.stack(&sample.stack)),
         sample.outcome.cell(),
     ])
+    .chain(autograd(sample.autograd))
 }
 
 pub fn wait(wait: &Wait, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
     let length_ns = wait.end_ns.saturating_sub(wait.start_ns);
-    common(wait.thread, wait.start_ns, length_ns, wait.place).chain([
-        wait.state.cell(),
-        Plain(names.stack(&wait.stack)),
-        wait.outcome.cell(),
-        optional(wait.waker),
-    ])
+    common(wait.thread, wait.start_ns, length_ns, wait.place)
+        .chain([
+            wait.state.cell(),
+            Plain(names.stack(&wait.stack)),
+            wait.outcome.cell(),
+            optional(wait.waker),
+        ])
+        .chain(autograd(wait.autograd))
+}
+
+fn autograd(Autograd { next, node }: Autograd) -> [Cell; 2] {
+    [Delta(next), Delta(optional_number(node))]
+}
+
+fn decode_autograd(row: &mut RowReader<'_>) -> Autograd {
+    Autograd {
+        next: row.u64(),
+        node: row.u64().checked_sub(1),
+    }
+}
+
+pub fn node_made(made: &NodeMade, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+    common(made.thread, made.time_ns, 0, made.place)
+        .chain([Delta(made.node), Plain(names.stack(&made.stack))])
 }
 
 pub fn range(range: &Range, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
@@ -246,6 +267,14 @@ pub fn decode(
             cpu: row.u32(),
             stack: names.stack(row.u64())?,
             outcome: Coded::from_code(row.u64()),
+            autograd: decode_autograd(&mut row),
+            place,
+        })),
+        NODE_MADE => Some(Event::NodeMade(NodeMade {
+            thread: owner,
+            time_ns: start_ns,
+            node: row.u64(),
+            stack: names.stack(row.u64())?,
             place,
         })),
         WAIT => Some(Event::Wait(Wait {
@@ -256,6 +285,7 @@ pub fn decode(
             stack: names.stack(row.u64())?,
             outcome: Coded::from_code(row.u64()),
             waker: row.optional_u32(),
+            autograd: decode_autograd(&mut row),
             place,
         })),
         RANGE => Some(Event::Range(Range {

@@ -30,6 +30,7 @@ mod glob;
 pub mod kernels;
 pub mod known;
 pub mod labels;
+pub mod layers;
 pub mod operators;
 pub mod origins;
 pub mod peaks;

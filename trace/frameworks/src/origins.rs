@@ -9,6 +9,7 @@
 //! ```
 
 use profd_capture::model::{Frame, FrameKind, Stack};
+use profd_capture::names;
 
 use crate::code::library_path;
 use crate::framework::Meaning;
@@ -17,6 +18,28 @@ use crate::{rules, system};
 
 pub const BACKWARD: &str = "[backward]";
 pub const CAPTURED: &str = "[captured]";
+const MADE_BY: &str = "[made by ";
+
+/// On a CPU, the backward pass keeps its own stack. This frame in it names the line that made the
+/// running node.
+pub fn made_by(line: &Frame) -> Frame {
+    Frame {
+        kind: FrameKind::Synthetic,
+        function: format!("{MADE_BY}{}]", names::frame(line)).into(),
+        ..line.clone()
+    }
+}
+
+/// The Python frame for which [`made_by`] gave this one.
+pub fn maker(frame: &Frame) -> Option<Frame> {
+    let label =
+        (frame.function.strip_prefix(MADE_BY)).filter(|_| frame.kind == FrameKind::Synthetic)?;
+    Some(Frame {
+        kind: FrameKind::Python,
+        function: label.split_once(" (")?.0.into(),
+        ..frame.clone()
+    })
+}
 
 /// `forward` made the node that `launch` runs. None if `launch` is better left as it is.
 pub fn splice_backward(forward: &[Frame], launch: &[Frame]) -> Option<Stack> {

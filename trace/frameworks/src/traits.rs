@@ -10,7 +10,7 @@ use crate::code::{self, UserCode};
 use crate::framework::Meaning;
 use crate::glob::Globs;
 use crate::known::pytorch;
-use crate::{labels, operators, rules, system};
+use crate::{labels, layers, operators, rules, system};
 
 #[derive(Clone, Default)]
 pub struct FrameTraits {
@@ -63,6 +63,8 @@ impl FrameTraits {
                 wait: system::wait_in(name).filter(|&wait| wait == Cause::Sleep),
                 ..Self::default()
             },
+            // In the backward pass it only says whose node runs, and is no call of a module.
+            FrameKind::Synthetic if layers::is_layer(frame) => Self::default(),
             FrameKind::Native | FrameKind::Synthetic => Self::of_native(frame),
         }
     }

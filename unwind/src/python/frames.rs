@@ -24,6 +24,9 @@ pub struct Frame {
     pub anchor: u64,
     /// Bytes into the bytecode. Negative before the first instruction.
     pub offset: i64,
+    /// The address of its first local variable's value, which for a method is `self`. It may be
+    /// anything in code that has no variables.
+    pub first_local: u64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -125,6 +128,8 @@ impl<M: Memory> Reader<'_, M> {
                 let tagged: u64 = self.field(address, layout.frame_code).ok_or(Broken)?;
                 frame.code = tagged & !POINTER_TAGS;
                 frame.offset = self.offset(address, frame.code).ok_or(Broken)?;
+                let tagged: u64 = self.field(address, layout.frame_locals).ok_or(Broken)?;
+                frame.first_local = tagged & !POINTER_TAGS;
             }
             if layout.minor == 11 && role != 0 {
                 frame.anchor = cframe;

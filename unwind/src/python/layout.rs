@@ -45,7 +45,8 @@ pub struct Layout {
     pub bytes_data: u32,
     pub frame_locals: u32,
     pub tuple_items: u32,
-    /// How many bytes of a frame must be read to get the fields above, without its locals.
+    /// How many bytes of a frame must be read to get the fields above. From 3.11 that includes its
+    /// first local.
     pub frame_bytes: u32,
 }
 
@@ -102,7 +103,7 @@ const V3_11: Layout = Layout {
     frame_instruction: 56,
     frame_role: 68,
     frame_locals: 72,
-    frame_bytes: 72,
+    frame_bytes: 80,
     code_name: 120,
     code_qualified_name: 128,
     code_file: 112,
@@ -203,7 +204,7 @@ impl Layout {
             bytes_length: word(at.bytes + 1),
             bytes_data: word(at.bytes + 2),
             frame_locals: word(at.frame + 4),
-            frame_bytes: word(at.frame + 4),
+            frame_bytes: word(at.frame + 4).saturating_add(8),
             // From 3.14, a tuple keeps its hash before its items.
             tuple_items: word(at.bytes + 1).saturating_add(if minor >= 14 { 16 } else { 8 }),
         };

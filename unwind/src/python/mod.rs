@@ -1,6 +1,7 @@
 //! CPython's frames: where its structures keep them, and how they fit among the native frames.
 
 mod code;
+mod containers;
 mod frames;
 mod layout;
 mod lines;
@@ -8,6 +9,7 @@ mod objects;
 mod weave;
 
 pub use code::{Code, decode_string};
+pub use containers::Entries;
 pub use frames::{
     Chain, FIRST_ENTRY_OWNER, Frame, MOST_FRAMES, POINTER_TAGS, walk, walk_all, walk_state,
 };

@@ -89,7 +89,7 @@ impl<M: Memory> Objects<'_, M> {
         })
     }
 
-    fn field(&self, object: u64, offset: u32) -> Option<u64> {
+    pub(super) fn field(&self, object: u64, offset: u32) -> Option<u64> {
         self.memory.word(object.wrapping_add(offset.into()))
     }
 }

@@ -19,6 +19,7 @@ pub(crate) struct Tick<'a> {
     pub time_ns: u64,
     pub weight_ns: u64,
     pub cpu: u32,
+    pub autograd: profd_ebpf::Autograd,
 }
 
 #[derive(Default)]
@@ -61,7 +62,7 @@ impl Cpu {
         }
 
         let stack = unwind();
-        let outcome = stack.outcome;
+        let (outcome, autograd) = (stack.outcome, stack.autograd);
         let build = move |place| {
             Event::Sample(Sample {
                 thread,
@@ -70,6 +71,7 @@ impl Cpu {
                 cpu,
                 stack: Stack::default(),
                 outcome,
+                autograd,
                 place,
             })
         };

@@ -2,12 +2,14 @@
 //! events, and hands them to the output. None of them changes the schedule or the session.
 
 mod calls;
+mod compiles;
 mod context;
 mod counters;
 mod cpu;
 mod gauges;
 mod gpu;
 mod memory;
+mod nodes;
 mod perf_events;
 mod waits;
 
@@ -18,6 +20,7 @@ use profd_ebpf::Losses;
 
 pub(crate) use self::calls::CallHit;
 use self::calls::Calls;
+use self::compiles::Compiles;
 pub(crate) use self::context::Context;
 use self::counters::Counters;
 use self::cpu::Cpu;
@@ -25,6 +28,7 @@ pub(crate) use self::cpu::Tick;
 use self::gauges::Gauges;
 use self::gpu::Gpu;
 pub(crate) use self::memory::Memory;
+use self::nodes::Nodes;
 pub use self::perf_events::parse_perf_event;
 use self::waits::Waits;
 pub(crate) use self::waits::{OffCpu, Span};
@@ -34,6 +38,7 @@ use crate::plan::Plan;
 use crate::probes::calls::Tracer;
 use crate::processes::{Codes, ProcessKey};
 use crate::sources::Source;
+use crate::steps::Marker;
 
 pub(crate) struct Collectors {
     pub cpu: Cpu,
@@ -43,6 +48,8 @@ pub(crate) struct Collectors {
     pub memory: Memory,
     pub gpu: Gpu,
     pub gauges: Gauges,
+    pub nodes: Nodes,
+    pub compiles: Compiles,
     /// Why the CPU side was asked for and is missing.
     pub why_no_ebpf: Option<String>,
 }
@@ -63,7 +70,12 @@ impl Collectors {
             });
         }
         let tracer = |calls| Arc::new(Tracer::new(session, calls));
+        // A `py:` marker may need all of a thread's watchpoints.
+        let watches_nodes =
+            !plan.scope.is_system_wide() && !matches!(plan.marker, Marker::Python(_));
         Self {
+            nodes: Nodes::new(source.watchpoints().filter(|_| watches_nodes)),
+            compiles: Compiles::default(),
             cpu: Cpu::default(),
             waits: Waits::new(caller.is_privileged()),
             calls: Calls::new(options.calls.clone().map(tracer)),
@@ -88,6 +100,7 @@ impl Collectors {
         (self.calls).end_calls(context, &self.counters, (key, Some(tid)), time_ns);
         self.counters.thread_ended(key, tid);
         self.cpu.thread_ended(key, tid);
+        self.nodes.ended(key, Some(tid));
     }
 
     /// A member is about to leave, by an exit or an exec.
@@ -98,6 +111,8 @@ impl Collectors {
         self.memory.program_ended(key);
         self.gauges.program_ended(key);
         self.cpu.program_ended(key);
+        self.nodes.ended(key, None);
+        self.compiles.program_ended(key);
     }
 
     /// The kernel has stopped reporting calls and counters, so what is open will not be seen to end.

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use profd_capture::Encoder;
-use profd_capture::model::{Allocation, Event, GpuOp, Sample};
+use profd_capture::model::{Allocation, Event, GpuOp, NodeMade, Sample};
 use profd_capture::proto::{End, Note, record::Kind};
 use profd_symbols::Detail;
 
@@ -149,6 +149,7 @@ impl Writer {
                 return;
             }
             Event::Sample(Sample { stack, .. })
+            | Event::NodeMade(NodeMade { stack, .. })
             | Event::Allocation(Allocation { stack, .. })
             | Event::GpuOp(GpuOp {
                 launch_stack: stack,

@@ -1,10 +1,14 @@
 //! A running process's memory, read without stopping it.
 
-use std::io::IoSliceMut;
+use std::fs::File;
+use std::io::{self, IoSliceMut};
+use std::os::unix::fs::FileExt;
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 use profd_unwind::Memory;
+
+use super::Procfs;
 
 /// Any thread of the process.
 pub(crate) struct LiveMemory(pub u32);
@@ -17,5 +21,21 @@ impl Memory for LiveMemory {
         }];
         let thread = Pid::from_raw(self.0 as i32);
         process_vm_readv(thread, &mut [IoSliceMut::new(buffer)], &remote).unwrap_or(0)
+    }
+}
+
+/// A process's `mem` file. Unlike `process_vm_readv`, reading it copies no page that a fork has left
+/// shared, and cannot reach the program that a later exec brings.
+pub(crate) struct MemoryFile(File);
+
+impl MemoryFile {
+    pub fn open(procfs: Procfs, tid: u32) -> io::Result<Self> {
+        File::open(procfs.directory(tid).join("mem")).map(Self)
+    }
+}
+
+impl Memory for MemoryFile {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
+        self.0.read_at(buffer, address).unwrap_or(0)
     }
 }

@@ -1,8 +1,10 @@
 //! The processes that sessions watch, as they were at the moment of the event being handled.
 
+pub(crate) mod autograd;
 mod codes;
 mod groups;
 mod memory;
+pub(crate) mod objects;
 mod perf_map;
 pub mod pods;
 mod process;
@@ -14,7 +16,7 @@ mod table;
 
 pub(crate) use codes::Codes;
 pub use groups::{Group, GroupFinder};
-pub(crate) use memory::LiveMemory;
+pub(crate) use memory::{LiveMemory, MemoryFile};
 pub(crate) use perf_map::PerfMap;
 pub use process::is_injection_library;
 pub(crate) use process::{Process, ProcessInfo, ProcessKey, mapped_file};

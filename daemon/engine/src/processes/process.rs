@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use profd_ebpf::{Credentials, Mapping, Watch};
+use profd_frameworks::known::pytorch::AUTOGRAD_LIBRARY;
 use profd_symbols::{CPython, MappedFile, Memo, Module, Modules, OpenError, Root};
 use profd_unwind::native::Rule;
 
+use super::objects::{Interpreter, LiveObjects};
 use super::{AddressSpace, Backing, PerfMap, Procfs, procfs};
 
 /// Names one program run by one process. Unlike a pid it is never reused.
@@ -42,6 +44,8 @@ pub(crate) struct ProcessInfo {
 pub(crate) struct Image {
     pub space: AddressSpace,
     python: Option<(Arc<Module>, u64)>,
+    /// PyTorch's library with autograd, and its bias.
+    pub autograd: Option<(Arc<Module>, u64)>,
     pub has_cuda: bool,
     pub is_injected: bool,
     /// The first file that could not be opened, and why.
@@ -70,6 +74,7 @@ pub(crate) struct Process {
     pub watch: Option<Watch>,
     /// Where it is read from.
     pub procfs: Procfs,
+    objects: OnceLock<Arc<Mutex<LiveObjects>>>,
 }
 
 impl Process {
@@ -92,6 +97,7 @@ impl Process {
             is_execing: false,
             watch: None,
             procfs,
+            objects: OnceLock::new(),
         }
     }
 
@@ -164,6 +170,7 @@ impl Process {
         self.info.name = name;
         self.info.command.clear();
         self.image = Image::default();
+        self.objects = OnceLock::new();
         self.generated_rules = Memo::default();
         // A container's first program is found under a root that its parent never had.
         let _ = self.read_surroundings();
@@ -197,6 +204,9 @@ impl Process {
                 if module.python.is_some() {
                     image.python = Some((Arc::clone(&module), bias));
                 }
+                if module.path.contains(AUTOGRAD_LIBRARY) {
+                    image.autograd = Some((Arc::clone(&module), bias));
+                }
                 Backing::Module { module, bias }
             }
             Err(OpenError::Generated) => Backing::Generated,
@@ -210,6 +220,20 @@ impl Process {
         };
         image.space.insert(map.addresses.clone(), backing);
         opened.ok().map(|(module, _)| module)
+    }
+
+    /// None unless it runs a CPython that profd knows.
+    pub fn objects(&self) -> Option<&Arc<Mutex<LiveObjects>>> {
+        let (python, runtime) = self.python().filter(|_| !self.is_execing)?;
+        let layout = python.layout?;
+        Some(self.objects.get_or_init(|| {
+            let who = (self.procfs, self.info.pid, self.info.owner);
+            Arc::new(Mutex::new(LiveObjects::new(Interpreter::new(
+                who,
+                layout,
+                runtime.start,
+            ))))
+        }))
     }
 
     /// Its CPython, and the addresses of that one's `_PyRuntime`.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use profd_ebpf::Credentials;
 use profd_symbols::{Memo, Modules, OpenError};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::process::Exited;
 use super::rank::RankWatch;
@@ -18,6 +18,8 @@ pub(crate) struct ProcessTable {
     pub by_pid: FxHashMap<u32, Process>,
     /// By pid, apart from the processes, because a code object can be reported before a fork is.
     pub codes: FxHashMap<u32, Codes>,
+    /// The processes that have PyTorch, and of which it is not yet known where autograd keeps its numbers.
+    pub awaiting_autograd: FxHashSet<u32>,
     pub modules: Modules,
     pub ranks: RankWatch,
     /// Mappings were missed, so /proc must be read again.
@@ -30,6 +32,7 @@ impl ProcessTable {
             procfs,
             by_pid: FxHashMap::default(),
             codes: FxHashMap::default(),
+            awaiting_autograd: FxHashSet::default(),
             modules: Modules::new(PATIENCE),
             ranks: RankWatch::default(),
             maps_are_stale: false,
@@ -74,12 +77,17 @@ impl ProcessTable {
         self.ranks.settle(&mut self.by_pid)
     }
 
-    /// The processes whose stacks had a code object that the source has not described.
-    pub fn take_lacking_codes(&mut self) -> Vec<u32> {
+    /// The processes of whose Python the source must be told again: their stacks had a code object that
+    /// it has not described, or their autograd has been found.
+    pub fn take_outdated_pythons(&mut self) -> Vec<u32> {
         let codes = self.codes.iter_mut();
         let lacking = codes
             .filter_map(|(&pid, codes)| std::mem::take(&mut codes.wants_resend).then_some(pid));
+        let found = self.awaiting_autograd.extract_if(|pid| {
+            (self.by_pid.get(pid)).is_none_or(|process| super::autograd::places(process).is_ok())
+        });
         lacking
+            .chain(found)
             .filter(|pid| self.by_pid.contains_key(pid))
             .collect()
     }

@@ -13,6 +13,7 @@ use super::probing::Arrival;
 use super::sampling::watch_for;
 use crate::collectors::{CallHit, OffCpu, Span, Tick};
 use crate::processes::LiveMemory;
+use crate::processes::autograd;
 use crate::session::Hit;
 use crate::stacks;
 use crate::steps::{ProbeId, Role};
@@ -76,6 +77,7 @@ impl EventLoop {
                     time_ns,
                     weight_ns,
                     cpu,
+                    autograd: stack.autograd,
                 };
                 self.tick(pid, &tick, &stack);
             }
@@ -121,6 +123,17 @@ impl EventLoop {
             EventKind::PythonCall { identity, code } => {
                 for session in sessions {
                     session.python_called(key, (tid, &identity), code, time_ns);
+                }
+            }
+            EventKind::NodeMade {
+                identity,
+                node,
+                python,
+            } => {
+                for session in sessions {
+                    session.node_made((key, tid, &identity), (node, time_ns), || {
+                        stacks::python_only(process, codes.entry(pid).or_default(), Some(&python))
+                    });
                 }
             }
             EventKind::Call(call) => {
@@ -268,7 +281,9 @@ impl EventLoop {
         (self.sessions.iter_mut()).for_each(|session| session.image_changed(process));
         if let Some(module) = &module {
             (self.probing).search_module(process, &mut self.sessions, module, time_ns);
-            if module.python.is_some() {
+            let is_autograd =
+                (process.image.autograd.as_ref()).is_some_and(|one| one.0.id == module.id);
+            if module.python.is_some() || is_autograd {
                 self.follow_python(pid);
             }
         }
@@ -352,9 +367,15 @@ impl EventLoop {
     /// Has the kernel walk the process's Python frames, if it has a CPython that profd knows.
     pub fn follow_python(&mut self, pid: u32) {
         let process = &self.processes.by_pid[&pid];
+        let mut places = || {
+            autograd::places(process).unwrap_or_else(|autograd::NotYet| {
+                self.processes.awaiting_autograd.insert(pid);
+                Default::default()
+            })
+        };
         if let Some((python, runtime)) = process.python()
             && let Some(layout) = python.layout
-            && let Err(error) = self.source.set_python(pid, runtime.start, layout)
+            && let Err(error) = self.source.set_python(pid, runtime.start, layout, places())
         {
             for session in (self.sessions.iter_mut()).filter(|one| one.members.has(process.key)) {
                 (session.output).note("too_many_processes", || error.to_string());
@@ -394,7 +415,7 @@ impl EventLoop {
 
     pub fn read_what_events_missed(&mut self, now_ns: u64) {
         self.read_sleepers(now_ns);
-        for pid in self.processes.take_lacking_codes() {
+        for pid in self.processes.take_outdated_pythons() {
             if self.source.has_python(pid) {
                 self.follow_python(pid);
             }

@@ -193,6 +193,7 @@ impl Session {
         }
         self.collectors.gpu.image_changed(process, member);
         self.collectors.gauges.image_changed(process);
+        self.collectors.compiles.image_changed(process);
     }
 }
 
@@ -200,7 +201,17 @@ impl Session {
 impl Session {
     /// `unwind` is called only if the sample may be kept.
     pub fn sample(&mut self, key: ProcessKey, tick: &Tick, unwind: impl FnOnce() -> Arc<RawStack>) {
+        (self.collectors.nodes).sample(context!(self), key, tick);
         (self.collectors.cpu).sample(context!(self), key, tick, unwind);
+    }
+
+    pub fn node_made(
+        &mut self,
+        who: (ProcessKey, u32, &Identity),
+        node: (u64, u64),
+        stack: impl FnOnce() -> RawStack,
+    ) {
+        (self.collectors.nodes).made(context!(self), who, node, stack);
     }
 
     pub fn wait(&mut self, key: ProcessKey, span: &Span, waker: Option<ProcessKey>) {

@@ -243,6 +243,7 @@ impl Session {
         }
         for record in self.steps.take_records() {
             if let Kind::Window(window) = &record {
+                self.collectors.compiles.read(context!(self));
                 self.collectors.gpu.unrequested_ns = Some(window.end_ns);
                 if self.plan.collectors.cpu {
                     (self.collectors.cpu).window_ended(
@@ -278,6 +279,8 @@ impl Session {
         let searched = self.collectors.calls.check_searches(&mut self.output);
         self.end_on_error(searched, now_ns);
         self.collectors.memory.tick(context!(self), now_ns);
+        self.collectors.nodes.tick(context!(self));
+        self.collectors.compiles.tick(context!(self), now_ns);
         (self.collectors.gauges).tick(context!(self), self.needs.gpu, now_ns);
         if self.output.tick(now_ns) {
             self.members.by_key.values_mut().for_each(Member::undeclare);

@@ -33,7 +33,7 @@ impl Source for KernelPrograms {
         fn holds_starts(&Self) -> bool;
         fn has_python(&Self, pid: u32) -> bool;
         fn time_held_ns(&Self, account: Account) -> u64;
-        fn set_python(&mut Self, pid: u32, runtime: u64, layout: Layout) -> Result<(), Error>;
+        fn set_python(&mut Self, pid: u32, runtime: u64, layout: Layout, autograd: profd_ebpf::AutogradPlaces) -> Result<(), Error>;
         fn clear_python(&mut Self, pid: u32);
         fn sample_every(&mut Self, period_ns: Option<u64>) -> Result<(), Error>;
         fn follow_waits(&mut Self, follow: bool) -> Result<(), Error>;

@@ -62,7 +62,13 @@ pub(crate) trait Source {
     fn time_held_ns(&self, _: Account) -> u64 {
         0
     }
-    fn set_python(&mut self, _pid: u32, _runtime: u64, _: Layout) -> Result<(), Error> {
+    fn set_python(
+        &mut self,
+        _pid: u32,
+        _runtime: u64,
+        _: Layout,
+        _: profd_ebpf::AutogradPlaces,
+    ) -> Result<(), Error> {
         Ok(())
     }
     fn clear_python(&mut self, _pid: u32) {}

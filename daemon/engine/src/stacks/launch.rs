@@ -11,6 +11,7 @@ use profd_symbols::Detail;
 use profd_unwind::native;
 use profd_unwind::python::{self, Chain, Code, Woven};
 
+use super::naming::add_names;
 use super::raw::RawFrame;
 use super::unwind::native_frame;
 use super::{RawStack, greenlet};
@@ -60,6 +61,7 @@ pub(crate) struct PythonLine {
     pub function: Arc<str>,
     pub file: Arc<str>,
     pub line: u32,
+    pub first_local: u64,
 }
 
 impl PartialEq for LaunchStack {
@@ -160,6 +162,7 @@ impl Walked {
             code: line.is_some().into(),
             anchor: *anchor,
             offset: 0,
+            first_local: 0,
         };
         let chain = Chain {
             frames: self.python.iter().map(frame).collect(),
@@ -180,6 +183,8 @@ impl Walked {
             Some(RawFrame::Python {
                 code: Arc::new(code),
                 offset: -1,
+                first_local: line.first_local,
+                cell: None,
             })
         };
         let woven = python::weave(&self.native, &chain, minor, is_evaluator);
@@ -193,7 +198,7 @@ impl Walked {
             frames.push(RawFrame::Remark("[truncated]"));
         }
         frames.reverse();
-        RawStack::new(frames, Vec::new())
+        RawStack::new(add_names(process, frames), Vec::new())
     }
 
     /// The last frame is the CUDA call, if that is known.

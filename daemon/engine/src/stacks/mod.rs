@@ -5,6 +5,7 @@
 
 mod greenlet;
 mod launch;
+mod naming;
 mod raw;
 mod unwind;
 

@@ -3,17 +3,33 @@
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use profd_capture::Counter;
-use profd_capture::model::{Frame, FrameKind, Outcome, Stack, WaitState};
+use profd_capture::model::{Autograd, Frame, FrameKind, Outcome, Stack, WaitState};
 use profd_symbols::{Detail, Module};
 use profd_unwind::python::Code;
 
 use crate::processes::PerfMap;
 
 pub(super) enum RawFrame {
-    Native { module: Arc<Module>, address: u64 },
-    Unreadable { path: Arc<str>, offset: u64 },
-    Generated { names: Arc<PerfMap>, address: u64 },
-    Python { code: Arc<Code>, offset: i32 },
+    Native {
+        module: Arc<Module>,
+        address: u64,
+    },
+    Unreadable {
+        path: Arc<str>,
+        offset: u64,
+    },
+    Generated {
+        names: Arc<PerfMap>,
+        address: u64,
+    },
+    Python {
+        code: Arc<Code>,
+        offset: i32,
+        first_local: u64,
+        /// A notebook's name for the file.
+        cell: Option<Arc<str>>,
+    },
+    Named(Arc<Frame>),
     Remark(&'static str),
 }
 
@@ -27,6 +43,7 @@ pub(crate) struct RawStack {
     pub cause: Option<Counter>,
     /// If the thread is asleep, it is on CPython's global interpreter lock.
     pub wants_gil: bool,
+    pub autograd: Autograd,
     /// Waits share a stack, so its names are kept, for each state.
     pub(super) named: [OnceLock<Stack>; 4],
 }
@@ -55,6 +72,7 @@ impl RawStack {
             outcome: Outcome::Complete,
             cause: None,
             wants_gil: false,
+            autograd: Autograd::default(),
             named: Default::default(),
         }
     }
@@ -96,8 +114,11 @@ impl RawStack {
                     Some(name) => Frame::named(FrameKind::Native, name),
                     None => remark("[generated code]"),
                 }),
-                RawFrame::Python { code, offset } => frames.push(Frame {
-                    file: Arc::clone(&code.file),
+                RawFrame::Named(frame) => frames.push(Frame::clone(frame)),
+                RawFrame::Python {
+                    code, offset, cell, ..
+                } => frames.push(Frame {
+                    file: Arc::clone(cell.as_ref().unwrap_or(&code.file)),
                     line: code.line(*offset),
                     ..Frame::named(FrameKind::Python, Arc::clone(&code.name))
                 }),

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use profd_capture::Counter;
-use profd_capture::model::Outcome;
+use profd_capture::model::{Autograd, Outcome};
 use profd_ebpf::Stack;
 use profd_unwind::Memory;
 use profd_unwind::native::{self, Failure, Rule, Walk};
 use profd_unwind::python::{self, Woven};
 
+use super::naming::add_names;
 use super::raw::RawFrame;
 use super::{RawStack, greenlet};
 use crate::processes::{Backing, Codes, LiveMemory, Process};
@@ -88,7 +89,11 @@ pub(crate) fn unwind(process: &Process, codes: &mut Codes, tid: u32, stack: &Sta
             .python()
             .zip(futex)
             .is_some_and(|((_, runtime), at)| runtime.contains(&at)),
-        ..RawStack::new(frames, stack.kernel.clone())
+        autograd: Autograd {
+            next: stack.autograd.next,
+            node: stack.autograd.node,
+        },
+        ..RawStack::new(add_names(process, frames), stack.kernel.clone())
     }
 }
 
@@ -142,11 +147,15 @@ fn join(
 }
 
 /// A stack of which only the Python frames were taken.
-pub(crate) fn python_only(codes: &mut Codes, chain: Option<&python::Chain>) -> RawStack {
+pub(crate) fn python_only(
+    process: &Process,
+    codes: &mut Codes,
+    chain: Option<&python::Chain>,
+) -> RawStack {
     let frames = chain.iter().flat_map(|chain| chain.frames.iter().rev());
     let frames = frames.filter(|frame| frame.code != 0);
     let frames = frames.filter_map(|frame| python_frame(codes, frame));
-    RawStack::new(frames.collect(), Vec::new())
+    RawStack::new(add_names(process, frames.collect()), Vec::new())
 }
 
 pub(super) fn native_frame(process: &Process, address: u64) -> RawFrame {
@@ -172,7 +181,12 @@ fn python_frame(codes: &mut Codes, frame: &python::Frame) -> Option<RawFrame> {
         return Some(RawFrame::Remark("[unknown]"));
     };
     let offset = i32::try_from(frame.offset).unwrap_or(-1);
-    (!code.is_trampoline()).then_some(RawFrame::Python { code, offset })
+    (!code.is_trampoline()).then_some(RawFrame::Python {
+        code,
+        offset,
+        first_local: frame.first_local,
+        cell: None,
+    })
 }
 
 /// Fills in the memory and Python frames of a thread that is asleep.

@@ -17,3 +17,6 @@ pub(crate) fn target(code: &[u8], opcode: &[u8], address: u64) -> Option<u64> {
     let next = address.wrapping_add(opcode.len() as u64 + 4);
     Some(next.wrapping_add_signed(distance.into()))
 }
+
+/// `R_X86_64_DTPMOD64`, by which the loader stores the id of a file's thread-local storage.
+pub(crate) const MODULE_ID_RELOCATION: u64 = 16;

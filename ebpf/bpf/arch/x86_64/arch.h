@@ -53,3 +53,6 @@ INLINE u64 jump_buffer_sp(u64 buffer, u64 sp, u64 thread)
 	u64 revealed = (saved >> 17 | saved << 47) ^ user_word(thread + guard_at);
 	return revealed - sp < farthest ? revealed : saved - sp < farthest ? saved : 0;
 }
+
+// glibc's thread control block has the vector of thread-local storage in its second word.
+#define THREAD_POINTER_TO_VECTOR 8

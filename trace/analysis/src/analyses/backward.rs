@@ -105,8 +105,8 @@ fn find(blocking: &BlockingTime<'_>) -> Option<Finding> {
     Some(finding)
 }
 
-/// For a node whose GPU work does not show its lines. The likeliest first. Autograd's own numbers say where a node was made. Without them, it is the
-/// lines at which its operator was seen most.
+/// For a node whose stacks do not show its line, the likeliest first: those that a trace's numbers
+/// give or, without them, those at which its operator was seen most.
 fn origins<'a>(blocking: &BlockingTime<'a>, node: &str) -> Vec<&'a Site> {
     let tests: [fn(&str, &str) -> bool; 3] = [|name, node| name == node, makes, may_make];
     let mut lines = BTreeMap::<&str, (f64, &Site)>::new();

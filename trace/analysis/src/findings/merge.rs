@@ -35,7 +35,8 @@ pub fn merge(
     all: Vec<(usize, Finding)>,
 ) -> (Vec<Finding>, Vec<Finding>) {
     let mut alike = BTreeMap::<_, Versions>::new();
-    for (stepper, finding) in all {
+    for (stepper, mut finding) in all {
+        super::context::add(&blocking_times[stepper], &mut finding);
         let key = (finding.kind, finding.cause, finding.function.clone());
         alike.entry(key).or_default().push((stepper, finding));
     }

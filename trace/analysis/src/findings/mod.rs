@@ -4,6 +4,7 @@
 mod analysis;
 pub(crate) mod blocking_time;
 pub(crate) mod claim;
+mod context;
 pub(crate) mod culprits;
 pub(crate) mod doubts;
 mod finding;

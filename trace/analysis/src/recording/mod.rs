@@ -91,7 +91,8 @@ impl Recording {
     }
 
     /// Says whose lines the reports and exports are to name.
-    pub fn with_user_code(self, user_code: UserCode) -> Self {
+    pub fn with_user_code(mut self, user_code: UserCode) -> Self {
+        (self.captures.iter_mut()).for_each(|capture| capture.user_code = user_code.clone());
         Self { user_code, ..self }
     }
 

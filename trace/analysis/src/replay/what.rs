@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use profd_capture::model::{Frame, FrameKind};
 use profd_frameworks::known::pytorch;
+use profd_frameworks::layers::{self, Layer};
 use profd_frameworks::operators;
 use wildmatch::WildMatch;
 
@@ -42,10 +43,18 @@ impl What {
                 is_named && glob.matches(&frame.function)
                     || operator.is_some_and(|operator| glob.matches(&operator.name))
             }),
-            Self::Layer(glob) => stack.iter().any(|frame| {
-                let name = frame.function.strip_prefix(pytorch::MODULE_LABEL);
-                let class = name.and_then(|name| Some(name.rsplit_once('_')?.0));
-                name.into_iter().chain(class).any(|name| glob.matches(name))
+            Self::Layer(glob) => layers::of_stack(stack).iter().any(|layer| {
+                let Layer { model, path, class } = layer;
+                // A trace's name for one module, such as `Linear_0`.
+                let last = path
+                    .rsplit('.')
+                    .next()
+                    .filter(|_| !path.is_empty())
+                    .unwrap_or(model);
+                let call = Some(last).filter(|last| last.starts_with(&format!("{class}_")));
+                let names =
+                    [class, path, &format!("{model}.{path}")].map(|name| glob.matches(name));
+                names.contains(&true) || call.is_some_and(|call| glob.matches(call))
             }),
             Self::Symbol(glob) => (stack.iter())
                 .any(|frame| frame.kind != FrameKind::Python && glob.matches(&frame.function)),
@@ -70,8 +79,8 @@ impl What {
                  name, so try a * at each end"
             }
             Self::Layer(_) => {
-                "layers go by a class, such as Linear, or by a call, such as Linear_0, and are known \
-                 only in a PyTorch trace made with with_stack=True"
+                "`profctl report --view layers` lists the layers, which a PyTorch trace has only if it \
+                 was made with with_stack=True"
             }
             Self::Symbol(_) => "`profctl report --view functions` lists the functions",
             Self::Rank(_) => "`profctl report --view ranks` lists the ranks",

@@ -61,6 +61,8 @@ pub struct Site {
     pub inner: Option<Line>,
     /// The innermost of the job's labels, in an imported trace.
     pub label: Option<Arc<str>>,
+    /// The innermost layer, with `*` for the numbers in its path, so that repeated blocks share sites.
+    pub layer: Option<Arc<str>>,
     pub phase: Phase,
     /// The functions on the stack that may have another phase than the stack alone shows.
     pub scopes: Vec<Scope>,

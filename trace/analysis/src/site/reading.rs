@@ -78,6 +78,7 @@ pub fn read(stack: &Frames<'_>) -> Site {
         entry: entry.map(|(frame, _)| Line::of(frame)),
         inner: inner.map(|(frame, _)| Line::of(frame)),
         label: label.map(|(frame, _)| frame.function.clone()),
+        layer: None,
         phase,
         scopes: phase::scopes(stack, computes),
         is_in_model: model.is_some(),

@@ -1,22 +1,35 @@
-//! The site of GPU work whose stack also shows the code that asked for it.
+//! The site of work whose stack also shows the code that asked for it.
 //!
 //! The parts of such a stack ran at different times, so each is read by itself.
 
-use profd_frameworks::cause::Phase;
-use profd_frameworks::origins::{BACKWARD, CAPTURED, is_joint, is_marker};
+use std::sync::Arc;
 
-use super::{Frames, Site, phase, reading};
+use profd_capture::model::{Frame, FrameKind};
+use profd_frameworks::FrameTraits;
+use profd_frameworks::cause::Phase;
+use profd_frameworks::layers;
+use profd_frameworks::origins::{BACKWARD, CAPTURED, is_joint, is_marker, maker};
+
+use super::{Frames, Line, Site, phase, reading};
 
 /// A stack from a damaged file may have any number, and each is a level of recursion.
 const MOST_MARKERS: usize = 32;
 
 pub fn read(stack: &Frames<'_>) -> Site {
+    let layer = layers::of_stack(stack.iter().map(|(frame, _)| *frame)).pop();
+    Site {
+        layer: (layer.filter(|layer| !layer.path.is_empty())).map(|layer| layer.pattern().into()),
+        ..joined(stack)
+    }
+}
+
+fn joined(stack: &Frames<'_>) -> Site {
     let joint = |marker| {
         stack
             .iter()
             .rposition(|(frame, _)| is_marker(frame, marker))
     };
-    let parts = |at: usize| (read(&stack[..at]), read(&stack[at + 1..]));
+    let parts = |at: usize| (joined(&stack[..at]), joined(&stack[at + 1..]));
     let markers = stack.iter().filter(|(frame, _)| is_joint(frame));
     if markers.count() > MOST_MARKERS {
         reading::read(stack)
@@ -50,7 +63,26 @@ pub fn read(stack: &Frames<'_>) -> Site {
             },
         }
     } else {
-        reading::read(stack)
+        with_maker(stack, reading::read(stack))
+    }
+}
+
+/// On a CPU, one frame stands for all of the forward code.
+fn with_maker(stack: &Frames<'_>, site: Site) -> Site {
+    let is_users_python = |(frame, traits): &(&Frame, Arc<FrameTraits>)| {
+        traits.is_users && frame.kind == FrameKind::Python
+    };
+    let mut inner = stack.iter().rev().take_while(|one| !is_users_python(one));
+    match inner.find_map(|(frame, _)| maker(frame)) {
+        Some(line) => Site {
+            line: Some(Line::of(&line)),
+            is_users: true,
+            is_forward_line: true,
+            caller: None,
+            is_direct: false,
+            ..site
+        },
+        None => site,
     }
 }
 

@@ -26,6 +26,7 @@ register! {
     mod deepspeed;
     mod megatron;
     mod numpy;
+    mod ipython;
     mod others;
     mod rocm;
     mod nvidia;

@@ -32,8 +32,7 @@ pub static FRAMEWORK: Framework = Framework {
         pydantic pydantic_core attr attrs cattrs beartype typeguard typing_extensions \
         typing_inspection six wrapt decorator deprecated tenacity backoff cachetools toolz \
         more_itertools sortedcontainers packaging pyparsing cffi importlib_metadata setuptools \
-        pkg_resources pip _distutils_hack pytest _pytest pluggy coverage debugpy pydevd IPython \
-        ipykernel ipykernel_launcher ipywidgets jupyter_client traitlets prompt_toolkit",
+        pkg_resources pip _distutils_hack pytest _pytest pluggy coverage debugpy pydevd",
     launchers: "horovodrun",
     files: &[
         (Computes, &["*onnxruntime*"]),

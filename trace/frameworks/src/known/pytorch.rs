@@ -170,8 +170,36 @@ pub const OPTIMIZER_STEP_LABEL: &str = "Optimizer.step#";
 pub const BATCH_LABEL: &str = "enumerate(DataLoader)#";
 /// That label holds this if the `DataLoader` has workers.
 pub const ITERATOR_WITH_WORKERS: &str = "_MultiProcessingDataLoaderIter";
-/// How a trace names the call of a module, before its class and a number.
+/// How the frame of a module's call starts. In a trace, its class and a number follow.
 pub const MODULE_LABEL: &str = "nn.Module: ";
+/// The methods through which a module is called, outermost first. Before 2.1 there is only the second.
+pub const MODULE_CALLS: [&str; 2] = ["_wrapped_call_impl", "_call_impl"];
+pub const MODULE_FILE: &str = "torch/nn/modules/module.py";
+/// The attribute in which a module keeps its children, by their names.
+pub const CHILDREN: &str = "_modules";
+/// The library with autograd, and parts of the names of two of its thread-local variables: the number
+/// of a thread's next node, and the node that it is running.
+pub const AUTOGRAD_LIBRARY: &str = "libtorch_cpu.so";
+pub const AUTOGRAD_VARIABLES: [&str; 2] = ["12sequence_nr_E", "tls_current_evaluating_node"];
+/// The native frames of an `autograd.Function`'s forward and backward pass.
+pub const CUSTOM_FUNCTION: [&str; 2] = ["THPFunction_apply", "torch::autograd::PyNode::apply"];
+/// Every call of compiled code, and every compilation, passes through one of these.
+pub const DYNAMO_FILES: [&str; 2] = [
+    "torch/_dynamo/eval_frame.py",
+    "torch/_dynamo/convert_frame.py",
+];
+/// The module and the deque in which Dynamo keeps the `CompilationMetrics` of its last 64 compilations.
+pub const COMPILATION_METRICS: [&str; 2] = ["torch._dynamo.utils", "_compilation_metrics"];
+/// Parts of the `fail_type` or `fail_reason` with which Dynamo gives up on a function.
+pub const GIVING_UP: [&str; 4] = [
+    "recompile limit exceeded",
+    "recompile_limit reached",
+    "cache_size_limit reached",
+    "LimitExceeded",
+];
+/// How the modules of Inductor's generated code are named, and its kernels for a CPU and for a GPU.
+pub const INDUCTOR_MODULES: &str = "torch._inductor.";
+pub const FUSED_KERNELS: [&str; 2] = ["cpp_fused", "triton_"];
 /// The frames under which `DistributedDataParallel` reduces gradients, in a stack and in a trace.
 pub const GRADIENT_REDUCERS: [&str; 2] = [
     "c10d::Reducer::*",
@@ -293,7 +321,9 @@ pub fn operator_symbol(function: &str) -> Option<&str> {
 fn operator(function: &str) -> Option<Operator> {
     match backward_node(function) {
         Some(node) => Some(Operator::backward(node)),
-        None if function.starts_with("aten::") => Some(Operator::forward(function)),
+        None if function.starts_with("aten::") || is_fused_kernel(function) => {
+            Some(Operator::forward(function))
+        }
         None => Some(Operator::forward(&aten(function)?)),
     }
 }
@@ -352,6 +382,11 @@ pub fn may_make(operator: &str, node: &str) -> bool {
     static INDEXING_NODES: Globs = Globs::new(&["Select*", "Slice*", "Index*"]);
     operator == "aten::__getitem__" && INDEXING_NODES.matches(node)
         || writes_slice(node) && operator.ends_with('_')
+}
+
+/// Inductor names a kernel after the operators that it has fused, as in `cpp_fused_add_tanh_1`.
+pub fn is_fused_kernel(name: &str) -> bool {
+    FUSED_KERNELS.iter().any(|start| name.starts_with(start)) && name.contains("_fused")
 }
 
 /// Inductor's cache may be anywhere. A file in it is named `c` and 51 digits of a base-32 hash.

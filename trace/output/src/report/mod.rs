@@ -32,6 +32,10 @@ pub enum View {
     Functions,
     /// Time by operator of PyTorch, TVM, TensorFlow, JAX or MXNet
     Ops,
+    /// Forward, backward and GPU time by PyTorch module
+    Layers,
+    /// What torch.compile has compiled, how often, and which guard failed
+    Compiles,
     /// Counts and times of the functions that --trace-fn named
     Calls,
     /// GPU time by kernel
@@ -68,6 +72,15 @@ pub fn build(
         View::Steps => views::steps::table,
         View::Functions => views::functions::table,
         View::Ops => views::ops::table,
+        View::Layers => {
+            let (all, folded) = views::layers::tables(selection)?;
+            let folded = Some(Box::new(folded.into()));
+            return Ok(Report {
+                folded,
+                ..all.into()
+            });
+        }
+        View::Compiles => views::compiles::table,
         View::Calls => views::calls::table,
         View::Kernels => views::kernels::table,
         View::Copies => views::copies::table,
@@ -94,6 +107,8 @@ pub struct Report {
     rows_left_out: usize,
     /// What a terminal shows above the rows.
     caption: Option<String>,
+    /// What people are shown in its place, with rows that are alike joined.
+    folded: Option<Box<Report>>,
 }
 
 enum Body {
@@ -113,6 +128,7 @@ impl Report {
             body,
             rows_left_out: 0,
             caption: None,
+            folded: None,
         }
     }
 
@@ -139,10 +155,11 @@ impl Report {
             Body::Summary(items) => arrange(items, order),
             Body::Table(table) => arrange(&mut table.rows, order),
         }
-        Ok(())
+        (self.folded.iter_mut()).try_for_each(|folded| folded.sort_by(column))
     }
 
     pub fn limit(&mut self, rows: usize) {
+        self.folded.iter_mut().for_each(|folded| folded.limit(rows));
         self.rows_left_out += match &mut self.body {
             Body::Summary(items) => items.drain(rows.min(items.len())..).count(),
             Body::Table(Table { rows: all, .. }) => all.drain(rows.min(all.len())..).count(),
@@ -150,6 +167,9 @@ impl Report {
     }
 
     pub fn to_text(&self) -> String {
+        if let Some(folded) = &self.folded {
+            return folded.to_text();
+        }
         let mut lines = Vec::from_iter(
             self.caption
                 .iter()

@@ -172,7 +172,7 @@ impl<S: Sink> Walk<'_, '_, S> {
                     .sink
                     .counter(&process, &name, self.shifted(start_ns), value as f64);
             }
-            Event::Record(_) => return Ok(()),
+            Event::NodeMade(_) | Event::Record(_) => return Ok(()),
         };
         let times = (self.shifted(start_ns), self.shifted(end_ns));
         slice.step = capture.step_of(event).map(|step| step.number);

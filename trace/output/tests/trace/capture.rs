@@ -37,6 +37,7 @@ fn random_event(rng: &mut Rng, names: &[String]) -> Event {
     match rng.u8(..8) {
         0 => Event::Sample(Sample {
             outcome: Outcome::Recovered,
+            autograd: Default::default(),
             ..sample(small, u64::MAX - big, frames, place)
         }),
         1 => Event::Wait(Wait {
@@ -46,6 +47,7 @@ fn random_event(rng: &mut Rng, names: &[String]) -> Event {
             state: WaitState::Gil,
             stack: frames.into(),
             outcome: Outcome::Truncated,
+            autograd: Default::default(),
             waker: rng.bool().then_some(small),
             place,
         }),

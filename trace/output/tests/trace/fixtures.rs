@@ -91,6 +91,7 @@ pub fn sample(thread: u32, time_ns: u64, frames: &[Frame], place: StepPosition) 
         cpu: 1,
         stack: frames.into(),
         outcome: Outcome::Complete,
+        autograd: Default::default(),
         place,
     }
 }
@@ -109,6 +110,7 @@ pub fn wait(
         state: WaitState::Blocked,
         stack: frames.into(),
         outcome: Outcome::Complete,
+        autograd: Default::default(),
         waker: None,
         place,
     })

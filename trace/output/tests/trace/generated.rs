@@ -237,6 +237,7 @@ impl Writer {
     fn wait(&mut self, actor: Actor, stack: &[Frame], times: (u64, u64), waker: Option<u32>) {
         let is_ready = stack.len() == 1;
         self.job.events.push(Event::Wait(Wait {
+            autograd: Default::default(),
             thread: actor.thread,
             start_ns: times.0,
             end_ns: times.1,

@@ -96,6 +96,7 @@ fn one_step(number: u64) -> Vec<Event> {
         };
         events.push(Event::Sample(Sample {
             outcome,
+            autograd: Default::default(),
             ..sample(thread, at(ms), frames, place)
         }));
         events.push(call(at(ms), "cudaLaunchKernel", number * 100 + ms, place));

@@ -133,7 +133,7 @@ impl Calls {
             match action {
                 Action::Enter(function) => {
                     let details = if function.purpose == Purpose::Allocates {
-                        let stack = stacks::python_only(codes, call.python.as_ref());
+                        let stack = stacks::python_only(hit.process, codes, call.python.as_ref());
                         Details::Allocation(Request {
                             bytes: call.value,
                             stack,

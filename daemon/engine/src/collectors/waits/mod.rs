@@ -63,6 +63,7 @@ impl Waits {
         let woken = span.waker.as_ref().filter(|_| last.end == span.end_ns);
         let waker = woken.and_then(|waker| self.waker(context, procfs, waker, waker_key));
         let (state, outcome, end_ns) = (span.state, span.stack.outcome, span.end_ns);
+        let autograd = span.stack.autograd;
         let build = move |piece: std::ops::Range<u64>, place| {
             Event::Wait(Wait {
                 thread,
@@ -72,6 +73,7 @@ impl Waits {
                 stack: Stack::default(),
                 outcome,
                 waker: waker.filter(|_| piece.end == end_ns),
+                autograd,
                 place,
             })
         };

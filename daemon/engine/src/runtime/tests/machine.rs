@@ -60,6 +60,7 @@ fn empty_stack() -> Box<Stack> {
         thread_pointer: 0,
         copy: Default::default(),
         python: Default::default(),
+        autograd: Default::default(),
     })
 }
 

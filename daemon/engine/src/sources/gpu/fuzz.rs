@@ -69,7 +69,7 @@ fn every_record() -> Vec<Record<'static>> {
     };
     let kernel = Work::Kernel { name: 1, grid: [1; 3], block: [2; 3], registers_per_thread: 8, shared_memory_bytes: 0 };
     let copy = Work::Copy { kind: 1, source: 2, destination: 3, bytes: 64, peers: Some([0, 1]) };
-    let python = vec![PythonFrame { anchor: 8, function: 1, file: 1, line: 3 }];
+    let python = vec![PythonFrame { anchor: 8, function: 1, file: 1, line: 3, first_local: 0 }];
     vec![
         Record::Started { time_ns, from_first_call: false, can_finalize: true },
         name(1, "_Z4fillIfEvPT_i"),

@@ -47,6 +47,7 @@ impl Stacks {
                 function: names.get(frame.function),
                 file: names.get(frame.file),
                 line: frame.line,
+                first_local: frame.first_local,
             })
         };
         let walked = Walked {

@@ -14,7 +14,7 @@ use profd_unwind::python::{self, Chain, Layout, Objects};
 use rustc_hash::FxHashMap;
 
 use super::Function;
-use crate::processes::{PROC, Process, procfs};
+use crate::processes::{MemoryFile, PROC, Process, procfs};
 
 const PAGES_AT_ONCE: usize = 256;
 const MOST_OBJECTS: usize = 2_000_000;
@@ -25,14 +25,12 @@ pub(super) struct Heap {
     runtime: u64,
     code_type: u64,
     function_type: u64,
-    /// Unlike `process_vm_readv`, reading this copies no page that a fork has left shared, and
-    /// cannot reach the program that an exec has brought.
-    memory: File,
+    memory: MemoryFile,
 }
 
 impl Memory for Heap {
     fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
-        self.memory.read_at(buffer, address).unwrap_or(0)
+        self.memory.read(address, buffer)
     }
 }
 
@@ -43,7 +41,7 @@ impl Heap {
         let (layout, pid) = (python.layout?, process.info.pid);
         let bias = runtime.start.wrapping_sub(python.runtime.start);
         let [code_type, function_type] = python.types?.map(|address| address.wrapping_add(bias));
-        let memory = File::open(PROC.directory(PROC.live_thread(pid)?.0).join("mem"));
+        let memory = MemoryFile::open(PROC, PROC.live_thread(pid)?.0);
         Some(memory.map(|memory| Self {
             pid,
             layout,

@@ -2,11 +2,13 @@
 
 pub mod calls;
 pub mod collectives;
+pub mod compiles;
 pub mod copies;
 pub mod devices;
 pub mod functions;
 pub mod idle;
 pub mod kernels;
+pub mod layers;
 pub mod memory;
 pub mod ops;
 mod perf_events;

@@ -9,7 +9,7 @@ use profd_analysis::site::{RECOMPUTATION, Sites};
 use profd_analysis::totals::arithmetic::{self, Rates};
 use profd_analysis::totals::call_times::{CallTimes, call_times};
 use profd_analysis::{Error, Selection};
-use profd_capture::model::{CallKind, Event, Stack};
+use profd_capture::model::{CallKind, Event, GpuWork, Stack};
 use profd_capture::stack_cache::StackCache;
 use profd_frameworks::known::pytorch;
 use profd_frameworks::operators;
@@ -30,21 +30,33 @@ struct FromStacks {
 impl FromStacks {
     fn observe(&mut self, event: &Event) {
         match event {
-            Event::Sample(sample) => self.add(&sample.stack, |row, is_innermost| {
+            Event::Sample(sample) => self.add(&sample.stack, None, |row, is_innermost| {
                 row.count += 1;
                 row.total_ns += sample.weight_ns;
                 row.self_ns += if is_innermost { sample.weight_ns } else { 0 };
             }),
-            Event::GpuOp(op) => self.add(&op.launch_stack, |row, is_innermost| {
-                let ns = op.end_ns - op.start_ns;
-                row.gpu_ns += ns;
-                row.self_gpu_ns += if is_innermost { ns } else { 0 };
-            }),
+            Event::GpuOp(op) => {
+                // Inductor launches a fused kernel from no operator, so it stands for itself.
+                let fused = match &op.work {
+                    GpuWork::Kernel { name, .. } if pytorch::is_fused_kernel(name) => Some(name),
+                    _ => None,
+                };
+                self.add(&op.launch_stack, fused, |row, is_innermost| {
+                    let ns = op.end_ns - op.start_ns;
+                    row.gpu_ns += ns;
+                    row.self_gpu_ns += if is_innermost { ns } else { 0 };
+                })
+            }
             _ => {}
         }
     }
 
-    fn add(&mut self, stack: &Stack, mut charge: impl FnMut(&mut CallTimes, bool)) {
+    fn add(
+        &mut self,
+        stack: &Stack,
+        fused: Option<&Arc<str>>,
+        mut charge: impl FnMut(&mut CallTimes, bool),
+    ) {
         let names = self.stacks.get(stack, || {
             // The node that happens to need an activation first has not spent this time.
             let site = self.sites.of(stack);
@@ -56,12 +68,14 @@ impl FromStacks {
             names.reverse();
             names
         });
-        for (index, name) in names.iter().enumerate() {
+        let fused = fused.filter(|name| !names.contains(name));
+        let count = names.len() + fused.iter().len();
+        for (index, name) in names.iter().chain(fused).enumerate() {
             let row = self.rows.entry(name.clone()).or_insert_with(|| CallTimes {
                 name: name.clone(),
                 ..CallTimes::default()
             });
-            charge(row, index + 1 == names.len());
+            charge(row, index + 1 == count);
         }
     }
 }

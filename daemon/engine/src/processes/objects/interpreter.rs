@@ -1,0 +1,91 @@
+//! Looks names up in a running CPython.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use profd_unwind::python::{Entries, Layout, Objects};
+use rustc_hash::FxHashMap;
+
+use crate::processes::{MemoryFile, Procfs};
+
+/// A string's address can be reused, so what has been read is trusted only for this long.
+const MEMORY: Duration = Duration::from_secs(10);
+const MOST_KEYS: usize = 1 << 16;
+
+type Texts = FxHashMap<u64, Option<Arc<str>>>;
+
+pub(crate) struct Interpreter {
+    /// Where the process is, its pid, and the user who could trace it.
+    who: (Procfs, u32, Option<u32>),
+    layout: Layout,
+    runtime: u64,
+    memory: OnceCell<Option<MemoryFile>>,
+    /// The texts of dicts' keys by their addresses, and since when they have been kept.
+    keys: RefCell<(Texts, Instant)>,
+    /// The address of `sys.modules`, and when it was looked for.
+    modules: Cell<Option<(Option<u64>, Instant)>>,
+}
+
+impl Interpreter {
+    pub fn new(who: (Procfs, u32, Option<u32>), layout: Layout, runtime: u64) -> Self {
+        Self {
+            who,
+            layout,
+            runtime,
+            memory: OnceCell::new(),
+            keys: RefCell::new((FxHashMap::default(), Instant::now())),
+            modules: Cell::new(None),
+        }
+    }
+
+    pub fn objects(&self) -> Option<Objects<'_, MemoryFile>> {
+        let (procfs, pid, owner) = self.who;
+        let open = || {
+            let (tid, _) = procfs.live_thread(pid)?;
+            let file = MemoryFile::open(procfs, tid)
+                .inspect_err(|error| tracing::debug!(pid, %error, "cannot read Python's objects"));
+            // It may just have become a setuid program, whose memory its user may not see.
+            file.ok()
+                .filter(|_| owner.is_none() || procfs.owner(tid) == owner)
+        };
+        Some(Objects {
+            memory: self.memory.get_or_init(open).as_ref()?,
+            layout: &self.layout,
+        })
+    }
+
+    /// The values of the string keys that `accept` takes, with those keys.
+    pub fn select(&self, entries: &Entries, accept: impl Fn(&str) -> bool) -> Vec<(Arc<str>, u64)> {
+        let (Some(objects), (keys, since)) = (self.objects(), &mut *self.keys.borrow_mut()) else {
+            return Vec::new();
+        };
+        if since.elapsed() > MEMORY || keys.len() > MOST_KEYS {
+            (*keys, *since) = (FxHashMap::default(), Instant::now());
+        }
+        let selected = entries.iter().filter_map(|&(key, value)| {
+            let known = keys.entry(key).or_insert_with(|| objects.text(key));
+            known.as_deref().filter(|text| accept(text))?;
+            Some((objects.text(key).filter(|text| accept(text))?, value))
+        });
+        selected.collect()
+    }
+
+    pub fn get(&self, entries: &Entries, name: &str) -> Option<u64> {
+        Some(self.select(entries, |key| key == name).pop()?.1)
+    }
+
+    pub fn attribute(&self, object: u64, name: &str) -> Option<u64> {
+        self.get(&self.objects()?.attributes(object)?, name)
+    }
+
+    /// The entries of `sys.modules`.
+    pub fn modules(&self) -> Option<Entries> {
+        let objects = self.objects()?;
+        let known =
+            (self.modules.get()).filter(|(found, at)| found.is_some() || at.elapsed() < MEMORY);
+        let known = known.unwrap_or_else(|| (objects.modules(self.runtime), Instant::now()));
+        self.modules.set(Some(known));
+        objects.entries(known.0?)
+    }
+}

@@ -1,0 +1,75 @@
+//! Adds to a stack the names that only the job's Python objects have.
+
+use profd_frameworks::known::pytorch::{DYNAMO_FILES, MODULE_CALLS, MODULE_FILE};
+use profd_unwind::python::Code;
+
+use super::raw::RawFrame;
+use crate::lock;
+use crate::processes::Process;
+use crate::processes::objects::LiveObjects;
+
+/// `frames` go from the root to the leaf.
+pub(super) fn add_names(process: &Process, mut frames: Vec<RawFrame>) -> Vec<RawFrame> {
+    let Some(objects) = process.objects() else {
+        return frames;
+    };
+    let LiveObjects {
+        interpreter,
+        layers,
+        cells,
+        kernels,
+        uses_dynamo,
+    } = &mut *lock(objects);
+    layers.forget_old();
+    let (mut model, mut is_in_wrapper, mut at) = (None, false, 0);
+    // The library of the frame before, and whether it is a fused kernel.
+    let mut last = (0, false);
+    while let Some(frame) = frames.get_mut(at) {
+        match frame {
+            RawFrame::Python {
+                code,
+                first_local,
+                cell,
+                ..
+            } => {
+                *cell = cells.name(interpreter, &code.file);
+                *uses_dynamo |= DYNAMO_FILES.iter().any(|file| code.file.ends_with(file));
+                let [is_wrapper, is_call] = MODULE_CALLS.map(|method| is_method(code, method));
+                let module = (is_wrapper || is_call && !is_in_wrapper).then_some(*first_local);
+                is_in_wrapper |= is_wrapper;
+                let holders = frames[..at].iter().filter_map(|frame| match frame {
+                    RawFrame::Python { first_local, .. } => Some(*first_local),
+                    _ => None,
+                });
+                if let Some(layer) =
+                    module.and_then(|one| layers.name(interpreter, one, model, holders))
+                {
+                    model = Some(layer.model);
+                    frames.insert(at, RawFrame::Named(layer.frame));
+                    at += 1;
+                }
+                last = (0, false);
+            }
+            RawFrame::Native { module, .. } if last == (module.id, true) => {
+                frames.remove(at);
+                continue;
+            }
+            RawFrame::Native { module, .. } if last.0 != module.id => {
+                let kernel = kernels.frame(interpreter, &process.image.space, module);
+                last = (module.id, kernel.is_some());
+                if let Some(kernel) = kernel {
+                    *frame = RawFrame::Named(kernel);
+                }
+            }
+            _ => {}
+        }
+        at += 1;
+    }
+    frames
+}
+
+fn is_method(code: &Code, method: &str) -> bool {
+    let class = code.name.strip_suffix(method);
+    class.is_some_and(|class| class.is_empty() || class.ends_with('.'))
+        && code.file.ends_with(MODULE_FILE)
+}
