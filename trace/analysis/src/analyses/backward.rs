@@ -36,6 +36,11 @@ fn find(blocking: &BlockingTime<'_>) -> Option<Finding> {
     let work = work.only(|entry| !sites[entry.site].recomputes());
     let phase = |phase| work.only(|entry| sites[entry.site].phase == phase);
     let (forward, backward) = (phase(Phase::Forward), phase(Phase::Backward));
+    // A forward pass can be too short to have a sample.
+    let one_sample_ns = backward
+        .samples()
+        .map_or(0.0, |count| backward.ns / count.max(1) as f64);
+    let forward_ns = forward.ns.max(one_sample_ns);
     let nodes = backward.split(|entry| sites[entry.site].node.as_deref());
     let (node, own) = nodes.iter().find_map(|(node, own)| {
         let node = (*node)?;
@@ -51,8 +56,8 @@ fn find(blocking: &BlockingTime<'_>) -> Option<Finding> {
             MIN_RATIO
         };
         // Some nodes are not named after their operator, so the whole pass must be slow as well.
-        let is_slow = own.ns > ratio * forward.only(is_maker).ns && backward.ns > 3.0 * forward.ns;
-        (is_slow && forward.ns > 0.0 && blocking.exceeds(own, ORDINARY)).then_some((node, own))
+        let is_slow = own.ns > ratio * forward.only(is_maker).ns && backward.ns > 3.0 * forward_ns;
+        (is_slow && forward_ns > 0.0 && blocking.exceeds(own, ORDINARY)).then_some((node, own))
     })?;
     let picks = PICKING_NODES.matches(node);
     // The engine adds up and frees those gradients outside any node.
@@ -81,7 +86,7 @@ fn find(blocking: &BlockingTime<'_>) -> Option<Finding> {
     let mut finding = Finding::new(blocking, Cause::Operator, &cost, origin, headline);
     finding.evidence = vec![format!(
         "Backward takes {:.0} times as long as forward. The node itself takes {}.",
-        backward.ns / forward.ns,
+        backward.ns / forward_ns,
         blocking.cost(own.ns),
     )];
     let others = Vec::from_iter(origins.iter().skip(1).map(|site| site.name()));
