@@ -58,6 +58,13 @@ pub fn name(name: &str) -> String {
     )
 }
 
+/// For a table whose picture says most of it.
+pub fn write_closed_table(title: &str, table: &Table, out: &mut impl Write) -> io::Result<()> {
+    write!(out, "<details><summary>{title}</summary>")?;
+    write_table(table, out)?;
+    writeln!(out, "</details>")
+}
+
 pub fn write_table(table: &Table, out: &mut impl Write) -> io::Result<()> {
     let values = |index: usize| table.rows.iter().map(move |row| &row[index]);
     let shown = Vec::from_iter(table.visible());

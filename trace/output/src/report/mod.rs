@@ -144,6 +144,10 @@ impl Report {
         }
     }
 
+    pub(crate) fn into_table_for_people(self) -> Table {
+        self.folded.as_deref().unwrap_or(&self).table().into_owned()
+    }
+
     /// Amounts go from large to small, and names and ids upwards.
     pub fn sort_by(&mut self, column: &str) -> Result<(), Error> {
         fn arrange<T>(rows: &mut Vec<T>, order: Vec<usize>) {

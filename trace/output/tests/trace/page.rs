@@ -4,6 +4,7 @@ use std::fs;
 
 use profd_capture::model::*;
 use profd_capture::proto::{self, record::Kind};
+use profd_frameworks::layers::Layer;
 use profd_output::export::{self, Format, Metric};
 use serde_json::{Value, json};
 
@@ -613,6 +614,53 @@ fn pictures_show_which_rank_waits_for_which_and_the_path_through_the_slow_one() 
     says(
         path,
         "10.00 ms 10.0% rank 1: training loop runs: update (train.py:2)",
+    );
+}
+
+#[test]
+fn layers_are_a_tree_of_bars_in_which_repeated_blocks_are_one() {
+    let layer = |path: &str, class: &str| {
+        let [model, path, class] = ["Net", path, class].map(String::from);
+        Layer { model, path, class }.frame()
+    };
+    let (net, head) = (layer("", "Net"), layer("head", "<b>Head"));
+    let mut job = Job::new();
+    for _ in 0..5 {
+        for at in 0..2 {
+            let (block, mlp) = (
+                layer(&format!("h.{at}"), "Block"),
+                layer(&format!("h.{at}.mlp"), "MLP"),
+            );
+            job.run(1, &[net.clone(), block.clone()], 20 * at, 20 * at + 10);
+            job.run(1, &[net.clone(), block, mlp], 20 * at + 10, 20 * at + 20);
+        }
+        job.run(1, &[net.clone(), head.clone()], 40, 60);
+        let node = native("torch::autograd::Engine::evaluate_function");
+        job.run(1, &[node, net.clone(), head.clone()], 60, 100);
+        job.end_step(100);
+    }
+    let [page] = using(&[job.finish()], &["look"]);
+    let layers = &page["sections"]["layers"];
+    assert_eq!(
+        layers["bars"],
+        json!([
+            [["forward: 300.0 ms", 60], ["backward: 200.0 ms", 40]],
+            [["forward: 200.0 ms", 40]],
+            [["forward: 100.0 ms", 20]],
+            [["forward: 100.0 ms", 20], ["backward: 200.0 ms", 40]],
+        ])
+    );
+    for row in [
+        "h.* Block ×2",
+        "h.*.mlp MLP ×2",
+        "head <b>Head",
+        "300.0 ms (60.0%)",
+    ] {
+        says(&layers["text"], row);
+    }
+    assert_eq!(
+        frame_named(&page, 0, "Net.h.1.mlp (MLP)")["classes"],
+        json!(["layer"])
     );
 }
 

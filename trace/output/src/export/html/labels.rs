@@ -4,12 +4,11 @@ use profd_analysis::IndexSet;
 use profd_capture::model::{Frame, FrameKind};
 use profd_capture::names;
 use profd_frameworks::code::UserCode;
+use profd_frameworks::known::pytorch::MODULE_LABEL;
 use profd_frameworks::operators;
 use serde_json::{Value, json};
 
 use crate::report::html;
-
-const LAYER_PREFIX: &str = "nn.Module: ";
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Label {
@@ -30,7 +29,7 @@ impl Label {
     }
 
     pub fn of_frame(frame: &Frame, user_code: &UserCode) -> Self {
-        let layer = frame.function.strip_prefix(LAYER_PREFIX);
+        let layer = frame.function.strip_prefix(MODULE_LABEL);
         let operator = operators::operator(frame);
         let kind = match frame.kind {
             _ if layer.is_some() => "layer",

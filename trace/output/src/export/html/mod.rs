@@ -9,6 +9,7 @@ mod flame;
 mod folding;
 mod idle;
 mod labels;
+mod layers;
 mod path;
 mod ranks;
 mod steps;
@@ -17,6 +18,7 @@ mod tree;
 use std::io::{self, Write};
 use std::path::Path;
 
+use profd_analysis::totals::layers::Layers;
 use profd_analysis::{Recording, Selection};
 use serde_json::{Value, json};
 
@@ -29,9 +31,10 @@ use crate::report::html::{self, escape};
 use crate::report::table::Table;
 use crate::report::{self, View};
 
-const TABLES: [(View, &str, &str); 10] = [
+const TABLES: [(View, &str, &str); 11] = [
     (View::Functions, "functions", "Functions"),
     (View::Ops, "operators", "Operators"),
+    (View::Compiles, "compiles", "Compiles"),
     (View::Calls, "calls", "Calls"),
     (View::Kernels, "kernels", "Kernels"),
     (View::Copies, "copies", "Copies"),
@@ -99,7 +102,7 @@ pub(super) fn write(
     out: &mut impl Write,
 ) -> Result<(), Failure> {
     let table = |view| -> Result<Table, Failure> {
-        Ok(report::build(recording, view, None)?.table().into_owned())
+        Ok(report::build(recording, view, None)?.into_table_for_people())
     };
     let (selection, summary) = (Selection::new(recording, None)?, table(View::Summary)?);
     let aggregates = selection.aggregates(&mut |_, _| {})?;
@@ -113,13 +116,8 @@ pub(super) fn write(
         answer::write(&summary, selection.median_step_ns(), out)
     })?;
     sections.add(("steps", "Steps"), step_table.when_empty(), |out| {
-        write!(
-            out,
-            r#"{}<details><summary>Each step as a table</summary>"#,
-            steps::CHART
-        )?;
-        html::write_table(&step_table, out)?;
-        writeln!(out, "</details>")
+        writeln!(out, "{}", steps::CHART)?;
+        html::write_closed_table("Each step as a table", &step_table, out)
     })?;
     let no_stacks = graphs.is_empty().then_some("No stacks were recorded.");
     sections.add(("flame", "Flame graph"), no_stacks, |out| {
@@ -130,6 +128,16 @@ pub(super) fn write(
         .then_some("No thread or GPU shows what the steps waited for.");
     sections.add(("path", "Critical path"), no_path, |out| {
         writeln!(out, "{}", path::FRAME)
+    })?;
+    let layer_table = table(View::Layers)?;
+    let layers = layer_table
+        .when_empty()
+        .is_none()
+        .then(|| Layers::of(&selection))
+        .transpose()?;
+    sections.add(("layers", "Layers"), layer_table.when_empty(), |out| {
+        layers.iter().try_for_each(|all| layers::write(all, out))?;
+        html::write_closed_table("Each layer as a table", &layer_table, out)
     })?;
     let ranks = table(View::Ranks)?;
     let one_rank = (aggregates.steppers.len() < 2).then_some("There are no ranks to compare.");
