@@ -33,3 +33,11 @@ pub fn open(captures: &[PathBuf], code: &CodeArgs) -> anyhow::Result<Recording> 
     }
     Ok(recording)
 }
+
+/// The paths as words of a shell command. None if they are too many to read.
+pub fn as_words(paths: &[PathBuf]) -> Option<String> {
+    const MOST_PATHS: usize = 4;
+    let words = Option::<Vec<_>>::from_iter(paths.iter().map(|path| path.to_str()))?;
+    let is_fit = (1..=MOST_PATHS).contains(&words.len());
+    shlex::try_join(words).ok().filter(|_| is_fit)
+}

@@ -92,12 +92,12 @@ fn flags_say_which_packages_are_the_users() {
         ("--user-code timm", "forward (mlp.py:3)"),
         ("--library-code other,acme", "main (train.py:1)"),
     ] {
-        let report = run(&scratch, &format!("report trace.json {flags}"))
+        let report = run(&scratch, &format!("report trace.json --format csv {flags}"))
             .succeeded()
             .stdout;
-        let first = report.lines().find(|line| line.contains("by line"));
+        let first = report.lines().find(|line| line.starts_with("step_line,"));
         assert!(
-            first.is_some_and(|first| first.ends_with(line)),
+            first.is_some_and(|first| first.contains(line)),
             "{flags}: {report}"
         );
     }

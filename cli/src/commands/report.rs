@@ -7,7 +7,7 @@ use profd_analysis::Recording;
 use profd_output::report::{self, View};
 
 use crate::client::EngineOptions;
-use crate::input::{CodeArgs, open};
+use crate::input::{CodeArgs, as_words, open};
 use crate::print::{DEFAULT_ROWS, Format, print};
 use crate::terminal::usage_error;
 
@@ -48,6 +48,7 @@ pub fn run(args: ReportArgs, engine: &EngineOptions) -> anyhow::Result<()> {
         None => open(&args.captures, &args.code)?,
     };
     let mut table = report::build(&recording, args.view, args.step)?;
+    table.localize(&recording, as_words(&args.captures).as_deref());
     if let Some(column) = &args.sort_by {
         let sorted = table.sort_by(column);
         sorted.map_err(|error| usage_error(&format!("--sort-by: {error}")))?;

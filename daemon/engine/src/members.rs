@@ -190,6 +190,7 @@ impl Member {
     pub fn declare(&mut self, output: &mut Output) {
         if !std::mem::replace(&mut self.is_declared, true) {
             self.name_pod();
+            self.record.born_realtime_ns = self.procfs.born_realtime_ns(self.pid()).unwrap_or(0);
             output.record(Kind::Process(Box::new(self.record.clone())));
         }
     }

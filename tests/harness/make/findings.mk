@@ -1,4 +1,4 @@
-.PHONY: test-findings bench-findings
+.PHONY: test-findings bench-findings bench-opportunities
 
 # Every planted fault and every healthy job, one at a time. `make test` runs a few of them.
 test-findings: setup build
@@ -10,3 +10,8 @@ test-findings: setup build
 bench-findings: build
 	python=$$(scripts/setup-torch.sh) && $(CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER) python3 -B \
 		tests/suites/benches/findings.py "$(TARGET)/profctl" "$$python" --rounds $(or $(ROUNDS),3) $(FAULTS)
+
+# Each kind of ordinary waste that a CPU can show, against its fixed twin. JOBS names some of them.
+bench-opportunities: build
+	python=$$(scripts/setup-torch.sh) && $(CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER) python3 -B \
+		tests/suites/benches/opportunities.py "$(TARGET)/profctl" "$$python" --rounds $(or $(ROUNDS),3) $(JOBS)

@@ -25,6 +25,13 @@ impl Diagnosis {
     }
 
     pub fn of(aggregates: &Aggregates<'_>) -> Result<Self, Error> {
+        Ok(Self::with_model(aggregates)?.0)
+    }
+
+    /// Also gives the model that the gains come from, which takes a pass over the events to build.
+    pub(crate) fn with_model<'a>(
+        aggregates: &'a Aggregates<'a>,
+    ) -> Result<(Self, Model<'a>), Error> {
         let blocking_times = BlockingTime::all(aggregates);
         let mut proposed = Vec::new();
         for (index, blocking) in blocking_times.iter().enumerate() {
@@ -55,11 +62,12 @@ impl Diagnosis {
         for finding in findings.iter_mut().chain(&mut concurrent) {
             finding.is_tentative |= !doubts.is_empty();
         }
-        Ok(Self {
+        let diagnosis = Self {
             findings,
             concurrent,
             doubts,
-        })
+        };
+        Ok((diagnosis, model))
     }
 }
 

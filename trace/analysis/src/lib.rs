@@ -7,7 +7,8 @@
 //!    and why each GPU was idle.
 //! 3. Each file of [`analyses`] reads those sums and proposes [`findings`]. [`diagnosis`] gives each
 //!    piece of time to one of them, and ranks them by the gain that [`replay`] predicts.
-//! 4. [`summary`] puts that together with the plain [`totals`]. [`diff`] compares two recordings.
+//! 4. [`summary`] puts that together with the [`opportunities`] and the plain [`totals`]. [`diff`]
+//!    compares two recordings.
 //!
 //! The results are values. Tables, timelines and file formats are the job of `profd-output`.
 //!
@@ -35,12 +36,14 @@ mod import;
 mod makers;
 pub mod nesting;
 pub mod occupancy;
+pub mod opportunities;
 pub mod recent;
 pub mod recording;
 pub mod replay;
 mod selection;
 pub mod site;
 pub mod sorter;
+pub mod source;
 pub mod spool;
 pub mod summary;
 pub mod totals;

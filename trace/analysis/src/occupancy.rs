@@ -59,6 +59,16 @@ pub fn of(capture: &Capture, op: &GpuOp) -> Option<Occupancy> {
     }
 }
 
+/// The share of the GPU's multiprocessors that get one of a kernel's blocks.
+pub fn spread(capture: &Capture, op: &GpuOp) -> Option<f32> {
+    let GpuWork::Kernel { grid, .. } = op.work else {
+        return None;
+    };
+    let device = capture.devices.get(&(op.process, op.device))?;
+    let blocks: f32 = grid.iter().map(|&size| size as f32).product();
+    (blocks > 0.0).then(|| (blocks / device.multiprocessors as f32).min(1.0))
+}
+
 fn percent(
     device: &Device,
     grid: [u32; 3],

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use crate::cause::{Cause, Phase};
 use crate::glob::Patterns;
+pub use crate::kernel_traits::{KernelKind, Precision};
 use crate::steps::{Clue, StepFunction};
+use crate::waste::{Remedy, Waste};
 
 pub struct Framework {
     /// For `profctl ps` and for messages. Only one with native libraries needs it.
@@ -38,6 +40,9 @@ pub struct Framework {
     pub generic_kernels: Patterns,
     /// The operators whose arithmetic can be counted from their shapes.
     pub formulas: &'static [(&'static str, Formula)],
+    /// What its healthy jobs commonly waste, and how its users make the changes that end any waste.
+    pub wastes: &'static [Waste],
+    pub remedies: &'static [Remedy],
     pub step_functions: &'static [StepFunction],
     /// How the names start of the libraries that hold those. No others are searched, as that is slow.
     pub step_libraries: &'static [&'static str],
@@ -65,6 +70,8 @@ impl Framework {
         precisions: &[],
         generic_kernels: &[],
         formulas: &[],
+        wastes: &[],
+        remedies: &[],
         step_functions: &[],
         step_libraries: &[],
         step_clues: &[],
@@ -104,6 +111,8 @@ pub enum Meaning {
     Dispatches,
     /// A label that the framework puts around a part of the job by itself.
     OwnLabel,
+    /// A word by which the description of a waste knows the stack.
+    Tags(&'static str),
 }
 
 impl Meaning {
@@ -138,50 +147,6 @@ impl Operator {
             is_backward: true,
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum KernelKind {
-    Matmul,
-    Attention,
-    Convolution,
-    Elementwise,
-    /// Also normalisation, softmax, pooling, scans and sorts.
-    Reduction,
-    /// A change of layout, such as from NCHW to NHWC.
-    Layout,
-    /// Also concatenation, gathers and scatters.
-    Copy,
-    Communication,
-    Other,
-}
-
-impl KernelKind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Matmul => "matmul",
-            Self::Attention => "attention",
-            Self::Convolution => "convolution",
-            Self::Elementwise => "elementwise",
-            Self::Reduction => "reduction",
-            Self::Layout => "layout",
-            Self::Copy => "copy",
-            Self::Communication => "communication",
-            Self::Other => "other",
-        }
-    }
-}
-
-/// The types for which a GPU has different peaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Precision {
-    Fp64,
-    Fp32,
-    Tf32,
-    /// FP16 or BF16.
-    Half,
-    Fp8,
-    Int8,
 }
 
 /// How an operator's arithmetic follows from its arguments. The numbers are their positions.

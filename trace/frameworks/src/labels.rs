@@ -29,6 +29,14 @@ pub fn is_chosen_by_job(label: &str) -> bool {
     !label.is_empty() && !rules::native_means(label, Meaning::OwnLabel)
 }
 
+/// Whether a library opens the NVTX domain for its own ranges.
+pub fn is_librarys_domain(domain: &str) -> bool {
+    static DOMAINS: Globs = Globs::new(&[
+        "NCCL", "NVSHMEM", "TSL", "CCCL", "cuBLAS*", "cuDNN*", "TensorRT",
+    ]);
+    DOMAINS.matches(domain)
+}
+
 /// The phase that a name such as `## forward ##` or `optimizer.step` names as a whole.
 pub fn named_phase(name: &str) -> Option<Phase> {
     let name = name.to_lowercase();

@@ -27,6 +27,7 @@ pub mod command_line;
 mod communication;
 mod framework;
 mod glob;
+mod kernel_traits;
 pub mod kernels;
 pub mod known;
 pub mod labels;
@@ -38,7 +39,9 @@ mod rules;
 pub mod steps;
 pub mod system;
 mod traits;
+pub mod waste;
 
 pub use communication::{CollectiveKind, communicates, is_communication};
 pub use framework::{Formula, Framework, KernelKind, Meaning, Operator, Precision};
+pub use glob::Globs;
 pub use traits::{FrameTraits, dispatches};

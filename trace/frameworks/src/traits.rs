@@ -41,6 +41,7 @@ pub struct FrameTraits {
     pub is_thread_pool: bool,
     /// The frames above it belong to the parent of a forked process.
     pub starts_process: bool,
+    pub tags: Vec<&'static str>,
 }
 
 impl FrameTraits {
@@ -85,6 +86,7 @@ impl FrameTraits {
                 Meaning::StartsProcess => traits.starts_process = true,
                 Meaning::Arithmetic => traits.is_arithmetic = true,
                 Meaning::In(_) | Meaning::Dispatches | Meaning::OwnLabel | Meaning::HooksNode => {}
+                Meaning::Tags(tag) => traits.tags.push(tag),
             }
         }
         traits.is_trainer &= !preprocesses;

@@ -9,6 +9,7 @@ use profd_api::proto::{Finished, finished::Outcome};
 use profd_output::report::{self, View};
 
 use super::Options;
+use crate::input::as_words;
 use crate::results::{Directory, exports, unwritable};
 use crate::terminal::say;
 
@@ -118,7 +119,9 @@ pub(super) fn publish(
 ) -> Verdict {
     let write = || {
         let recording = Recording::open(captures)?.with_user_code(options.code.user_code());
-        show(&report::build(&recording, View::Summary, None)?.to_text());
+        let mut summary = report::build(&recording, View::Summary, None)?;
+        summary.localize(&recording, as_words(captures).as_deref());
+        show(&summary.to_text());
         exports::write_into(directory, &recording, &options.format)
     };
     match write() {

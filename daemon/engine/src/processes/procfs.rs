@@ -9,7 +9,9 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use nix::time::ClockId;
 use profd_ebpf::{Credentials, Mapping};
 
 /// A folder that is laid out as /proc is. The engine is given one, so that a replay can use its own.
@@ -111,6 +113,14 @@ impl Procfs {
         let stat = read_text(&self.directory(pid), "stat", 4096);
         let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
         Some((fields.nth(1)?.parse().ok()?, fields.nth(17)?.parse().ok()?))
+    }
+
+    /// Its time of birth on the wall clock, rounded down to a tick of 10 ms.
+    pub fn born_realtime_ns(self, pid: u32) -> Option<u64> {
+        let (_, ticks) = self.parent_and_birth(pid)?;
+        let [uptime, now] = [ClockId::CLOCK_BOOTTIME, ClockId::CLOCK_REALTIME]
+            .map(|clock| Some(Duration::from(clock.now().ok()?).as_nanos() as u64));
+        (now?.checked_sub(uptime?)?).checked_add(ticks.checked_mul(10_000_000)?)
     }
 
     /// The process and its ancestors, nearest first, each with its time of birth.

@@ -249,6 +249,7 @@ impl FirstPass<'_, '_> {
         let stepper = thread.stepper;
         self.steppers[stepper].has_loader_workers |=
             range.name.contains(pytorch::ITERATOR_WITH_WORKERS);
+        self.steppers[stepper].add_label(range);
         self.found.scopes.see_label(range);
         // One that holds several steps is no part of a step.
         let label = labels::span(range, index, self.capture.is_imported, self.sites).filter(|_| {

@@ -13,6 +13,7 @@ mod first_pass;
 mod gaps;
 pub mod gpu_waits;
 mod group;
+mod job_labels;
 mod labels;
 mod ledger;
 mod links;

@@ -4,12 +4,13 @@
 
 use std::collections::BTreeMap;
 
-use profd_capture::model::{Collective, StepPosition};
+use profd_capture::model::{Collective, Range, StepPosition};
 use profd_capture::proto::{Process, Step};
 use rustc_hash::FxHashMap;
 
 use super::Device;
 use super::family::Family;
+use super::job_labels::JobLabels;
 use super::ledger::{Amount, Entry};
 use crate::capture::Capture;
 use crate::site::SiteId;
@@ -89,6 +90,7 @@ pub struct SteppingProcess<'a> {
     /// were too few.
     pub cpus: usize,
     pub contending_threads: f64,
+    pub labels: JobLabels,
     pub kept: EventCounts,
     pub has_loader_workers: bool,
 }
@@ -190,6 +192,7 @@ impl<'a> SteppingProcess<'a> {
             cpus: 0,
             contending_threads: 0.0,
             has_loader_workers: false,
+            labels: JobLabels::default(),
             kept: EventCounts::default(),
         };
         stepper.pool(pooling);
@@ -262,6 +265,19 @@ impl<'a> SteppingProcess<'a> {
             let from_ns = std::mem::replace(&mut start_ns, limit_ns.min(end_ns));
             Some((period, from_ns, start_ns))
         })
+    }
+
+    /// Adds a label's time in the steps. One that holds several steps is no part of a step.
+    pub(super) fn add_label(&mut self, range: &Range) {
+        let pieces = self.pieces(range.start_ns, range.end_ns);
+        let inside =
+            pieces.filter_map(|(period, start_ns, end_ns)| period.map(|_| end_ns - start_ns));
+        let (count, ns) = inside
+            .take(3)
+            .fold((0, 0), |(count, sum), ns| (count + 1, sum + ns));
+        if count < 3 {
+            self.labels.add(range, ns);
+        }
     }
 
     pub fn total_ns(&self) -> f64 {

@@ -2,18 +2,22 @@
 //!
 //! The steps of each are split into runs, whose means show how much an amount wanders by itself.
 
+mod folding;
 mod renames;
+mod rows;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use profd_frameworks::cause::Cause;
+use profd_frameworks::cause::{Cause, Phase};
 
 use self::renames::Functions;
+use self::rows::ByPhase;
+pub use self::rows::{Change, Kind, Verdict};
 use crate::aggregates::{Aggregates, OUTSIDE, Pooling, Starved};
 use crate::findings::blocking_time::BlockingTime;
 use crate::findings::doubts::losses;
-use crate::{Error, Recording, Selection};
+use crate::{Error, Recording, Selection, anatomy};
 
 const BATCHES: usize = 8;
 const MIN_BATCHES: usize = 3;
@@ -28,42 +32,9 @@ const DRIFT_PER_SPREAD: f64 = 10.0;
 const BUSY_DRIFT: f64 = 0.5;
 const MIN_SHARE_OF_STEP: f64 = 0.02;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
-    Step,
-    Function,
-    Wait,
-    Operator,
-    Kernel,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Verdict {
-    Slower,
-    Faster,
-    Noise,
-    TooLittleEvidence,
-}
-
-pub struct Change {
-    pub kind: Kind,
-    pub name: String,
-    pub before_ns: f64,
-    pub after_ns: f64,
-    /// The least change that would count.
-    pub noise_ns: f64,
-    /// The change that the verdict is on. For a step within its noise, it is only the part that
-    /// real changes of functions, operators or kernels explain.
-    pub judged_ns: f64,
-    pub verdict: Verdict,
-    pub is_sampled: bool,
-    /// The two sources of `noise_ns`: how the batches scatter, and the share by which runs drift.
-    scatter_ns: f64,
-    drift: f64,
-}
-
 pub struct Comparison {
-    /// The step comes first, then the real changes, largest first, then the rest.
+    /// The step comes first. Then come the real changes, each sort with the largest first: code and
+    /// kernels, phases, and what is within a phase. The rest is last.
     pub changes: Vec<Change>,
     /// Why the step cannot be judged, and what to do.
     pub doubt: Option<String>,
@@ -79,6 +50,7 @@ struct Series {
     ns: [f64; BATCHES],
     samples: u64,
     slept_ns: f64,
+    by_phase: ByPhase,
 }
 
 struct Side {
@@ -111,15 +83,57 @@ impl Side {
         for blocking in &blocking_times {
             side.add_stepper(blocking, is_whole_run);
         }
+        side.add_phases(&aggregates);
         Ok(side)
     }
 
-    fn add(&mut self, kind: Kind, name: &str, bucket: usize, ns: f64, samples: u64) {
-        if bucket != OUTSIDE {
+    fn add_phases(&mut self, aggregates: &Aggregates<'_>) {
+        for (phase, name) in Phase::ALL {
+            let entries = anatomy::in_phase(aggregates, phase).entries.into_iter();
+            for entry in entries.filter(|one| one.starved != Some(Starved::OtherPrograms)) {
+                self.add(
+                    Kind::Phase,
+                    name,
+                    entry.bucket,
+                    entry.ns,
+                    entry.samples.unwrap_or(0),
+                );
+            }
+        }
+        for ((bucket, site, _), work) in aggregates.steppers.iter().flat_map(|one| &one.gpu) {
+            let (_, name) = Phase::ALL[aggregates.sites[*site].phase as usize];
+            self.add(Kind::GpuPhase, name, *bucket, work.ns, 0);
+        }
+    }
+
+    /// Also notes the phase that the time is in.
+    fn add_in(
+        &mut self,
+        phase: Phase,
+        (kind, name): (Kind, &str),
+        bucket: usize,
+        ns: f64,
+        samples: u64,
+    ) {
+        if let Some(series) = self.add(kind, name, bucket, ns, samples) {
+            series.by_phase[phase as usize] += ns;
+        }
+    }
+
+    fn add(
+        &mut self,
+        kind: Kind,
+        name: &str,
+        bucket: usize,
+        ns: f64,
+        samples: u64,
+    ) -> Option<&mut Series> {
+        (bucket != OUTSIDE).then(|| {
             let series = self.series.entry((kind, name.to_owned())).or_default();
             series.ns[bucket - 1] += ns;
             series.samples += samples;
-        }
+            series
+        })
     }
 
     fn add_stepper(&mut self, blocking: &BlockingTime<'_>, is_whole_run: bool) {
@@ -170,10 +184,16 @@ impl Side {
                 .as_ref()
                 .or(site.callee.as_ref().filter(|_| !site.operators.is_empty()));
             if let Some(operator) = operator {
-                self.add(Kind::Operator, operator, bucket, ns, samples);
+                self.add_in(site.phase, (Kind::Operator, operator), bucket, ns, samples);
             }
             if site.line.is_some() || operator.is_none() {
-                self.add(Kind::Function, site.function(), bucket, ns, samples);
+                self.add_in(
+                    site.phase,
+                    (Kind::Function, site.function()),
+                    bucket,
+                    ns,
+                    samples,
+                );
             }
         }
         for entry in stepper
@@ -205,8 +225,14 @@ impl Side {
                 }
             }
         }
-        for ((bucket, _, name), work) in &stepper.gpu {
-            self.add(Kind::Kernel, name, *bucket, work.ns, 0);
+        for ((bucket, site, name), work) in &stepper.gpu {
+            self.add_in(
+                sites[*site].phase,
+                (Kind::Kernel, name),
+                *bucket,
+                work.ns,
+                0,
+            );
         }
     }
 
@@ -216,6 +242,8 @@ impl Side {
             let name = names.get(&name).cloned().unwrap_or(name);
             let sum = self.series.entry((kind, name)).or_default();
             sum.ns = std::array::from_fn(|batch| sum.ns[batch] + series.ns[batch]);
+            sum.by_phase =
+                std::array::from_fn(|phase| sum.by_phase[phase] + series.by_phase[phase]);
             sum.samples += series.samples;
             sum.slept_ns += series.slept_ns;
         }
@@ -245,6 +273,13 @@ impl Side {
             _ => 0.0,
         };
         (mean, variance.max(of_sampling))
+    }
+
+    /// The mean in a step, in each phase.
+    fn by_phase(&self, key: &(Kind, String)) -> ByPhase {
+        let steps = self.steps.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+        (self.series.get(key))
+            .map_or_else(Default::default, |one| one.by_phase.map(|ns| ns / steps))
     }
 
     /// The standard deviation of the step's batches, as a share of the step.
@@ -307,20 +342,29 @@ pub fn compare(before: &Recording, after: &Recording) -> Result<Comparison, Erro
     let mut keys = Vec::from_iter(sides.iter().flat_map(|side| side.series.keys()));
     keys.sort_unstable();
     keys.dedup();
+    // With no known phase, "other" is the whole over again.
+    for kind in [Kind::Phase, Kind::GpuPhase] {
+        if keys.iter().all(|key| key.0 != kind || key.1 == "other") {
+            keys.retain(|key| key.0 != kind);
+        }
+    }
     let step_ns = keys.first().map_or(0.0, |key| {
         sides[0].estimate(key).0.min(sides[1].estimate(key).0)
     });
     let mut changes = Vec::from_iter(keys.into_iter().map(|key| {
         let [(before_ns, before), (after_ns, after)] =
             sides.each_ref().map(|side| side.estimate(key));
-        let is_on_gpu = key.0 == Kind::Kernel
+        let is_on_gpu = matches!(key.0, Kind::Kernel | Kind::GpuPhase)
             || key.0 == Kind::Step && sides.iter().all(|side| side.is_gpu_bound);
         let drift = if is_on_gpu { SMALL_DRIFT } else { cpu_drift };
         let drift_ns = (sides[0].drift_ns(key, drift)).min(sides[1].drift_ns(key, drift));
         let scatter_ns = sigmas * (before + after).sqrt();
         let noise_ns = scatter_ns.max(drift_ns).max(MIN_SHARE_OF_STEP * step_ns);
         let drifts_ns = sides.iter().map(|side| side.drift_ns(key, drift));
+        let [earlier, later] = sides.each_ref().map(|side| side.by_phase(key));
         let mut change = Change {
+            within: None,
+            by_phase: std::array::from_fn(|phase| later[phase] - earlier[phase]),
             kind: key.0,
             name: key.1.clone(),
             before_ns,
@@ -340,8 +384,16 @@ pub fn compare(before: &Recording, after: &Recording) -> Result<Comparison, Erro
         change
     }));
     corroborate(&mut changes);
+    folding::fold(&mut changes);
     changes.sort_by(|a, b| {
-        let key = |one: &Change| (one.kind != Kind::Step, !one.is_real());
+        let key = |one: &Change| {
+            (
+                one.kind != Kind::Step,
+                !one.is_real(),
+                one.within.is_some(),
+                one.kind >= Kind::Phase,
+            )
+        };
         key(a)
             .cmp(&key(b))
             .then(b.ns().abs().total_cmp(&a.ns().abs()))
@@ -360,24 +412,6 @@ pub fn compare(before: &Recording, after: &Recording) -> Result<Comparison, Erro
 impl Comparison {
     pub fn step(&self) -> Option<&Change> {
         self.changes.first().filter(|one| one.kind == Kind::Step)
-    }
-}
-
-impl Change {
-    pub fn ns(&self) -> f64 {
-        self.after_ns - self.before_ns
-    }
-
-    pub fn is_real(&self) -> bool {
-        self.verdict < Verdict::Noise
-    }
-
-    fn judge(&mut self) {
-        self.verdict = match self.judged_ns {
-            ns if ns.abs() <= self.noise_ns => Verdict::Noise,
-            ns if ns > 0.0 => Verdict::Slower,
-            _ => Verdict::Faster,
-        };
     }
 }
 

@@ -124,6 +124,7 @@ pub struct GpuCall {
 pub struct Op {
     pub span: Span,
     pub name: u32,
+    pub spread: f32,
     pub correlation: u64,
     pub communicates: bool,
     /// For a kernel that communicates in a step, what it is matched with other ranks' by.
@@ -354,6 +355,7 @@ impl Reader<'_, '_> {
         stream.or_insert((member, Vec::new())).1.push(Op {
             span: Span { label, ..span },
             name,
+            spread: crate::occupancy::spread(self.capture, op).unwrap_or(1.0),
             correlation: op.correlation,
             communicates,
             collective,

@@ -49,6 +49,8 @@ pub struct Task {
     pub name: u32,
     /// For GPU work, how many of the steps' boundaries came before its launch.
     pub step: u32,
+    /// For a kernel, the share of the GPU's multiprocessors that get a block. 1 if that is not known.
+    pub spread: f32,
     /// It starts when this one ends.
     pub previous: Option<TaskId>,
     /// As recorded. A replay uses the start only of a task that depends on nothing.
@@ -69,6 +71,7 @@ impl Task {
             lane,
             name: 0,
             step: 0,
+            spread: 1.0,
             previous: None,
             start_ns,
             end_ns,

@@ -79,6 +79,7 @@ impl<'a> Streams<'a> {
                 };
                 graph.add(Task {
                     name: op.name,
+                    spread: op.spread,
                     previous: Some(delay),
                     is_unexplained: op.communicates,
                     ..Task::new(role, lane, label, (start_ns, end_ns))

@@ -5,6 +5,7 @@ mod reading;
 mod sites;
 mod spliced;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use profd_capture::model::{Frame, FrameKind};
@@ -44,6 +45,12 @@ impl Line {
             number: frame.line,
         }
     }
+
+    /// Such as `step` for `Trainer.step (train.py)`.
+    pub fn bare_function(&self) -> &str {
+        let qualified = self.function.split(" (").next().unwrap_or_default();
+        qualified.rsplit('.').next().unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -82,6 +89,8 @@ pub struct Site {
     pub is_direct: bool,
     /// Asleep here, the thread has handed its work to another thread of the framework.
     pub hands_off: bool,
+    /// Those of its frames, by which a waste is known.
+    pub tags: BTreeSet<&'static str>,
 }
 
 impl Site {

@@ -91,6 +91,7 @@ pub fn read(stack: &Frames<'_>) -> Site {
         gpu_call: holder.map(|(frame, _)| frame.function.clone()),
         operators,
         node,
+        tags: (stack.iter().flat_map(|(_, traits)| &traits.tags).copied()).collect(),
         is_direct: at.is_some() && at == last_python,
         hands_off: wait == Cause::Lock && phase != Phase::Data && in_framework,
     }

@@ -2,6 +2,7 @@
 
 mod busy_machine;
 mod gpu_remarks;
+mod labels;
 mod nothing_recorded;
 mod phases;
 
@@ -12,10 +13,12 @@ use profd_frameworks::cause::Cause;
 
 pub use self::busy_machine::BusyMachine;
 pub use self::gpu_remarks::GpuRemark;
+pub use self::labels::LabelTime;
 pub use self::phases::{LabelCost, PhaseDetails};
 use crate::aggregates::SteppingProcess;
 use crate::anatomy::{self, Anatomy};
 use crate::diagnosis::Diagnosis;
+use crate::opportunities::{self, Opportunity};
 use crate::totals::functions::Functions;
 use crate::totals::gpu_time::Totals;
 use crate::totals::gpu_work::GpuWorkTotals;
@@ -30,6 +33,9 @@ pub struct Summary<'a> {
     /// It leads to the targets, steps, counters and notes.
     pub selection: Selection<'a>,
     pub diagnosis: Diagnosis,
+    pub opportunities: Vec<Opportunity>,
+    /// The job's own labels, longest first.
+    pub labels: Vec<LabelTime>,
     /// If the recording is empty, the cause and a sentence on it.
     pub nothing_recorded: Option<(&'static str, String)>,
     pub busy_machine: Option<BusyMachine>,
@@ -66,6 +72,17 @@ impl<'a> Summary<'a> {
             .any(|one| one.cause == Cause::GraphGap)
     }
 
+    /// Whether the phases account for most of a step, as they do not outside a known framework.
+    pub fn has_phases(&self) -> bool {
+        let whole = self.by_phase.as_ref();
+        whole.is_some_and(|whole| {
+            whole
+                .parts
+                .last()
+                .is_some_and(|other| other.1 < whole.step_ns / 2.0)
+        })
+    }
+
     pub fn of(selection: Selection<'a>) -> Result<Self, Error> {
         let mut user_lines = UserLines::new(&selection.recording.user_code);
         let (mut functions, mut gpu_work, mut quality) =
@@ -76,7 +93,9 @@ impl<'a> Summary<'a> {
             gpu_work.observe(event);
             quality.observe(capture, event);
         })?;
-        let diagnosis = Diagnosis::of(&aggregates)?;
+        let (diagnosis, model) = Diagnosis::with_model(&aggregates)?;
+        let opportunities = opportunities::find(&model, &diagnosis);
+        drop(model);
         if selection.step.is_none() {
             // An export that follows need not analyse the recording again.
             _ = selection.recording.marks.set(diagnosis.marks());
@@ -91,6 +110,8 @@ impl<'a> Summary<'a> {
         Ok(Self {
             selection,
             diagnosis,
+            opportunities,
+            labels: labels::times(&aggregates),
             nothing_recorded: nothing_recorded::explain(&aggregates),
             busy_machine: busy_machine::busy_machine(&aggregates),
             start_up_ns: start_ups.map(|step| step.ns()).max(),

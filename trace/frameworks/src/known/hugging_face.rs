@@ -2,6 +2,7 @@
 
 use crate::cause::{Cause, Phase};
 use crate::framework::{Framework, Meaning::*};
+use crate::waste::{Remedy, Sign::Under};
 
 #[rustfmt::skip]
 pub static FRAMEWORK: Framework = Framework {
@@ -23,12 +24,38 @@ pub static FRAMEWORK: Framework = Framework {
         (Preprocesses, &["*tokeniz*", "*processing_*", "*feature_extraction*"]),
         (In(Phase::Data), &["accelerate/data_loader.py"]),
         (In(Phase::Optimizer), &["accelerate/optimizer.py"]),
+        (Tags("transformers model"), &["transformers/models/*"]),
+        (Tags("transformers trainer"), &["transformers/trainer.py"]),
     ],
     python: &[
         (Does(Cause::Checkpoint), &["*safetensors/*"], &["save*"]),
         (In(Phase::Data), &["transformers/trainer.py"], &["get_batch_samples"]),
         (In(Phase::Backward), &["accelerate/accelerator.py"], &["backward"]),
         (In(Phase::Optimizer), &["accelerate/accelerator.py"], &["clip_grad_*"]),
+        (Tags("metrics"), &["transformers/trainer.py"], &["log"]),
+        (Tags("trainer log"), &["transformers/trainer.py"], &["log"]),
+    ],
+    remedies: &[
+        Remedy {
+            when: &[Under("transformers model")],
+            changes: &[("recomputation", "model.gradient_checkpointing_disable()")],
+        },
+        Remedy {
+            when: &[Under("transformers trainer")],
+            changes: &[
+                ("recomputation", "TrainingArguments(..., gradient_checkpointing=False)"),
+                ("adam", "TrainingArguments(..., optim=\"adamw_torch_fused\")"),
+                ("tf32", "TrainingArguments(..., tf32=True)"),
+                ("float16", "TrainingArguments(..., fp16=True)"),
+                ("chains on a CPU", "TrainingArguments(..., torch_compile=True)"),
+                ("chains on a GPU", "TrainingArguments(..., torch_compile=True)"),
+                ("small grids", "TrainingArguments(..., per_device_train_batch_size=4 * batch_size)"),
+            ],
+        },
+        Remedy {
+            when: &[Under("trainer log")],
+            changes: &[("metrics", "TrainingArguments(..., logging_steps=50)")],
+        },
     ],
     ..Framework::EMPTY
 };

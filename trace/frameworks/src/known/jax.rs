@@ -4,6 +4,7 @@ use crate::cause::Cause;
 use crate::framework::Meaning::*;
 use crate::framework::{Framework, KernelKind, Operator};
 use crate::steps::{Clue, Identity, Lookup::*, MarkerKind, StepFunction};
+use crate::waste::{Remedy, Sign::Under};
 
 #[rustfmt::skip]
 pub static FRAMEWORK: Framework = Framework {
@@ -13,6 +14,7 @@ pub static FRAMEWORK: Framework = Framework {
     source_tree: "jax/_src/",
     files: &[
         (Computes, &["jax/*", "jaxlib/*"]),
+        (Tags("jax"), &["jax/*", "libjax_common*", "xla_extension*"]),
         (Does(Cause::Checkpoint), &["*orbax/checkpoint/*"]),
         (Does(Cause::Compile), &["*jax/_src/compiler.py"]),
     ],
@@ -28,6 +30,10 @@ pub static FRAMEWORK: Framework = Framework {
         (KernelKind::Copy, &["*_concatenate_fusion*", "*_gather_fusion*", "*_scatter_fusion*", "*_slice_fusion*"]),
         (KernelKind::Elementwise, &["loop_*fusion*"]),
     ],
+    remedies: &[Remedy {
+        when: &[Under("jax")],
+        changes: &[("tf32", "jax.config.update(\"jax_default_matmul_precision\", \"tensorfloat32\")")],
+    }],
     step_functions: &[
         StepFunction::new(Named("PjitFunction_tp_vectorcall"), MarkerKind::ModelCall, Identity::Jitted)
             .titled("jax.jit"),

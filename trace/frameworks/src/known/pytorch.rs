@@ -68,7 +68,7 @@ pub static FRAMEWORK: Framework = Framework {
         (OwnLabel, &[
             "ProfilerStep#*", "Optimizer.*", "enumerate(*", "*DataParallel*", "nn.Module: *", "*::*",
             "gloo:*", "nccl:*", "record_param_comms", "Torch-Compiled*", "TorchDynamo*", "Compiled*",
-            "## Call Compiled*", "*(dynamo_timed)", "PyTorch Profiler*",
+            "## Call Compiled*", "*(dynamo_timed)", "PyTorch Profiler*", "*, seq = *", "*, op_id = *",
         ]),
     ],
     operator,
@@ -123,6 +123,9 @@ pub static FRAMEWORK: Framework = Framework {
         ("aten::_scaled_dot_product_efficient_attention_backward", attention_backward(11)),
         ("aten::_scaled_dot_product_cudnn_attention_backward", attention_backward(14)),
     ],
+    // See `pytorch_waste.rs`.
+    wastes: &[],
+    remedies: &[],
     step_functions: &[
         StepFunction::new(Exported(ENGINE), MarkerKind::Backward, Identity::Site),
     ],

@@ -9,6 +9,8 @@ use super::table::{Table, Value};
 /// From this share on, a step that differs from the summary's is explained.
 const VISIBLE_SHARE: f64 = 0.005;
 const NOTE_WIDTH: usize = 100;
+const FOLDED: &str =
+    "A phase stands for the smaller changes inside it; --row-limit 0 shows those too.";
 
 /// What changed in a step between two recordings.
 pub struct Diff(Comparison);
@@ -85,7 +87,7 @@ impl Diff {
             return format!("Too little evidence: {}.", self.doubt());
         };
         let parts = self.0.changes.iter().skip(1);
-        let real = parts.filter(|change| change.is_real());
+        let real = parts.filter(|change| change.is_real() && change.within.is_none());
         let [amount, measured] = [step.judged_ns, step.ns()]
             .map(|ns| units::percent(ns.abs() as u64, step.before_ns as u64));
         let rest = match amount == measured {
@@ -105,16 +107,19 @@ impl Diff {
         }
     }
 
-    /// Without `noise`, it has only the step and the real changes.
+    /// Without `noise`, it has only the step and the real changes that no phase's row stands for.
     pub fn report(&self, noise: bool) -> Report {
         let changes = self.0.changes.iter();
-        let changes = changes.filter(|one| noise || one.kind == Kind::Step || one.is_real());
+        let changes = changes
+            .filter(|one| noise || one.kind == Kind::Step || one.is_real() && one.within.is_none());
         let kind = |change: &Change| match change.kind {
             Kind::Step => "step",
             Kind::Function => "function",
             Kind::Wait => "wait",
             Kind::Operator => "operator",
             Kind::Kernel => "kernel",
+            Kind::Phase => "phase",
+            Kind::GpuPhase => "gpu_phase",
         };
         let verdict = |change: &Change| match change.verdict {
             Verdict::Slower => "slower",
@@ -140,6 +145,10 @@ impl Diff {
             .data_only("significant", |one| Value::Flag(one.is_real()))
             .shown("source", "source", |one| Value::source(one.is_sampled))
             .data_only("note", |one| Value::some_text(note(one)))
+            .data_only("within", |one| Value::some_text(one.within))
+            .footnote(
+                (!noise && self.0.changes.iter().any(|one| one.within.is_some())).then_some(FOLDED),
+            )
             .finish("Nothing was recorded.")
             .into()
     }

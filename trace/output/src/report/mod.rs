@@ -137,6 +137,14 @@ impl Report {
         Self { caption, ..self }
     }
 
+    /// Gives a summary what only this machine knows: the text of the lines that it blames, and the
+    /// `paths` by which a shell command names the recording.
+    pub fn localize(&mut self, recording: &Recording, paths: Option<&str>) {
+        if let Body::Summary(items) = &mut self.body {
+            summary::localize(items, recording, paths);
+        }
+    }
+
     pub(crate) fn table(&self) -> Cow<'_, Table> {
         match &self.body {
             Body::Summary(items) => Cow::Owned(summary::table(items)),

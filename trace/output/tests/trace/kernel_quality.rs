@@ -246,8 +246,8 @@ fn the_summary_divides_kernel_time_by_kind_and_keeps_what_tells_kernels_apart() 
         json!([["elementwise", 50.0], ["matmul", 30.0], ["reduction", 20.0]])
     );
     assert_eq!(shares("fusable_kernels"), json!([[null, 70.0]]));
-    for view in [View::Summary, View::Kernels] {
-        let text = report::build(&recording, view, None).unwrap().to_text();
-        assert!(text.contains("MulFunctor<float> in "), "{text}");
-    }
+    let text = report::build(&recording, View::Kernels, None)
+        .unwrap()
+        .to_text();
+    assert!(text.contains("MulFunctor<float> in "), "{text}");
 }

@@ -13,13 +13,13 @@ use crate::kineto::Folder;
 use crate::readers::rows;
 
 const STEPS: u64 = 12;
-const MODULE: &str = "torch/nn/modules/module.py:Module._call_impl";
-const PRODUCT: &str = "at::_ops::linear::call sgemm";
+pub const MODULE: &str = "torch/nn/modules/module.py:Module._call_impl";
+pub const PRODUCT: &str = "at::_ops::linear::call sgemm";
 const LOSS: &str = "at::_ops::log_softmax_int::call softmax_kernel";
-const ENGINE: &str =
+pub const ENGINE: &str =
     "torch/autograd/graph.py:_engine_run_backward torch::autograd::Engine::execute";
-const UPDATE: &str = "torch/optim/optimizer.py:Optimizer.profile_hook_step.<locals>.wrapper";
-const ADD: &str = "at::_ops::add__Tensor::call add_kernel";
+pub const UPDATE: &str = "torch/optim/optimizer.py:Optimizer.profile_hook_step.<locals>.wrapper";
+pub const ADD: &str = "at::_ops::add__Tensor::call add_kernel";
 
 /// A word is `LINE:function` in the script, `path:function` in a package, or a native function.
 fn stack(text: &str) -> Vec<Frame> {
@@ -35,9 +35,9 @@ fn stack(text: &str) -> Vec<Frame> {
 }
 
 /// A stack runs for so many ms. If it starts with `[label]`, that label is open meanwhile.
-type Part = (String, u64);
+pub type Part = (String, u64);
 
-fn events(parts: impl Fn(u64) -> Vec<Part>) -> Vec<Event> {
+pub fn events(parts: impl Fn(u64) -> Vec<Part>) -> Vec<Event> {
     let (mut events, mut now_ms) = (opening("node1", 0), 1000);
     for number in 0..STEPS {
         let (start_ms, place) = (now_ms, in_step(number));
@@ -57,11 +57,11 @@ fn events(parts: impl Fn(u64) -> Vec<Part>) -> Vec<Event> {
     events
 }
 
-fn job(parts: impl Fn(u64) -> Vec<Part>) -> Results {
+pub fn job(parts: impl Fn(u64) -> Vec<Part>) -> Results {
     Results::of(&[events(parts)])
 }
 
-fn training() -> Vec<Part> {
+pub fn training() -> Vec<Part> {
     vec![
         (format!("1:main 10:train {MODULE} {PRODUCT}"), 30),
         (format!("1:main 11:train {ENGINE} sgemm"), 60),
@@ -69,7 +69,7 @@ fn training() -> Vec<Part> {
     ]
 }
 
-fn of_kind(recording: &Recording, kind: &str) -> Vec<Value> {
+pub fn of_kind(recording: &Recording, kind: &str) -> Vec<Value> {
     let mut rows = rows(recording, View::Summary);
     rows.retain(|row| row["kind"] == kind);
     rows

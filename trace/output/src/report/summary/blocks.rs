@@ -2,15 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use profd_analysis::opportunities::Opportunity;
+use profd_analysis::source::Source;
 use profd_analysis::units;
-use profd_capture::names::printable;
+use profd_capture::names::{base_name, printable};
 
 use super::item::Item;
 use super::topic::Topic;
 use crate::report::table::Value;
 use crate::report::terminal;
 
-/// A finding, or all items of another kind.
+const MAX_LABEL_WIDTH: usize = 40;
+
+/// A finding, an opportunity, or all items of another kind.
 pub struct Block {
     pub topic: Topic,
     pub label: String,
@@ -22,6 +26,8 @@ pub struct Block {
 pub enum Part {
     Sentence(String),
     Headline(String),
+    /// A line of code or a command, which is not wrapped.
+    Code(String),
     /// A time, a percentage and a name.
     Entry([String; 3]),
 }
@@ -45,7 +51,7 @@ impl Block {
     }
 }
 
-pub fn blocks(items: &[Item]) -> Vec<Block> {
+pub fn blocks<'a>(items: impl IntoIterator<Item = &'a Item>) -> Vec<Block> {
     let (mut blocks, mut by_kind) = (Vec::new(), BTreeMap::new());
     for item in items {
         let (topic, step_ns) = (item.topic, item.time.and_then(|time| time.step_ns));
@@ -53,12 +59,13 @@ pub fn blocks(items: &[Item]) -> Vec<Block> {
         let percent = terminal::cell(&item.share.map_or(Value::Null, Value::share));
         if let Some((number, finding)) = &item.finding {
             let each = step_ns.map_or("", |_| "/step");
-            let parts = vec![
-                Part::Headline(printable(&finding.headline())),
+            let mut parts = vec![Part::Headline(printable(&finding.headline()))];
+            parts.extend(source(item));
+            parts.extend([
                 Part::Sentence(printable(&finding.evidence())),
                 Part::Sentence(finding.gain_sentence()),
                 Part::Sentence(format!("Try: {}.", finding.advice)),
-            ];
+            ]);
             blocks.push(Block::new(
                 topic,
                 format!("{number}. {time}{each}\n   {percent}"),
@@ -66,18 +73,24 @@ pub fn blocks(items: &[Item]) -> Vec<Block> {
             ));
             continue;
         }
+        if let Some(one) = &item.opportunity {
+            blocks.push(opportunity(one));
+            continue;
+        }
         let at = *by_kind.entry((topic, &item.kind)).or_insert_with(|| {
             blocks.push(Block::new(topic, topic.label().into(), Vec::new()));
             blocks.len() - 1
         });
         let name = printable(item.name.as_deref().unwrap_or_default());
+        let text = item.brief.as_ref().unwrap_or(&item.text);
         let parts = &mut blocks[at].parts;
         match parts.last_mut() {
-            _ if name.is_empty() => parts.push(Part::Sentence(printable(&item.text))),
+            _ if topic == Topic::Next => parts.push(Part::Code(printable(text))),
+            _ if name.is_empty() => parts.push(Part::Sentence(printable(text))),
             _ if percent == "0.0%" && topic == Topic::StepLine => {}
             _ if !matches!(
                 topic,
-                Topic::Anatomy | Topic::GpuAnatomy | Topic::KernelKind
+                Topic::Anatomy | Topic::GpuAnatomy | Topic::KernelKind | Topic::Label
             ) =>
             {
                 parts.push(Part::Entry([time, percent, name]))
@@ -88,7 +101,10 @@ pub fn blocks(items: &[Item]) -> Vec<Block> {
                 let part = match topic {
                     // Its time is not that of a step, as the times around it are.
                     Topic::KernelKind => format!("{name} {percent}"),
-                    _ => format!("{name} {time} ({percent})"),
+                    _ => format!(
+                        "{} {time} ({percent})",
+                        units::shorten(&name, MAX_LABEL_WIDTH)
+                    ),
                 };
                 let part = part.replace(' ', "\u{a0}");
                 match last {
@@ -100,4 +116,36 @@ pub fn blocks(items: &[Item]) -> Vec<Block> {
     }
     blocks.sort_by_key(|block| block.topic);
     blocks
+}
+
+fn source(item: &Item) -> Option<Part> {
+    let (_, line) = item.place()?;
+    Some(match item.source.as_ref()? {
+        Source::Text(text) => Part::Code(format!("{} | {}", line.number, printable(text))),
+        Source::Changed => Part::Sentence(format!(
+            "({} has changed since the job started.)",
+            printable(base_name(&line.file))
+        )),
+    })
+}
+
+fn opportunity(one: &Opportunity) -> Block {
+    let mut parts = vec![
+        Part::Headline(one.headline()),
+        Part::Sentence(format!(
+            "{} {}",
+            printable(&one.evidence),
+            one.gain_sentence()
+        )),
+        Part::Sentence(format!(
+            "Try: {}. Price: {}.",
+            one.waste.advice, one.waste.price
+        )),
+    ];
+    parts.extend(one.change.map(|code| Part::Code(code.into())));
+    let (topic, share) = (
+        Topic::Opportunity,
+        units::whole_percent(one.gain_share, 1.0),
+    );
+    Block::new(topic, format!("{}\n   up to {share}", topic.label()), parts)
 }

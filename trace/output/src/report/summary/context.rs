@@ -29,9 +29,17 @@ pub fn opening(selection: Selection<'_>) -> Vec<Item> {
 }
 
 pub fn closing(selection: Selection<'_>) -> Vec<Item> {
-    let ends = selection
-        .captures()
-        .map(|capture| Item::new(Topic::End, end(capture)));
+    let ends = selection.captures().map(|capture| {
+        let is_planned = matches!(
+            capture.end_reason(),
+            "schedule_done" | "duration" | "imported" | ""
+        );
+        let has_message = capture
+            .end
+            .as_ref()
+            .is_some_and(|end| !end.message.is_empty());
+        Item::new(Topic::End, end(capture)).shown_if(!is_planned || has_message)
+    });
     let notes = selection.captures().flat_map(|capture| &capture.notes);
     let notes = notes.map(|note| Item::note(&note.kind, note.text.clone()));
     let key = |item: &Item| (item.kind.clone(), item.text.clone());
@@ -84,20 +92,58 @@ fn steps(selection: Selection<'_>) -> Vec<Item> {
     if steps.is_empty() {
         return vec![Item::new(Topic::Steps, "No steps were recorded.".into())];
     }
-    let mut text = names::number_ranges(steps.iter().map(|step| step.number));
+    let numbers = names::number_ranges(steps.iter().map(|step| step.number));
+    let noun = if steps.iter().map(|step| step.number).all_equal() {
+        "step"
+    } else {
+        "steps"
+    };
     let whole = selection.whole_steps_ns();
-    if let [shortest, .., longest] = whole[..]
-        && let Some(median) = selection.median_step_ns()
-    {
-        let [median, shortest, longest] = [median, shortest, longest].map(units::duration);
-        text += &format!(": median {median}, shortest {shortest}, longest {longest}");
-    }
-    if let partial @ 1.. = steps.len() - whole.len() {
-        text += &format!(" ({partial} partial)");
-    }
     let lengths = || steps.iter().map(|step| step.ns());
     let total_ns = lengths().fold(0, u64::saturating_add);
-    let mut items = vec![Item::new(Topic::Steps, text).measured(total_ns)];
+    let partial = match steps.len() - whole.len() {
+        0 => String::new(),
+        count => format!(" ({count} partial)"),
+    };
+    let (text, brief) = match (&whole[..], selection.median_step_ns().map(units::duration)) {
+        (&[shortest, .., longest], Some(median)) => {
+            let [shortest, longest] = [shortest, longest].map(units::duration);
+            let spread = format!("shortest {shortest}, longest {longest}");
+            let of = if noun == "step" {
+                " in each process"
+            } else {
+                ""
+            };
+            (
+                format!("{numbers}: median {median}, {spread}"),
+                format!("{median}, the median of {noun} {numbers}{of}; {spread}"),
+            )
+        }
+        (_, Some(time)) => {
+            let number = steps
+                .iter()
+                .find(|step| !step.partial)
+                .map_or(0, |step| step.number);
+            let among = if steps.len() > 1 {
+                format!(", the only whole one of {noun} {numbers}")
+            } else {
+                String::new()
+            };
+            let text = format!("{time}, in the step numbered {number}{among}");
+            (text.clone(), text)
+        }
+        _ => {
+            let text = format!(
+                "No step is whole; {} were recorded of {noun} {numbers}",
+                units::duration(total_ns)
+            );
+            (text.clone(), text)
+        }
+    };
+    let mut items = vec![Item {
+        brief: Some(brief + &partial),
+        ..Item::new(Topic::Steps, text + &partial).measured(total_ns)
+    }];
     if steps.len() <= MAX_LISTED_STEPS && steps.is_sorted_by(|a, b| a.number < b.number) {
         let times = lengths().map(units::duration).join(", ");
         items.push(Item::new(Topic::StepTimes, times).measured(total_ns));

@@ -1,10 +1,18 @@
 //! One thing that the summary says: a sentence, an entry of a ranking, or a finding.
 
-use profd_analysis::findings::{Cost, Finding};
-use profd_analysis::replay::Gain;
+use std::path::Path;
 
-use super::topic::Topic;
+use profd_analysis::findings::{Cost, Finding};
+use profd_analysis::opportunities::Opportunity;
+use profd_analysis::replay::Gain;
+use profd_analysis::site::Line;
+use profd_analysis::source::Source;
+use profd_analysis::units;
+
+use super::topic::{Shown, Topic};
 use crate::report::table::{Table, Value};
+
+const MAX_SOURCE_WIDTH: usize = 300;
 
 pub struct Item {
     pub topic: Topic,
@@ -17,6 +25,12 @@ pub struct Item {
     pub cause: Option<&'static str>,
     /// With its number, which counts from 1.
     pub finding: Option<(u64, Finding)>,
+    pub opportunity: Option<Opportunity>,
+    /// Of the line that it blames.
+    pub source: Option<Source>,
+    /// Whether a screen shows it, and what that says in place of `text`.
+    pub is_shown: bool,
+    pub brief: Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -38,6 +52,10 @@ impl Item {
             share: None,
             cause: None,
             finding: None,
+            opportunity: None,
+            source: None,
+            is_shown: topic.shown() != Shown::IfNotable,
+            brief: None,
         }
     }
 
@@ -57,6 +75,28 @@ impl Item {
             finding: Some((number, finding.clone())),
             ..Self::new(Topic::Finding, finding.text()).costing(finding.cost())
         }
+    }
+
+    pub fn of_opportunity(opportunity: &Opportunity) -> Self {
+        Self {
+            name: (opportunity.line.as_ref()).map(|line| line.label.to_string()),
+            cause: Some(opportunity.waste.cause),
+            opportunity: Some(opportunity.clone()),
+            ..Self::new(Topic::Opportunity, opportunity.text()).costing(opportunity.cost)
+        }
+    }
+
+    pub fn shown_if(self, is_shown: bool) -> Self {
+        Self { is_shown, ..self }
+    }
+
+    /// The line that it blames, and the capture that has it.
+    pub fn place(&self) -> Option<(&Path, &Line)> {
+        let (capture, line) = match (self.finding(), &self.opportunity) {
+            (Some(one), _) => (&one.capture, &one.line),
+            (_, one) => one.as_ref().map(|one| (&one.capture, &one.line))?,
+        };
+        Some((capture, line.as_ref().filter(|line| line.number > 0)?))
     }
 
     pub fn measured(self, total_ns: u64) -> Self {
@@ -94,10 +134,16 @@ impl Item {
 
 /// The summary as JSON and CSV give it.
 pub fn table(items: &[Item]) -> Table {
-    let line = |item: &Item| item.finding()?.line.clone().filter(|line| line.number > 0);
-    let words =
-        |of: fn(&Finding) -> String| move |item: &&Item| Value::some_text(item.finding().map(of));
-    let confidence = |one: &Finding| if one.is_tentative { "low" } else { "high" }.into();
+    let line = |item: &Item| item.place().map(|(_, line)| line.clone());
+    let words = |of_finding: fn(&Finding) -> String, of_other: fn(&Opportunity) -> String| {
+        move |item: &&Item| {
+            let other = || item.opportunity.as_ref().map(of_other);
+            Value::some_text(item.finding().map(of_finding).or_else(other))
+        }
+    };
+    fn confidence(is_tentative: bool) -> String {
+        if is_tentative { "low" } else { "high" }.into()
+    }
     let gain = |of: fn(Gain) -> f64| {
         move |item: &&Item| {
             item.finding()
@@ -131,13 +177,28 @@ pub fn table(items: &[Item]) -> Table {
         .data_only("line", |item| {
             Value::some_id(line(item).map(|line| line.number))
         })
-        .data_only("confidence", words(confidence))
-        .data_only("headline", words(Finding::headline))
-        .data_only("evidence", words(Finding::evidence))
-        .data_only("advice", words(|one| one.advice.into()))
+        .data_only(
+            "confidence",
+            words(
+                |one| confidence(one.is_tentative),
+                |one| confidence(one.is_tentative),
+            ),
+        )
+        .data_only("headline", words(Finding::headline, Opportunity::headline))
+        .data_only(
+            "evidence",
+            words(Finding::evidence, |one| one.evidence.clone()),
+        )
+        .data_only(
+            "advice",
+            words(|one| one.advice.into(), Opportunity::advice),
+        )
         .data_only("gain_ns", gain(|gain| gain.ns))
         .data_only("gain_low_ns", gain(|gain| gain.low_ns))
-        .data_only("gain_high_ns", gain(|gain| gain.high_ns))
+        .data_only("gain_high_ns", |item| match &item.opportunity {
+            Some(one) => Value::nanos(one.gain_high_ns),
+            None => gain(|gain| gain.high_ns)(item),
+        })
         .data_only("rank", |item| {
             Value::some_id(item.finding().and_then(|one| one.rank))
         })
@@ -150,6 +211,16 @@ pub fn table(items: &[Item]) -> Table {
                 .map(|one| &one.ranks)
                 .filter(|ranks| !ranks.is_empty());
             Value::some_text(ranks.map(|ranks| format!("{ranks:?}")))
+        })
+        .data_only("price", |item| {
+            Value::some_text(item.opportunity.as_ref().map(|one| one.waste.price))
+        })
+        .data_only("change", |item| {
+            Value::some_text(item.opportunity.as_ref().and_then(|one| one.change))
+        })
+        .data_only("line_text", |item| match &item.source {
+            Some(Source::Text(text)) => Value::Text(units::shorten(text, MAX_SOURCE_WIDTH)),
+            _ => Value::Null,
         })
         .finish("")
 }

@@ -3,6 +3,8 @@
 mod blocks;
 mod context;
 mod item;
+mod local;
+mod next;
 mod screen;
 mod topic;
 mod totals;
@@ -11,6 +13,7 @@ mod why;
 use profd_analysis::summary::Summary;
 
 pub use self::item::{Item, table};
+pub use self::local::localize;
 pub use self::screen::lines;
 
 /// In the order of JSON and CSV, where the findings come first. A screen orders them by topic.
@@ -24,6 +27,7 @@ pub fn items(summary: &Summary<'_>) -> Vec<Item> {
         totals::trust(summary),
         context::closing(summary.selection),
         why::ranks(summary),
+        Vec::from_iter(next::item(summary)),
     ];
     parts.into_iter().flatten().collect()
 }

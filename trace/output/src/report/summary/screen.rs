@@ -4,7 +4,7 @@ use profd_analysis::units;
 
 use super::blocks::{Block, Part, blocks};
 use super::item::Item;
-use super::topic::Topic;
+use super::topic::{Shown, Topic};
 use crate::report::terminal::{self, WIDTH};
 
 const LABEL_WIDTH: usize = 16;
@@ -15,40 +15,37 @@ const MAX_FINDING_WIDTH: usize = 320;
 const MAX_SENTENCE_WIDTH: usize = 800;
 const REST: &str = "`profctl report --format json` has all";
 
-/// These cover the start of the process too, which would drown what the steps do.
-#[rustfmt::skip]
-const WITH_START_UP: [Topic; 4] = [Topic::UserLine, Topic::UserFunction, Topic::NativeFunction, Topic::UserWait];
-
 /// What is left out next, while the screen is too full.
 enum Cut {
-    Rankings,
+    /// A topic that is shown only if there is room.
+    Extras,
+    /// The evidence and advice of findings or opportunities, after this many of them.
+    Details(Topic, usize),
     /// All but the first sentence of each kind, as when each process has the same note.
     Repeats,
-    /// The evidence and advice of findings after this many.
-    DetailsAfter(usize),
-    NotesAfter(usize),
+    /// The blocks of a topic after this many.
+    After(Topic, usize),
 }
 
-const CUTS: [Cut; 6] = [
-    Cut::Rankings,
+const CUTS: [Cut; 10] = [
+    Cut::Details(Topic::Opportunity, 1),
+    Cut::Extras,
     Cut::Repeats,
-    Cut::DetailsAfter(2),
-    Cut::NotesAfter(3),
-    Cut::DetailsAfter(1),
-    Cut::NotesAfter(1),
+    Cut::After(Topic::Opportunity, 1),
+    Cut::Details(Topic::Finding, 2),
+    Cut::After(Topic::Note, 3),
+    Cut::After(Topic::Opportunity, 0),
+    Cut::Details(Topic::Finding, 1),
+    Cut::After(Topic::Note, 1),
+    Cut::After(Topic::Concurrent, 0),
 ];
 
 pub fn lines(items: &[Item]) -> Vec<String> {
     let mut screen = Screen {
-        blocks: blocks(items),
+        blocks: blocks(items.iter().filter(|item| item.is_shown)),
         notes_left_out: 0,
         is_shortened: false,
     };
-    if items.iter().any(|item| item.topic == Topic::StartUp) {
-        screen
-            .blocks
-            .retain(|block| !WITH_START_UP.contains(&block.topic));
-    }
     for cut in CUTS {
         while screen.lines(SCREEN_LINES).len() > SCREEN_LINES && screen.cut(&cut) {}
     }
@@ -58,7 +55,6 @@ pub fn lines(items: &[Item]) -> Vec<String> {
 struct Screen {
     blocks: Vec<Block>,
     notes_left_out: usize,
-    /// More than rankings has been left out.
     is_shortened: bool,
 }
 
@@ -67,37 +63,38 @@ impl Screen {
     fn cut(&mut self, cut: &Cut) -> bool {
         let blocks = &mut self.blocks;
         let is_made = match *cut {
-            Cut::Rankings => {
-                let order = |at: &usize| blocks[*at].topic.drop_order();
-                let next = (0..blocks.len())
-                    .filter(|at| order(at) > 0)
-                    .max_by_key(order);
-                return next.map(|at| blocks.remove(at)).is_some();
+            Cut::Extras => {
+                let last = (blocks.iter()).rposition(|block| block.topic.shown() == Shown::IfRoom);
+                last.map(|at| blocks.remove(at)).is_some()
             }
             Cut::Repeats => {
-                let repeating = |block: &&mut Block| !block.is_finding() && block.parts.len() > 1;
+                let repeating = |block: &&mut Block| !is_advice(block) && block.parts.len() > 1;
                 let longest =
                     (blocks.iter_mut().filter(repeating)).max_by_key(|one| one.parts.len());
                 longest
                     .map(|block| block.repeats = block.parts.drain(1..).count())
                     .is_some()
             }
-            Cut::DetailsAfter(count) => {
-                let findings = blocks.iter_mut().filter(|block| block.is_finding());
-                let detailed = findings.skip(count).filter(|block| block.parts.len() > 1);
-                detailed
-                    .last()
-                    .map(|block| block.parts.truncate(1))
+            Cut::Details(topic, count) => {
+                let is_detail = |part: &Part| matches!(part, Part::Sentence(_));
+                let later = blocks
+                    .iter_mut()
+                    .filter(|one| one.topic == topic)
+                    .skip(count);
+                let last = later.filter(|one| one.parts.iter().any(is_detail)).last();
+                last.map(|one| one.parts.retain(|part| !is_detail(part)))
                     .is_some()
             }
-            Cut::NotesAfter(count) => {
-                let first = blocks.partition_point(|block| !block.is_note());
-                let kept = (blocks.len() - first).saturating_sub(1).min(SCREEN_LINES);
-                if kept >= count {
-                    let dropped = blocks.drain(first + kept..);
-                    self.notes_left_out += dropped.map(|note| 1 + note.repeats).sum::<usize>();
+            Cut::After(topic, count) => {
+                let first = blocks.partition_point(|block| block.topic < topic);
+                let end = blocks.partition_point(|block| block.topic <= topic);
+                let kept = (end - first).saturating_sub(1).min(SCREEN_LINES);
+                let is_made = end - first > count;
+                if is_made {
+                    let notes = blocks.drain(first + kept..end).filter(Block::is_note);
+                    self.notes_left_out += notes.map(|note| 1 + note.repeats).sum::<usize>();
                 }
-                kept >= count
+                is_made
             }
         };
         self.is_shortened |= is_made;
@@ -108,8 +105,10 @@ impl Screen {
     fn lines(&self, enough: usize) -> Vec<String> {
         let (mut lines, mut previous) = (Vec::new(), None::<&Block>);
         for block in &self.blocks {
-            let follows_finding = previous.is_some_and(Block::is_finding);
-            lines.extend((block.is_finding() != follows_finding).then(String::new));
+            let is_apart = |other: &Block| {
+                other.topic != block.topic && (is_advice(other) || is_advice(block))
+            };
+            lines.extend(previous.is_some_and(is_apart).then(String::new));
             let goes_on = block.is_note() && previous.is_some_and(Block::is_note);
             lines.extend(block_lines(block, if goes_on { "" } else { &block.label }));
             previous = Some(block);
@@ -125,9 +124,13 @@ impl Screen {
     }
 }
 
+fn is_advice(block: &Block) -> bool {
+    matches!(block.topic, Topic::Finding | Topic::Opportunity)
+}
+
 fn block_lines(block: &Block, label: &str) -> Vec<String> {
     let width = WIDTH - LABEL_WIDTH - 2;
-    let most = match block.is_finding() {
+    let most = match is_advice(block) {
         true => MAX_FINDING_WIDTH,
         false => MAX_SENTENCE_WIDTH,
     };
@@ -142,6 +145,9 @@ fn block_lines(block: &Block, label: &str) -> Vec<String> {
                 text.extend((block.repeats > 0).then(|| format!(" (and {} more)", block.repeats)));
                 textwrap::fill(&text, width).replace('\u{a0}', " ")
             }
+            // It is there to be pasted.
+            Part::Code(command) if block.topic == Topic::Next => command.clone(),
+            Part::Code(code) => format!("  {}", units::shorten(code, width - 2)),
             Part::Entry([time, percent, name]) => {
                 let name = terminal::shorten(name, width - AMOUNTS_WIDTH);
                 format!("{time:>9}  {percent:>6}  {name}")

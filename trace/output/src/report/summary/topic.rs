@@ -1,7 +1,16 @@
 //! The parts of the summary, in the order in which a screen shows them.
 
+/// When a screen shows a topic. JSON and CSV have all of them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shown {
+    Always,
+    IfRoom,
+    /// Only an item that is marked as notable.
+    IfNotable,
+}
+
 macro_rules! topics {
-    ($($topic:ident = $kind:literal, $label:literal, $drop_order:literal;)+) => {
+    ($($topic:ident = $kind:literal, $label:literal, $shown:ident;)+) => {
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
         pub enum Topic { $($topic,)+ }
 
@@ -15,47 +24,49 @@ macro_rules! topics {
                 match self { $(Self::$topic => $label,)+ }
             }
 
-            /// Where a screen is too small, the highest is dropped first. 0 is never dropped.
-            pub fn drop_order(self) -> u8 {
-                match self { $(Self::$topic => $drop_order,)+ }
+            pub fn shown(self) -> Shown {
+                match self { $(Self::$topic => Shown::$shown,)+ }
             }
         }
     };
 }
 
 topics! {
-    Target = "target", "Target", 0;
-    Marker = "marker", "Marker", 0;
-    Steps = "steps", "Steps", 0;
-    StepTimes = "step_times", "  each", 3;
-    StartUp = "start_up", "", 0;
-    Anatomy = "anatomy", "Time goes to", 0;
-    StepLabel = "step_label", "  in other", 0;
-    StepLine = "step_line", "  by line", 1;
-    Evaluation = "evaluation", "Evaluation", 0;
-    Recomputation = "recomputation", "Recomputation", 0;
-    GpuAnatomy = "gpu_anatomy", "On the GPU", 0;
-    KernelKind = "kernel_kind", "Kernel time", 1;
-    FusableKernels = "fusable_kernels", "", 2;
-    GraphGap = "graph_gap", "Not recorded", 0;
-    GpuWait = "gpu_wait", "Loop waits", 1;
-    NothingRecorded = "nothing_recorded", "Nothing recorded", 0;
-    TooLittleEvidence = "too_little_evidence", "Caution", 0;
-    Finding = "", "", 0;
-    Concurrent = "concurrent", "Meanwhile", 0;
-    NoFindings = "no_findings", "Findings", 0;
-    BusyMachine = "busy_machine", "Busy machine", 0;
-    Cpu = "cpu", "CPU (sampled)", 6;
-    UserLine = "user_line", "  your lines", 7;
-    UserFunction = "user_function", "  your functions", 11;
-    NativeFunction = "native_function", "  native code", 8;
-    UserWait = "user_wait", "Waiting at", 10;
-    GpuBusy = "gpu_busy", "GPU busy", 2;
-    GpuKernels = "gpu_kernels", "GPU kernels", 4;
-    Kernel = "kernel", "  longest", 5;
-    GpuCopies = "gpu_copies", "GPU copies", 9;
-    Stacks = "stacks", "Stacks", 12;
-    Lost = "lost", "Lost", 0;
-    End = "end", "End", 0;
-    Note = "", "Note", 0;
+    Target = "target", "Target", Always;
+    Marker = "marker", "Marker", Always;
+    Steps = "steps", "Step", Always;
+    StepTimes = "step_times", "  each", IfNotable;
+    StartUp = "start_up", "", Always;
+    Anatomy = "anatomy", "Time goes to", Always;
+    StepLabel = "step_label", "  in other", IfNotable;
+    StepLine = "step_line", "  by line", IfNotable;
+    Label = "label", "Your labels", Always;
+    Evaluation = "evaluation", "Evaluation", Always;
+    Recomputation = "recomputation", "Recomputation", IfNotable;
+    GpuAnatomy = "gpu_anatomy", "On the GPU", Always;
+    KernelKind = "kernel_kind", "Kernel time", IfRoom;
+    FusableKernels = "fusable_kernels", "", IfNotable;
+    GpuBusy = "gpu_busy", "GPU busy", IfNotable;
+    GraphGap = "graph_gap", "Not recorded", Always;
+    GpuWait = "gpu_wait", "Loop waits", IfRoom;
+    NothingRecorded = "nothing_recorded", "Nothing recorded", Always;
+    TooLittleEvidence = "too_little_evidence", "Caution", Always;
+    Finding = "", "", Always;
+    Concurrent = "concurrent", "Meanwhile", Always;
+    NoFindings = "no_findings", "Findings", Always;
+    Opportunity = "opportunity", "Opportunity", Always;
+    BusyMachine = "busy_machine", "Busy machine", Always;
+    Cpu = "cpu", "CPU (sampled)", IfNotable;
+    UserLine = "user_line", "  your lines", IfNotable;
+    UserFunction = "user_function", "  your functions", IfNotable;
+    NativeFunction = "native_function", "  native code", IfNotable;
+    UserWait = "user_wait", "Waiting at", IfNotable;
+    GpuKernels = "gpu_kernels", "GPU kernels", IfNotable;
+    Kernel = "kernel", "  longest", IfNotable;
+    GpuCopies = "gpu_copies", "GPU copies", IfNotable;
+    Stacks = "stacks", "Stacks", IfNotable;
+    Lost = "lost", "Lost", Always;
+    End = "end", "End", IfNotable;
+    Note = "", "Note", Always;
+    Next = "next", "Next", Always;
 }

@@ -122,6 +122,9 @@ pub fn cpu(summary: &Summary<'_>) -> Vec<Item> {
 
 pub fn gpu(summary: &Summary<'_>) -> Vec<Item> {
     let mut items = Vec::from_iter(gpu_busy(summary.gpu_time, summary.lacks_graph_nodes()));
+    items
+        .iter_mut()
+        .for_each(|busy| busy.is_shown = summary.on_gpu.is_none());
     let (kernels, copies) = (&summary.gpu_work.kernels, &summary.gpu_work.copies);
     if let count @ 1.. = kernels.total(|timing| timing.count) {
         let whole_ns = kernels.total_ns();
@@ -177,7 +180,7 @@ pub fn trust(summary: &Summary<'_>) -> Vec<Item> {
             units::percent(samples - truncated, samples),
             units::percent(recovered, samples),
         );
-        items.push(Item::new(Topic::Stacks, text));
+        items.push(Item::new(Topic::Stacks, text).shown_if(truncated > samples / 10));
     }
     let counters = summary.selection.counters();
     let losses = Vec::from_iter(

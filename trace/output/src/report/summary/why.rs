@@ -2,7 +2,7 @@
 
 use profd_analysis::anatomy::Anatomy;
 use profd_analysis::findings::Cost;
-use profd_analysis::summary::{HostProcess, LabelCost, RANK_SHARED, Summary};
+use profd_analysis::summary::{HostProcess, LabelCost, LabelTime, RANK_SHARED, Summary};
 use profd_analysis::units;
 use profd_frameworks::cause::Cause;
 
@@ -10,6 +10,7 @@ use super::item::Item;
 use super::topic::Topic;
 
 const MAX_LISTED: usize = 3;
+const MAX_SHOWN_LABELS: usize = 6;
 
 /// The findings, and what must be read with them.
 pub fn verdict(summary: &Summary<'_>) -> Vec<Item> {
@@ -41,6 +42,7 @@ pub fn verdict(summary: &Summary<'_>) -> Vec<Item> {
         };
         items.push(Item::new(Topic::NoFindings, text.into()));
     }
+    items.extend(summary.opportunities.iter().map(Item::of_opportunity));
     let busy = summary.busy_machine.iter();
     items.extend(
         busy.map(|busy| Item::new(Topic::BusyMachine, busy.text.clone()).costing(busy.cost)),
@@ -90,7 +92,14 @@ pub fn anatomy(summary: &Summary<'_>) -> Vec<Item> {
         Item::new(Topic::StartUp, text).measured(ns)
     }));
     items.extend(parts(Topic::Anatomy, &summary.by_phase));
-    items.extend(parts(Topic::StepLine, &summary.by_line));
+    // Where neither phases nor findings say where the time goes, lines do.
+    let needs_lines = !summary.has_phases() && summary.diagnosis.findings.is_empty();
+    let lines = parts(Topic::StepLine, &summary.by_line).into_iter();
+    items.extend(lines.map(|item| item.shown_if(needs_lines)));
+    let labels = summary.labels.iter().enumerate();
+    items.extend(labels.map(|(at, one)| {
+        own_label(one).shown_if(at < MAX_SHOWN_LABELS && one.cost.share >= 0.0005)
+    }));
     items.extend(parts(Topic::GpuAnatomy, &summary.on_gpu));
     items.extend(summary.gpu_remarks.iter().map(|remark| {
         let topic = if remark.cause == Cause::GraphGap {
@@ -125,6 +134,22 @@ pub fn anatomy(summary: &Summary<'_>) -> Vec<Item> {
         Item::new(Topic::Recomputation, text).costing(cost)
     }));
     items
+}
+
+fn own_label(label: &LabelTime) -> Item {
+    let LabelTime { name, cost, .. } = label;
+    let mut text = format!(
+        "{name}: {}, {:.1}% of {}, in {}",
+        units::duration(cost.step_ns as u64),
+        100.0 * cost.share,
+        cost.steps.map_or("the recording", |_| "a step"),
+        match label.count {
+            ..0.95 => "some of the steps".into(),
+            count => units::counted(count.round() as u64, "range"),
+        },
+    );
+    text.extend((label.threads > 1).then(|| format!(", added over {} threads", label.threads)));
+    Item::new(Topic::Label, text).costing(*cost).named(name)
 }
 
 fn label(
