@@ -58,7 +58,13 @@ pub fn run(args: ReportArgs, engine: &EngineOptions) -> anyhow::Result<()> {
         (
             None,
             Format::Table,
-            View::Functions | View::Ops | View::Layers | View::Calls | View::Kernels | View::Idle,
+            View::Functions
+            | View::Lines
+            | View::Ops
+            | View::Layers
+            | View::Calls
+            | View::Kernels
+            | View::Idle,
         ) => table.limit(DEFAULT_ROWS),
         _ => {}
     }

@@ -32,6 +32,12 @@ pub fn run(args: &WhatIfArgs) -> anyhow::Result<()> {
     for word in &args.captures {
         match word.to_str().filter(|_| !word.exists()).map(str::parse) {
             Some(Ok(change)) => changes.push(change),
+            Some(Err(why)) if word.to_string_lossy().contains(':') => {
+                let word = word.display();
+                return Err(
+                    usage_error(&format!("{word} is no capture, and no change: {why}")).into(),
+                );
+            }
             _ => captures.push(word.clone()),
         }
     }

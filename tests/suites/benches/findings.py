@@ -6,6 +6,7 @@ and the round with the median error stands for that fault.
 
 import argparse
 import collections
+import contextlib
 import itertools
 import json
 import math
@@ -26,6 +27,23 @@ ENVIRONMENT = os.environ | {
 }
 
 Comparison = collections.namedtuple("Comparison", "error holds is_named kind times_ns")
+
+
+@contextlib.contextmanager
+def cpus_awake():
+    """A virtual CPU that has idled runs slower for seconds, and so would a job that waits much.
+
+    These loops keep each CPU busy, and give way to any other thread at once.
+    """
+    loop = ["chrt", "--idle", "0", "sh", "-c", "while :; do :; done"]
+    cpus = os.sched_getaffinity(0)
+    loops = [subprocess.Popen(["taskset", "-c", str(cpu), *loop]) for cpu in cpus]
+    try:
+        yield
+    finally:
+        for one in loops:
+            one.kill()
+            one.wait()
 
 
 class Recorder:
@@ -52,6 +70,14 @@ class Recorder:
         if self.server:
             self.server.communicate()
         self.server = None
+
+    def record_all(self, jobs, rounds):
+        """Records each job and its twin in turn, once into each folder that lacks them."""
+        with cpus_awake():
+            for name, turn, end in itertools.product(jobs, rounds, ("", ":fixed")):
+                if not (turn / f"{name}{end}").exists():
+                    self.record(name + end, jobs[name]["ranks"], turn / f"{name}{end}")
+        self.end()
 
     def record(self, name, ranks, out):
         jobs = []
@@ -142,16 +168,20 @@ def main():
         faults = json.loads((folder / "faults.json").read_text())
         faults = {name: faults[name] for name in options.names or faults}
         rounds = [folder / f"round{number}" for number in range(options.rounds)]
-        for name, turn, end in itertools.product(faults, rounds, ("", ":fixed")):
-            if not (turn / f"{name}{end}").exists():
-                recorder.record(name + end, faults[name]["ranks"], turn / f"{name}{end}")
-        recorder.end()
+        recorder.record_all(faults, rounds)
         titles = "".join(
             f"{title:>10}" for title in ("step ms", "twin", "predicted", "least", "most")
         )
         print(f"{'fault':28}{'first finding':18}{titles}{'error':>8}{'holds':>6}{'line':>6}")
         results = [
             typical(options.profctl, rounds, name, faults[name]["blamed"]) for name in faults
+        ]
+        repeats = [
+            abs(later / earlier - 1)
+            for name in faults
+            for earlier, later in itertools.pairwise(
+                mean_step_ns(options.profctl, turn / f"{name}:fixed") for turn in rounds
+            )
         ]
     errors, held, named = zip(*results)
     figures = [
@@ -171,6 +201,8 @@ def main():
         is_met = value <= target if side == "at most" else value >= target
         misses += not is_met
         print(f"{title:38}{value:7.1%}   {side} {target:.0%}: {'met' if is_met else 'MISSED'}")
+    if repeats:
+        print(f"{'a twin against itself, at the median':38}{statistics.median(repeats):7.1%}")
     sys.exit(misses > 0)
 
 

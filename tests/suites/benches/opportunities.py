@@ -1,12 +1,12 @@
 """Checks opportunities: records each wasteful job and its fixed twin, and compares them.
 
-The job must have its row, the change must gain, the gain must stay within the row's bound, and the
-twin must not have the row. The two are recorded in turn several times, and medians are compared.
+The job must have its row, the change must gain in each round and by 3% at the median, the gain
+must stay within the row's bound, and the twin must not have the row. The two are recorded in turn
+several times, and medians are compared.
 Times are those of `profctl diff`, which leaves out the waits for CPUs that other programs hold.
 """
 
 import argparse
-import itertools
 import json
 import pathlib
 import statistics
@@ -39,7 +39,8 @@ def check(profctl: str, rounds: list[pathlib.Path], name: str, cause: str) -> bo
     ]
     gain_ns, most_ns = step_ns - twin_ns, statistics.median(bounds_ns)
     is_gone = not any(bound_ns(profctl, twin, cause) for twin in twins)
-    facts = [all(bounds_ns), gain_ns > 0, gain_ns <= most_ns, is_gone]
+    gains = all(after_ns < before_ns for before_ns, after_ns in pairs) and gain_ns > 0.03 * step_ns
+    facts = [all(bounds_ns), gains, gain_ns <= most_ns, is_gone]
     times = "".join(f"{ns / 1e6:9.2f}" for ns in (step_ns, twin_ns, gain_ns, most_ns))
     print(f"{name:15}{cause:20}{times}" + "".join(f"{'yes' if f else 'NO':>7}" for f in facts))
     return all(facts)
@@ -62,10 +63,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or pathlib.Path(scratch)
         rounds = [folder / f"round{number}" for number in range(options.rounds)]
-        for name, turn, end in itertools.product(jobs, rounds, ("", ":fixed")):
-            if not (turn / f"{name}{end}").exists():
-                recorder.record(name + end, jobs[name]["ranks"], turn / f"{name}{end}")
-        recorder.end()
+        recorder.record_all(jobs, rounds)
         times = "".join(f"{title:>9}" for title in ("step ms", "twin", "gain", "at most"))
         facts = "".join(f"{title:>7}" for title in ("shown", "gains", "holds", "gone"))
         print(f"{'job':15}{'cause':20}{times}{facts}")

@@ -1,6 +1,6 @@
 //! Layers and the lines of backward nodes, against what the job's own hooks measure.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::Command;
 
@@ -78,6 +78,34 @@ fn each_large_layer_takes_what_hooks_measure() {
 fn so_do_the_layers_of_gpt2_and_a_resnet() {
     for model in ["gpt2", "resnet"] {
         agrees_with_hooks(&cache("training/bin/python"), model, 30);
+    }
+}
+
+#[test]
+fn recomputed_shared_and_sliced_layers_stay_in_their_models() {
+    let scratch = Scratch::default();
+    let job = workload("models.py").display().to_string();
+    scratch
+        .run("--wait 3 --active 40", torch_python(), &job)
+        .succeeded();
+    let rows = scratch.results().rows("layers");
+    let models = BTreeSet::from_iter(rows.iter().map(|row| row["model"].as_str().unwrap()));
+    assert_eq!(models, ["Net", "Net#2"].into());
+    let total_ns = |model: &str, name: &str| {
+        let row = rows
+            .iter()
+            .find(|row| row["model"] == model && row["name"] == name);
+        ns(row.expect(name), "total_ns")
+    };
+    // The model that is called first has the plain name, and it is the narrow one.
+    assert!(total_ns("Net#2", "blocks.1") > total_ns("Net", "blocks.1"));
+    assert!(total_ns("Net", "tail.0") > 0);
+    for model in ["Net", "Net#2"] {
+        let parts = [
+            "blocks.0", "blocks.1", "blocks.2", "blocks.3", "tail.0", "tail.1",
+        ];
+        let parts_ns: u64 = parts.map(|name| total_ns(model, name)).iter().sum();
+        assert!(parts_ns <= total_ns(model, ""), "{rows:?}");
     }
 }
 

@@ -16,12 +16,13 @@ use std::process::Command;
 use profd_tests::{Job, Results, Scratch, profctl, repository, torch_python, workload};
 use serde_json::Value;
 
-/// Forks the jobs of `faults.py`, so that PyTorch is imported once.
+/// Forks the jobs of `faults.py` and `reported_faults.py`, so that PyTorch is imported once.
 struct Jobs(Job);
 
 impl Jobs {
     fn new() -> Self {
-        let mut server = Job::start(Command::new(torch_python()).arg(workload("faults.py")));
+        let mut server =
+            Job::start(Command::new(torch_python()).arg(workload("reported_faults.py")));
         server.expect("ready");
         Self(server)
     }

@@ -1,8 +1,12 @@
 //! One process that trains on the CPU.
 
-use profd_tests::{Cgroup, Scratch};
+use std::collections::BTreeSet;
 
-use crate::{Jobs, blames, check_all, is_healthy, marked, record, stored, stored_file};
+use profd_tests::{Cgroup, Job, Scratch};
+
+use crate::{
+    Jobs, blames, check_all, findings, is_healthy, marked, record, screen, stored, stored_file,
+};
 
 /// A job, the kind of its finding, and what that must name. `#word` is the line with that comment.
 type Fault = (&'static str, &'static str, &'static [&'static str]);
@@ -102,7 +106,29 @@ fn in_live_jobs_each_other_fault_is_the_first_finding() {
 #[ignore = "slow: make test-findings"]
 fn healthy_jobs_get_no_false_alarm() {
     let mut jobs = Jobs::new();
-    check_all(HEALTHY.map(|name| (name, is_healthy(&jobs.record(name).results()))));
+    let names = HEALTHY.into_iter().chain(["healthy_busy_worker"]);
+    check_all(names.map(|name| (name, is_healthy(&jobs.record(name).results()))));
+}
+
+#[test]
+#[ignore = "slow: make test-findings"]
+fn each_of_three_small_causes_is_found() {
+    let scratch = Scratch::default();
+    let mut jobs = Jobs::new();
+    let words = format!(
+        "record --pid {} --wait 3 --active 100",
+        jobs.start("three_causes")
+    );
+    Job::run(&mut scratch.profctl(&words)).succeeded();
+    let results = scratch.results();
+    let rows = findings(&results);
+    let kinds = BTreeSet::from_iter(rows.iter().map(|row| row["kind"].as_str().unwrap()));
+    assert_eq!(
+        kinds,
+        ["operator", "python", "sleep"].into(),
+        "{}",
+        screen(&results)
+    );
 }
 
 #[test]

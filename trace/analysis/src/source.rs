@@ -86,13 +86,15 @@ fn read(readers: &Readers, line: &Line) -> Option<Source> {
     let file = OpenOptions::new()
         .read(true)
         .custom_flags(flags.bits())
-        .open(path)
+        .open(&path)
         .ok()?;
     let mut bytes = Vec::new();
     (&file).take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
     let facts = file.metadata().ok()?;
     // A job can give its code any file's name, and root may be the one who reports.
-    let is_open_to_job = facts.mode() & 0o004 != 0 || readers.owners.contains(&facts.uid());
+    let is_open = |folder| fs::metadata(folder).is_ok_and(|facts| facts.mode() & 0o001 != 0);
+    let is_public = || facts.mode() & 0o004 != 0 && path.ancestors().skip(1).all(is_open);
+    let is_open_to_job = readers.owners.contains(&facts.uid()) || is_public();
     if !facts.is_file() || facts.len() > MAX_FILE_BYTES || !is_open_to_job {
         return None;
     }

@@ -71,6 +71,8 @@ pub enum Sign {
     Function(Patterns),
     /// The job's innermost label has such a name, in an imported trace.
     Label(Patterns),
+    /// It is in no layer, and in no phase but the forward pass.
+    OutsideModel,
     /// The job does it beside its training: outside the model, and with no gradient.
     Aside,
     /// A line of the user's calls it.

@@ -20,8 +20,8 @@ const MOST_COMPILATIONS: usize = 100_000;
 pub(crate) struct Compiles {
     /// Parents come first.
     processes: BTreeMap<ProcessKey, (Arc<Mutex<LiveObjects>>, Compilations)>,
-    /// The starts of those that have been written. A forked child remembers its parent's too.
-    written: FxHashSet<u64>,
+    /// The starts and lengths of those that have been written. A forked child remembers its parent's too.
+    written: FxHashSet<(u64, u64)>,
     last_reading_ns: u64,
 }
 
@@ -62,7 +62,7 @@ impl Compiles {
                 continue;
             }
             let is_new =
-                |start_ns| self.written.len() < MOST_COMPILATIONS && self.written.insert(start_ns);
+                |times| self.written.len() < MOST_COMPILATIONS && self.written.insert(times);
             for compile in compilations
                 .read((interpreter, cells), is_new)
                 .unwrap_or_default()

@@ -165,6 +165,15 @@ impl Process {
         )
     }
 
+    /// The process as it is now, for stacks that are resolved later.
+    pub fn snapshot(&self, pid: u32, time_ns: u64) -> Self {
+        self.objects();
+        Self {
+            objects: self.objects.clone(),
+            ..self.fork(pid, self.info.inner_pid, time_ns)
+        }
+    }
+
     pub fn begin_exec(&mut self, name: String) {
         self.is_execing = true;
         self.info.name = name;

@@ -120,7 +120,7 @@ impl GpuLinks {
             if shared.snapshots.len() == MOST_SNAPSHOTS {
                 shared.snapshots.pop_front();
             }
-            let copy = process.fork(shared.pid, process.info.inner_pid, until_ns);
+            let copy = process.snapshot(shared.pid, until_ns);
             shared.snapshots.push_back((until_ns, copy));
         }
     }

@@ -1,12 +1,14 @@
 //! Adds to a stack the names that only the job's Python objects have.
 
-use profd_frameworks::known::pytorch::{DYNAMO_FILES, MODULE_CALLS, MODULE_FILE};
+use profd_frameworks::known::pytorch::{
+    CHECKPOINT_FILE, DYNAMO_FILES, MODULE_CALLS, MODULE_FILE, RECOMPUTING,
+};
 use profd_unwind::python::Code;
 
 use super::raw::RawFrame;
 use crate::lock;
 use crate::processes::Process;
-use crate::processes::objects::LiveObjects;
+use crate::processes::objects::{Callers, LiveObjects};
 
 /// `frames` go from the root to the leaf.
 pub(super) fn add_names(process: &Process, mut frames: Vec<RawFrame>) -> Vec<RawFrame> {
@@ -21,7 +23,7 @@ pub(super) fn add_names(process: &Process, mut frames: Vec<RawFrame>) -> Vec<Raw
         uses_dynamo,
     } = &mut *lock(objects);
     layers.forget_old();
-    let (mut model, mut is_in_wrapper, mut at) = (None, false, 0);
+    let (mut model, mut is_in_wrapper, mut recomputes, mut at) = (None, false, false, 0);
     // The library of the frame before, and whether it is a fused kernel.
     let mut last = (0, false);
     while let Some(frame) = frames.get_mut(at) {
@@ -37,13 +39,18 @@ pub(super) fn add_names(process: &Process, mut frames: Vec<RawFrame>) -> Vec<Raw
                 let [is_wrapper, is_call] = MODULE_CALLS.map(|method| is_method(code, method));
                 let module = (is_wrapper || is_call && !is_in_wrapper).then_some(*first_local);
                 is_in_wrapper |= is_wrapper;
+                recomputes |= code.file.ends_with(CHECKPOINT_FILE)
+                    && RECOMPUTING.iter().any(|name| code.name.ends_with(name));
                 let holders = frames[..at].iter().filter_map(|frame| match frame {
                     RawFrame::Python { first_local, .. } => Some(*first_local),
                     _ => None,
                 });
-                if let Some(layer) =
-                    module.and_then(|one| layers.name(interpreter, one, model, holders))
-                {
+                let callers = Callers {
+                    model,
+                    holders,
+                    recomputes,
+                };
+                if let Some(layer) = module.and_then(|one| layers.name(interpreter, one, callers)) {
                     model = Some(layer.model);
                     frames.insert(at, RawFrame::Named(layer.frame));
                     at += 1;

@@ -59,6 +59,7 @@ pub fn collective(op: &GpuOp, stepper: usize, step: u64) -> Collective {
         ns: op.end_ns - op.start_ns,
         meeting: 0,
         bytes: known.and_then(|one| one.bytes).unwrap_or(0),
+        size: known.map_or(0, |one| one.size.into()),
     }
 }
 
@@ -165,9 +166,10 @@ impl<'a, 'b> Matcher<'a, 'b> {
     /// The rows have one step, name and group, and are in order of their stepping process and their
     /// launch.
     fn match_in_order(&mut self, rows: &[Collective], also: &mut dyn FnMut(&[Collective])) {
-        let ranks = Vec::from_iter(rows.chunk_by(|a, b| a.stepper == b.stepper));
+        let mut ranks = Vec::from_iter(rows.chunk_by(|a, b| a.stepper == b.stepper));
+        self.cut_to_common_time(&mut ranks);
         if ranks.iter().any(|rank| rank.len() != ranks[0].len()) {
-            rows.chunks(1).for_each(|alone| self.meet(alone));
+            (ranks.concat().chunks(1)).for_each(|alone| self.meet(alone));
             return;
         }
         for at in 0..ranks[0].len() {
@@ -181,18 +183,38 @@ impl<'a, 'b> Matcher<'a, 'b> {
         }
     }
 
+    /// With no steps, each rank's rows start and stop where its recording does. On one clock, their
+    /// ends show which of them all ranks have.
+    fn cut_to_common_time(&mut self, ranks: &mut [&[Collective]]) {
+        let firsts = || ranks.iter().map(|rank| &rank[0]);
+        let has_steps = firsts().any(|row| self.steppers[row.stepper as usize].has_steps);
+        if has_steps || !firsts().map(|row| self.end(row).0).all_equal() {
+            return;
+        }
+        let start_ns = firsts().map(|row| self.end(row).1).max().unwrap_or(0);
+        let nearest = |rank: &&[Collective]| {
+            let distances = rank.iter().map(|row| self.end(row).1.abs_diff(start_ns));
+            distances.position_min().unwrap_or(0)
+        };
+        let starts = Vec::from_iter(ranks.iter().map(nearest));
+        let lengths = ranks.iter().zip(&starts).map(|(rank, at)| rank.len() - at);
+        let count = lengths.min().unwrap_or(0);
+        for (rank, at) in ranks.iter_mut().zip(starts) {
+            self.arrivals[rank[0].stepper as usize].unmatched += (rank.len() - count) as u64;
+            *rank = &rank[at..at + count];
+        }
+    }
+
+    /// A row's clock, and its end on that.
+    fn end(&self, row: &Collective) -> (usize, u64) {
+        let (stepper, end_ns) = (row.stepper as usize, row.start_ns.saturating_add(row.ns));
+        let (_, end_ns) = self.steppers[stepper].capture.on_wall((0, end_ns));
+        (self.clocks[stepper], end_ns)
+    }
+
     /// Where no record names the groups, kernels of one host that end apart are of different ones.
     fn ending_together(&self, rows: Vec<Collective>) -> Vec<Vec<Collective>> {
-        let end = |row: &Collective| {
-            let (stepper, span) = (
-                row.stepper as usize,
-                (0, row.start_ns.saturating_add(row.ns)),
-            );
-            (
-                self.clocks[stepper],
-                self.steppers[stepper].capture.on_wall(span).1,
-            )
-        };
+        let end = |row: &Collective| self.end(row);
         let are_apart = |a: &Collective, b: &Collective| {
             let ((clock, a_ns), (other_clock, b_ns)) = (end(a), end(b));
             let limit_ns = END_SLACK_NS.max(a.ns.abs_diff(b.ns) / 2);

@@ -40,14 +40,17 @@ pub struct SlowLink {
     /// The time of its slow transfers in all steps, and what the other groups would need for them.
     pub ns: f64,
     pub usual_ns: f64,
-    /// By kind of transfer, the second as a share of the first.
-    pub shares: FxHashMap<u64, f64>,
+    /// By stepping process and kind of transfer, the second as a share of the first. It also has
+    /// the other groups that are slow, as one bad card can be in many.
+    pub shares: FxHashMap<(usize, u64), f64>,
 }
 
 impl Links {
     /// Takes the rows of one collective.
     pub fn add(&mut self, ranks: &[Collective]) {
-        let Some(last) = ranks.iter().min_by_key(|rank| rank.ns) else {
+        // A rank that is not recorded may have come later still.
+        let last = ranks.iter().min_by_key(|rank| rank.ns);
+        let Some(last) = last.filter(|last| ranks.len() as u64 >= last.size) else {
             return;
         };
         let steppers = Vec::from_iter(ranks.iter().map(|rank| rank.stepper as usize).sorted());
@@ -63,6 +66,7 @@ impl Links {
     /// The group that loses most time.
     pub fn slowest(&self, rank_of: impl Fn(usize) -> Option<u32>) -> Option<SlowLink> {
         let mut links = BTreeMap::<usize, SlowLink>::new();
+        let mut shares = FxHashMap::default();
         let mean_ns = |one: &Transfers| one.ns / one.count;
         for (kind, alike) in &self.transfers.iter().chunk_by(|((kind, _), _)| *kind) {
             let mut alike =
@@ -88,11 +92,30 @@ impl Links {
                 link.steppers.clone_from(steppers);
                 (link.name, link.ns) = (own.name, link.ns + own.ns);
                 link.usual_ns += own.count * usual_ns;
-                link.shares.insert(kind, usual_ns / mean_ns(own));
+                for (group, one) in alike.into_iter().chain([(group, own)]) {
+                    let slow = self.groups[group]
+                        .iter()
+                        .filter(|_| mean_ns(one) > SLOW * usual_ns);
+                    shares.extend(slow.map(|&stepper| ((stepper, kind), usual_ns / mean_ns(one))));
+                }
             }
         }
-        links
-            .into_values()
-            .max_by(|a, b| (a.ns - a.usual_ns).total_cmp(&(b.ns - b.usual_ns)))
+        let slowest = (links.into_values())
+            .max_by(|a, b| (a.ns - a.usual_ns).total_cmp(&(b.ns - b.usual_ns)))?;
+        Some(SlowLink { shares, ..slowest })
+    }
+
+    /// By the `name` and `kind` of its rows, a transfer's mean time in the slowest group that has it.
+    pub fn means_ns(&self) -> FxHashMap<(u64, u64), f64> {
+        let means =
+            (self.transfers.iter()).map(|(key, one)| ((one.name, key.0), one.ns / one.count));
+        let mut longest = FxHashMap::<_, f64>::default();
+        for (key, ns) in means {
+            longest
+                .entry(key)
+                .and_modify(|known| *known = known.max(ns))
+                .or_insert(ns);
+        }
+        longest
     }
 }

@@ -66,6 +66,8 @@ pub struct Aggregates<'a> {
     pub waits_for: BTreeMap<(usize, usize), f64>,
     pub meetings: Meetings,
     pub slow_link: Option<SlowLink>,
+    /// By the `name` and `kind` of a collective's rows, its mean time after the last rank has come.
+    pub transfers_ns: rustc_hash::FxHashMap<(u64, u64), f64>,
     /// Launchers, and captures with no steps beside ones with steps. No analysis looks at them.
     pub left_out: Vec<SteppingProcess<'a>>,
 }
@@ -129,8 +131,11 @@ impl<'a> Aggregates<'a> {
             })
             .map_err(Error::Temporary)?;
         let mut slow_link = links.slowest(|stepper| all[stepper].rank());
-        for stepper in slow_link.iter_mut().flat_map(|link| &mut link.steppers) {
-            *stepper = places[*stepper];
+        if let Some(link) = &mut slow_link {
+            (link.steppers.iter_mut()).for_each(|stepper| *stepper = places[*stepper]);
+            let shares = std::mem::take(&mut link.shares).into_iter();
+            link.shares
+                .extend(shares.map(|((at, kind), share)| ((places[at], kind), share)));
         }
         let mut aggregates = Self {
             sites,
@@ -139,6 +144,7 @@ impl<'a> Aggregates<'a> {
             waits_for,
             meetings,
             slow_link,
+            transfers_ns: links.means_ns(),
             left_out: Vec::new(),
         };
         for ((stepper, arrivals), is_aside) in all.into_iter().zip(arrivals).zip(is_aside) {

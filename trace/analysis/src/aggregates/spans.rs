@@ -123,6 +123,8 @@ pub struct Collective {
     /// A kernel's index in `Meetings`, and its bytes if they are known.
     pub meeting: u64,
     pub bytes: u64,
+    /// The number of ranks in its group, or 0 if that is not known.
+    pub size: u64,
 }
 
 impl Keyed for Collective {

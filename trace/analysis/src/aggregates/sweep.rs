@@ -310,6 +310,7 @@ impl Sweep<'_, '_> {
                 ns: 0,
                 meeting: 0,
                 bytes: 0,
+                size: 0,
             });
             step.ns += ns * u64::from(own_site.phase == Phase::Communication);
         }

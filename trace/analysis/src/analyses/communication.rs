@@ -1,7 +1,7 @@
 //! Time in collectives that no one late rank explains: a slow link, ranks that take turns at being
 //! late, gradients that are reduced too often, a pipeline's bubble, and transfers that nothing hides.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use profd_capture::names;
@@ -108,8 +108,7 @@ fn slow_link(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(
     let blocking = &blocking_times[link.steppers[0]];
     let mut scenario = model.scenario(|_| 1.0);
     for (row, task) in &model.kernels {
-        let is_own = link.steppers.contains(&(row.stepper as usize));
-        let share = link.shares.get(&row.kind).filter(|_| is_own);
+        let share = link.shares.get(&(row.stepper as usize, row.kind));
         scenario.kept[*task as usize] = share.map_or(1.0, |&share| share as f32);
     }
     let known = (blocking.stepper.collectives.get(&link.name)).and_then(|one| one.0.as_deref());
@@ -136,6 +135,15 @@ fn slow_link(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(
         blocking.cost(scale * link.ns),
         blocking.cost(scale * link.usual_ns),
     ));
+    let others = link.shares.keys().map(|key| key.0);
+    let others = Vec::from_iter(others.filter(|at| !link.steppers.contains(at)));
+    let others = BTreeSet::from_iter(rank_numbers(blocking_times, &others));
+    if !others.is_empty() {
+        let others = units::shorten(&names::number_ranges(others), 40);
+        finding.remark(format!(
+            "Transfers are slow for ranks {others} too, and the gain is that of fixing all."
+        ));
+    }
     if known.is_none_or(|one| one.bytes.is_none()) {
         finding.is_tentative = true;
         finding.remark("No record gives their sizes, so this group may only be sending more.");
@@ -252,7 +260,7 @@ fn exposed(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(us
         &blocking_times[index],
         share * blocking_times[index].total_ns,
     );
-    let rounds = rounds_of_gradients(model);
+    let (rounds, _) = rounds_of_gradients(model, 0);
     if rounds > 1 && share >= MIN_GAIN {
         return Some((index, too_many_rounds(model, blocking, ns, rounds)));
     }
@@ -299,33 +307,51 @@ fn reduces_gradients(model: &Model<'_>, task: &Task) -> bool {
         && (task.role != Role::Transfer || is_all_reduce())
 }
 
-/// How many of a step's backward passes reduce their gradients, in the median step of one rank.
-fn rounds_of_gradients(model: &Model<'_>) -> usize {
-    let own = (model.graph.tasks.iter()).filter(|task| model.lanes[task.lane as usize].member == 0);
-    let is_on_gpu = own.clone().any(|task| task.role == Role::Transfer);
-    let mut tasks = Vec::from_iter(own.filter(|task| match is_on_gpu {
+/// How many backward passes reduce their gradients in a member's median step, and the indices of the
+/// tasks that do so before the last such pass of their step.
+fn rounds_of_gradients(model: &Model<'_>, member: usize) -> (usize, Vec<usize>) {
+    let own = (model.graph.tasks.iter().enumerate())
+        .filter(|(_, task)| model.lanes[task.lane as usize].member == member);
+    let is_on_gpu = own.clone().any(|(_, task)| task.role == Role::Transfer);
+    let mut tasks = Vec::from_iter(own.filter(|(_, task)| match is_on_gpu {
         true => matches!(task.role, Role::Work | Role::Transfer),
         false => model.is_of_loop(task),
     }));
-    tasks.sort_by(|a, b| a.start_ns.total_cmp(&b.start_ns));
-    let (mut counts, mut rounds, mut is_new) = (Vec::new(), 0, false);
-    for task in tasks {
+    tasks.sort_by(|a, b| a.1.start_ns.total_cmp(&b.1.start_ns));
+    let (mut counts, mut rounds) = (Vec::new(), 0);
+    let (mut early, mut latest) = (Vec::new(), Vec::new());
+    let (mut has_forward, mut is_new) = (false, false);
+    for (id, task) in tasks {
         let site = &model.sites[task.label.site];
         if reduces_gradients(model, task) {
-            rounds += usize::from(std::mem::take(&mut is_new));
+            if std::mem::take(&mut is_new) {
+                rounds += 1;
+                early.append(&mut latest);
+            }
+            latest.push(id);
         } else if site.phase == Phase::Optimizer && rounds > 0 {
             counts.push(std::mem::take(&mut rounds));
+            latest.clear();
+        } else if is_on_gpu {
+            // Work between two buckets, such as a copy, can pass for a forward pass.
+            is_new |= site.node.is_some() && std::mem::take(&mut has_forward);
+            has_forward |= site.phase == Phase::Forward;
         } else {
-            is_new |= site.phase == Phase::Forward && (is_on_gpu || site.is_in_model);
+            is_new |= site.phase == Phase::Forward && site.is_in_model;
         }
     }
     counts.sort_unstable();
     // A short update may have no sample, which joins two steps. No update at all says nothing.
-    let steps = model.members.first().map_or(0.0, |one| one.window.steps);
+    let steps = model
+        .members
+        .get(member)
+        .map_or(0.0, |one| one.window.steps);
     let most = (counts.iter().sum::<usize>() + rounds) as f64 / steps.max(1.0);
-    counts
-        .get(counts.len() / 2)
-        .map_or(0, |&count| count.min(most.round() as usize))
+    let median = counts.get(counts.len() / 2);
+    (
+        median.map_or(0, |&count| count.min(most.round() as usize)),
+        early,
+    )
 }
 
 fn too_many_rounds(
@@ -339,12 +365,17 @@ fn too_many_rounds(
     let [own_ns, others_ns] =
         [Starved::OwnThreads, Starved::OtherPrograms].map(|by| blocking.starved(by).ns);
     let crowded = own_ns / (own_ns + others_ns).max(1.0);
-    let scenario = model.scenario(|task| match task.role {
+    let mut scenario = model.scenario(|task| match task.role {
+        Role::Transfer => 1.0,
         _ if reduces_gradients(model, task) => kept as f32,
         Role::Ready if task.label.matches != 0 => kept as f32,
         Role::Ready if blocking.device.is_none() => (1.0 - crowded * (1.0 - kept)) as f32,
         _ => 1.0,
     });
+    // On a GPU the rounds can be told apart, and the last stays as long as it is.
+    let members = (0..model.members.len()).filter(|_| blocking.device.is_some());
+    (members.flat_map(|member| rounds_of_gradients(model, member).1))
+        .for_each(|id| scenario.kept[id] = 0.0);
     let headline = |place: &str| {
         format!(
             "Gradients are reduced {rounds} times in each step, {place}, where once is enough: no_sync is missing."

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
+use profd_capture::names;
 use profd_frameworks::cause::{Cause, Phase};
 use profd_frameworks::is_communication;
 
@@ -14,10 +15,14 @@ use crate::findings::hotspot::{Hotspot, NEARLY_ALL};
 use crate::findings::{Analysis, Finding, Precedence};
 use crate::replay::{Model, balance};
 use crate::site::{NOWHERE, Site};
-use crate::units::whole_percent;
+use crate::units::{self, whole_percent};
 
 /// Ranks are never quite even, so one in which nothing stands out must lag by this share of a step.
 const UNEXPLAINED_LAG: f64 = 0.1;
+/// Nor are a pipeline's stages, of which the slowest must lag by this share.
+const UNEVEN_STAGE: f64 = 0.2;
+/// A rank is as late as the latest if it is within this part of the way from that one to the median.
+const AS_LATE: f64 = 0.25;
 
 /// Something on which one rank spends more of a step than the others do.
 pub struct Difference {
@@ -34,8 +39,11 @@ pub struct Difference {
 
 /// For each stepping process, what it spends most extra time on, compared with the others.
 pub fn differences<'a>(aggregates: &'a Aggregates<'a>) -> Vec<Option<Difference>> {
-    let blocking_times = BlockingTime::all(aggregates);
-    let work_totals = Vec::from_iter(blocking_times.iter().map(work_totals));
+    differences_among(&Vec::from_iter(&BlockingTime::all(aggregates)))
+}
+
+fn differences_among<'a>(blocking_times: &[&BlockingTime<'a>]) -> Vec<Option<Difference>> {
+    let work_totals = Vec::from_iter(blocking_times.iter().copied().map(work_totals));
     let mut sums = BTreeMap::<WorkKey<'_>, f64>::new();
     for (key, (step_ns, _)) in work_totals.iter().flatten() {
         *sums.entry(*key).or_default() += step_ns;
@@ -88,6 +96,7 @@ pub fn differences<'a>(aggregates: &'a Aggregates<'a>) -> Vec<Option<Difference>
         };
     blocking_times
         .iter()
+        .copied()
         .zip(&work_totals)
         .map(largest)
         .collect()
@@ -209,32 +218,80 @@ pub(super) fn components(aggregates: &Aggregates<'_>) -> Vec<Vec<usize>> {
     BTreeMap::from_iter(components).into_values().collect()
 }
 
-/// The rank that the others of its component wait for most, and by how much in a step. One that is
-/// late only because its own transfers take longer spends no less time in collectives.
-fn most_awaited(aggregates: &Aggregates<'_>, mut ranks: Vec<usize>) -> Option<(usize, f64)> {
-    ranks.retain(|&index| aggregates.arrivals[index].matched > 0);
-    let times = |index: usize| {
-        let arrivals = &aggregates.arrivals[index];
-        [arrivals.waited_ns, arrivals.ns].map(|ns| ns / aggregates.steppers[index].steps())
-    };
-    let sums = [0, 1].map(|at| ranks.iter().map(|&index| times(index)[at]).sum::<f64>());
-    let others = ranks.len().saturating_sub(1).max(1) as f64;
-    let lags = ranks.iter().rev().map(|&index| {
-        let own = times(index);
-        let [in_waits, in_all] = [0, 1].map(|at| (sums[at] - own[at]) / others - own[at]);
-        (index, in_waits.min(in_all))
-    });
-    lags.max_by(|a, b| a.1.total_cmp(&b.1))
+/// The ranks that the others of their component wait for.
+struct Late {
+    /// The latest comes first, and the others are about as late.
+    steppers: Vec<usize>,
+    /// By how much, in a step.
+    lag_ns: f64,
+}
+
+impl Late {
+    /// `waits` gives two measures of how long a rank waits in a step, and the smaller lag counts.
+    fn of(ranks: &[usize], waits: impl Fn(usize) -> [f64; 2]) -> Option<Self> {
+        let mut all = Vec::from_iter(ranks.iter().map(|&index| (index, waits(index))));
+        let sum =
+            |all: &[(usize, [f64; 2])]| [0, 1].map(|at| all.iter().map(|one| one.1[at]).sum());
+        let lag_ns = |own: [f64; 2], sums: [f64; 2], count: usize| {
+            let [first, second] = [0, 1].map(|at| sums[at] / count as f64 - own[at]);
+            first.min(second)
+        };
+        let (sums, count) = (sum(&all), all.len());
+        all.sort_by(|a, b| lag_ns(b.1, sums, count).total_cmp(&lag_ns(a.1, sums, count)));
+        let [first_ns, usual_ns] =
+            [all.first()?, &all[count / 2]].map(|one| lag_ns(one.1, sums, count));
+        let least_ns = first_ns - AS_LATE * (first_ns - usual_ns);
+        let late = all.partition_point(|one| lag_ns(one.1, sums, count) > least_ns);
+        let (late, others) = all.split_at(late.max(1));
+        (!others.is_empty()).then(|| Self {
+            steppers: Vec::from_iter(late.iter().map(|one| one.0)),
+            lag_ns: lag_ns(late[0].1, sum(others), others.len()),
+        })
+    }
+
+    /// One that is late only because its own transfers take longer spends no less time in collectives.
+    fn at_collectives(aggregates: &Aggregates<'_>, ranks: &[usize]) -> Option<Self> {
+        let matched = (ranks.iter().copied()).filter(|&at| aggregates.arrivals[at].matched > 0);
+        Self::of(&Vec::from_iter(matched), |index| {
+            let arrivals = &aggregates.arrivals[index];
+            [arrivals.waited_ns, arrivals.ns].map(|ns| ns / aggregates.steppers[index].steps())
+        })
+    }
+
+    /// A pipeline's sends and receives cannot be matched, but its slowest stage computes longest.
+    fn in_pipeline(blocking_times: &[BlockingTime<'_>], ranks: &[usize]) -> Option<Self> {
+        let is_stage = |&at: &usize| {
+            blocking_times[at].stepper.is_pipeline() && blocking_times[at].device.is_some()
+        };
+        let stages = Vec::from_iter(ranks.iter().copied().filter(is_stage));
+        let late = Self::of(&stages, |index| {
+            let blocking = &blocking_times[index];
+            let work = blocking.gpu_work(|name| !is_communication(name));
+            [-Group::of(&work).ns / blocking.steps; 2]
+        })?;
+        let blocking = &blocking_times[late.steppers[0]];
+        (late.lag_ns > UNEVEN_STAGE * blocking.total_ns / blocking.steps).then_some(late)
+    }
 }
 
 fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(usize, Finding)> {
     let aggregates = model.aggregates;
-    let lags =
-        (components(aggregates).into_iter()).filter_map(|ranks| most_awaited(aggregates, ranks));
-    let (index, lag_ns) = lags.max_by(|a, b| a.1.total_cmp(&b.1))?;
+    let all = components(aggregates).into_iter().flat_map(|ranks| {
+        let stage = Late::in_pipeline(blocking_times, &ranks);
+        Late::at_collectives(aggregates, &ranks)
+            .into_iter()
+            .chain(stage)
+    });
+    let Late { steppers, lag_ns } = all.max_by(|a, b| a.lag_ns.total_cmp(&b.lag_ns))?;
+    let index = steppers[0];
     let (blocking, arrivals) = (&blocking_times[index], &aggregates.arrivals[index]);
     let step_ns = blocking.stepper.total_ns() / blocking.stepper.steps();
-    let difference = differences(aggregates).swap_remove(index);
+    let others = (0..blocking_times.len()).filter(|at| !steppers.contains(at));
+    let compared = [index]
+        .into_iter()
+        .chain(others)
+        .map(|at| &blocking_times[at]);
+    let difference = differences_among(&Vec::from_iter(compared)).swap_remove(0);
     // Ranks on a busy machine take turns at being last, and do nothing differently.
     let is_own_doing = difference.as_ref().is_some_and(|one| {
         one.step_ns > MIN_GAIN * blocking.own_ns / blocking.steps
@@ -291,24 +348,46 @@ fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(
     } else {
         "steps"
     };
-    finding.remark(format!(
-        "It comes last in {} of {} {meetings}.",
-        arrivals.last, arrivals.matched
-    ));
+    let numbers = (steppers.iter()).filter_map(|&at| aggregates.steppers[at].rank());
+    let ranks = Vec::from_iter(
+        numbers
+            .filter(|_| steppers.len() > 1)
+            .map(u64::from)
+            .sorted(),
+    );
+    if !ranks.is_empty() {
+        let numbers = units::shorten(&names::number_ranges(ranks.iter().copied()), 40);
+        finding.remark(format!(
+            "Ranks {numbers} are about as late as each other, and the gain is that of fixing all."
+        ));
+    } else if arrivals.last > 0 {
+        let (last, matched) = (arrivals.last, arrivals.matched);
+        finding.remark(format!("It comes last in {last} of {matched} {meetings}."));
+    }
+    if blocking.stepper.is_pipeline() {
+        finding.remark("It is the slowest stage of a pipeline.");
+    }
+    let has_groups = (blocking.stepper.collectives.values()).any(|one| one.0.is_some());
+    let is_one_host = (aggregates.steppers.iter().map(|one| one.capture.host())).all_equal();
+    if blocking.device.is_some() && !is_own_doing && !has_groups && !is_one_host {
+        finding.is_tentative = true;
+        finding.remark("No record names the process groups, so the others may be in a slower one.");
+    }
     let finding = Finding {
         kind: "straggler",
         precedence: Precedence::Straggler,
         is_about_all_ranks: true,
         claims,
         rank: blocking.stepper.rank(),
-        scenario: balance::as_fast_as_others(model, index).map(std::sync::Arc::new),
+        ranks,
+        scenario: balance::as_fast_as_others(model, &steppers).map(std::sync::Arc::new),
         name: if site.line.is_some() {
             finding.name.clone()
         } else {
             title
         },
         advice: "spread that work evenly or take it out of the step, and check that rank's data and hardware; see --view ranks",
-        examples: vec![arrivals.worst.0],
+        examples: Vec::from_iter((arrivals.last > 0).then_some(arrivals.worst.0)),
         ..finding
     };
     Some((index, finding))

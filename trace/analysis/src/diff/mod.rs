@@ -34,7 +34,7 @@ const MIN_SHARE_OF_STEP: f64 = 0.02;
 
 pub struct Comparison {
     /// The step comes first. Then come the real changes, each sort with the largest first: code and
-    /// kernels, phases, and what is within a phase. The rest is last.
+    /// kernels, phases and layers, and what is within a phase. The rest is last.
     pub changes: Vec<Change>,
     /// Why the step cannot be judged, and what to do.
     pub doubt: Option<String>,
@@ -186,6 +186,9 @@ impl Side {
             if let Some(operator) = operator {
                 self.add_in(site.phase, (Kind::Operator, operator), bucket, ns, samples);
             }
+            if let Some(layer) = &site.layer {
+                self.add(Kind::Layer, layer, bucket, ns, samples);
+            }
             if site.line.is_some() || operator.is_none() {
                 self.add_in(
                     site.phase,
@@ -226,6 +229,9 @@ impl Side {
             }
         }
         for ((bucket, site, name), work) in &stepper.gpu {
+            if let Some(layer) = &sites[*site].layer {
+                self.add(Kind::GpuLayer, layer, *bucket, work.ns, 0);
+            }
             self.add_in(
                 sites[*site].phase,
                 (Kind::Kernel, name),
@@ -354,7 +360,7 @@ pub fn compare(before: &Recording, after: &Recording) -> Result<Comparison, Erro
     let mut changes = Vec::from_iter(keys.into_iter().map(|key| {
         let [(before_ns, before), (after_ns, after)] =
             sides.each_ref().map(|side| side.estimate(key));
-        let is_on_gpu = matches!(key.0, Kind::Kernel | Kind::GpuPhase)
+        let is_on_gpu = matches!(key.0, Kind::Kernel | Kind::GpuPhase | Kind::GpuLayer)
             || key.0 == Kind::Step && sides.iter().all(|side| side.is_gpu_bound);
         let drift = if is_on_gpu { SMALL_DRIFT } else { cpu_drift };
         let drift_ns = (sides[0].drift_ns(key, drift)).min(sides[1].drift_ns(key, drift));

@@ -16,6 +16,9 @@ pub enum Kind {
     Phase,
     /// The GPU work that a phase launches.
     GpuPhase,
+    /// The layers of one pattern, without those inside them: their CPU time, and their GPU work.
+    Layer,
+    GpuLayer,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

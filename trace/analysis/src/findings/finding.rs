@@ -68,6 +68,8 @@ pub struct Finding {
     pub steps: Option<f64>,
     /// What its fix would gain, once its claims are settled.
     pub gain: Gain,
+    /// The GPU's time for a step, which is the step's real length if the loop runs ahead.
+    pub gpu_step_ns: f64,
     /// The change that its fix makes, if that is not to take out the time that it claims.
     pub(crate) scenario: Option<Arc<Scenario>>,
     /// The one rank that it is about.
@@ -121,6 +123,7 @@ impl Finding {
             share: group.ns / blocking.total_ns,
             steps: blocking.stepper.step_count(),
             gain: Gain::default(),
+            gpu_step_ns: 0.0,
             scenario: None,
             rank: None,
             group: None,
@@ -168,7 +171,7 @@ impl Finding {
 
     /// Such as `Gain: 12 ms (10 ms to 13 ms), so a step goes from 30 ms to 18 ms.`
     pub fn gain_sentence(&self) -> String {
-        let whole_ns = self.step_ns / self.share.max(f64::MIN_POSITIVE);
+        let whole_ns = (self.step_ns / self.share.max(f64::MIN_POSITIVE)).max(self.gpu_step_ns);
         let Gain {
             ns,
             low_ns,

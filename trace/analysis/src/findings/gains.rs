@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use profd_frameworks::cause::{Cause, Phase};
 use profd_frameworks::operators::is_dense;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::blocking_time::BlockingTime;
 use super::claim::{self, Claim};
@@ -26,9 +26,10 @@ pub type Versions = Vec<(usize, Finding)>;
 /// A fix changes the code of all ranks, so all versions get one gain.
 pub fn assess(model: &Model<'_>, blocking_times: &[BlockingTime<'_>], versions: &mut Versions) {
     let cost_ns = versions[0].1.step_ns;
-    let gain = predict(model, blocking_times, versions);
+    let (gain, gpu_step_ns) = predict(model, blocking_times, versions).unzip();
     for (_, finding) in versions {
         finding.scenario = None;
+        finding.gpu_step_ns = gpu_step_ns.unwrap_or(0.0);
         finding.gain = gain.unwrap_or(Gain {
             ns: cost_ns,
             low_ns: 0.0,
@@ -40,11 +41,12 @@ pub fn assess(model: &Model<'_>, blocking_times: &[BlockingTime<'_>], versions: 
     }
 }
 
+/// Also gives the work of the GPU's busiest stream in a step.
 fn predict(
     model: &Model<'_>,
     blocking_times: &[BlockingTime<'_>],
     versions: &Versions,
-) -> Option<Gain> {
+) -> Option<(Gain, f64)> {
     let modelled = || {
         versions
             .iter()
@@ -57,7 +59,13 @@ fn predict(
         .then(|| without_claims(model, modelled()));
     let scenario = finding.scenario.as_deref().or(claimed.as_ref())?;
     let prediction = model.predict(scenario, finding.samples).swap_remove(member);
-    let coverage = coverage(model, member, blocking, &finding.claims);
+    let is_on_loop = finding.scenario.is_none() && blocking.device.is_none();
+    let coverage = match model.members[member].window.pieces {
+        1 => coverage(model, member, blocking, &finding.claims),
+        // One piece of a step can hold any share of the cost, which only the loop's time can tell.
+        _ if is_on_loop => prediction.from_loop_ns / finding.step_ns.max(1.0),
+        _ => 0.0,
+    };
     let removed_ns = blocking
         .device
         .map_or(prediction.from_loop_ns, |_| prediction.removed_ns);
@@ -71,7 +79,7 @@ fn predict(
             .recip()
             .min(most_ns / prediction.gain.high_ns.max(1.0)),
     );
-    (is_shown && coverage >= LEAST_MODELLED).then_some(gain)
+    (is_shown && coverage >= LEAST_MODELLED).then_some((gain, prediction.gpu_ns))
 }
 
 /// How much of the claims' time a modelled step has, as a share of what a mean step has. The two
@@ -225,7 +233,7 @@ fn without_claims<'a>(
     model: &Model<'a>,
     versions: impl Iterator<Item = (usize, &'a BlockingTime<'a>, &'a Finding)>,
 ) -> Scenario {
-    let mut by_member = IndexMap::<usize, Removal<'a>>::new();
+    let mut by_member = IndexMap::<usize, Removal<'a>, FxBuildHasher>::default();
     for (member, blocking, finding) in versions {
         by_member.entry(member).or_default().add(blocking, finding);
     }

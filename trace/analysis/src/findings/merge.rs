@@ -34,13 +34,19 @@ pub fn merge(
     blocking_times: &[BlockingTime<'_>],
     all: Vec<(usize, Finding)>,
 ) -> (Vec<Finding>, Vec<Finding>) {
-    let mut alike = BTreeMap::<_, Versions>::new();
+    let mut alike = BTreeMap::<_, Vec<Versions>>::new();
     for (stepper, mut finding) in all {
         super::context::add(&blocking_times[stepper], &mut finding);
         let key = (finding.kind, finding.cause, finding.function.clone());
-        alike.entry(key).or_default().push((stepper, finding));
+        // One function can have several findings in one process, each about another line.
+        let kin = alike.entry(key).or_default();
+        let free = (kin.iter_mut()).filter(|versions| versions.iter().all(|one| one.0 != stepper));
+        match free.min_by_key(|versions| versions[0].1.name != finding.name) {
+            Some(versions) => versions.push((stepper, finding)),
+            None => kin.push(vec![(stepper, finding)]),
+        }
     }
-    let mut alike = Vec::from_iter(alike.into_values());
+    let mut alike = Vec::from_iter(alike.into_values().flatten());
     for versions in &mut alike {
         versions.sort_by_key(|(_, finding)| Reverse(finding.step_ns.round() as u64));
     }

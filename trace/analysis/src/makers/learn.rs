@@ -28,6 +28,8 @@ struct Segment {
     /// The lowest and the highest value of its counter.
     low: u64,
     end: u64,
+    /// A backward pass was seen at that highest value, so no later node can be of this step.
+    has_true_end: bool,
     /// Each with the counter's value just after its node was made.
     sightings: Vec<(u64, Sighting)>,
 }
@@ -85,16 +87,23 @@ impl Learner {
         let thread = self.threads.entry(id).or_default();
         let is_over =
             |open: &Segment| open.place != place || open.sightings.len() >= MOST_IN_A_STEP;
-        if thread.open.as_ref().is_some_and(is_over) {
+        let is_backward = matches!(event, Event::Sample(one) if one.autograd.node.is_some());
+        if let Some(open) = thread.open.as_mut().filter(|open| is_over(open)) {
+            // A step that ends as its backward pass starts has made nodes since its last sample.
+            if is_backward && !open.has_true_end {
+                open.end = open.end.max(next);
+            }
             self.filed.close(id, thread);
         }
         let open = thread.open.get_or_insert(Segment {
             place,
             low: next,
             end: next,
+            has_true_end: false,
             sightings: Vec::new(),
         });
         open.low = open.low.min(next);
+        open.has_true_end = is_backward || open.has_true_end && next <= open.end;
         open.end = open.end.max(next);
         open.sightings.extend(sighting);
     }

@@ -42,7 +42,11 @@ impl<'a> Pieces<'a> {
     pub fn of(model: &'a Model<'a>) -> Self {
         let mut pieces = IndexSet::default();
         let of_tasks = Vec::from_iter(model.graph.tasks.iter().map(|task| {
+            let is_of_step =
+                || model.is_of_loop(task) || model.sites[task.label.site].phase == Phase::Backward;
             let name = match task.role {
+                // A logger's thread that has nothing to do wastes nothing.
+                Role::Sleep | Role::Wait if !is_of_step() => return None,
                 Role::Work | Role::Transfer => Some(task.name),
                 Role::Run | Role::Sleep | Role::Wait | Role::Sync | Role::Collective => None,
                 Role::Instant | Role::Ready | Role::Gil | Role::HandOff | Role::Delay => {
@@ -127,6 +131,7 @@ impl<'a> Pieces<'a> {
             }
             Sign::Node(_) => site.node.as_ref().is_some_and(|name| globs.matches(name)),
             Sign::Label(_) => site.label.as_ref().is_some_and(|name| globs.matches(name)),
+            Sign::OutsideModel => is_outside_model(site),
             Sign::Aside => self.is_aside(site),
             Sign::ByHand => site.is_users && site.inner.is_none(),
             Sign::HasGpu => self.has_gpu,
@@ -148,12 +153,15 @@ impl<'a> Pieces<'a> {
 
     fn is_aside(&self, site: &Site) -> bool {
         let has_gradient = |name: &str| self.nodes.iter().any(|node| pytorch::makes(name, node));
-        matches!(site.phase, Phase::Forward | Phase::Other)
-            // A metric can be a module too.
-            && (!site.is_in_model || site.tags.contains("metrics"))
-            && !site.scopes.iter().any(|scope| scope.phase == Phase::Evaluation)
-            && !site.operators.iter().any(|name| has_gradient(name))
+        is_outside_model(site) && !site.operators.iter().any(|name| has_gradient(name))
     }
+}
+
+fn is_outside_model(site: &Site) -> bool {
+    matches!(site.phase, Phase::Forward | Phase::Other)
+        // A metric can be a module too.
+        && (!site.is_in_model || site.tags.contains("metrics"))
+        && !site.scopes.iter().any(|scope| scope.phase == Phase::Evaluation)
 }
 
 fn patterns(sign: &Sign) -> &'static [&'static str] {

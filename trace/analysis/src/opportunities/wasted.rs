@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use profd_frameworks::waste::{Left, Signs, Waste};
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
 use super::pieces::Pieces;
 use crate::replay::{Role, Scenario, Task};
@@ -131,7 +131,7 @@ impl Sum {
         let tasks = model.graph.tasks.iter().zip(counts);
         let tasks = tasks.filter(|(task, counts)| **counts && is_own(task));
         let (mut sum, mut running_ns, mut asleep_ns) = (Self::default(), 0.0, 0.0);
-        let (mut steps, mut by_site) = (FxHashSet::default(), BTreeMap::<_, f64>::new());
+        let (mut steps, mut by_site) = (FxHashMap::<_, f64>::default(), BTreeMap::<_, f64>::new());
         for (task, step) in tasks.filter_map(|(task, _)| Some((task, model.step_of(task)?))) {
             let (ns, one) = (task.ns() / window.steps, window.steps.recip());
             match task.role {
@@ -147,7 +147,7 @@ impl Sum {
             } else {
                 0.0
             };
-            steps.insert(step);
+            *steps.entry(step).or_default() += task.ns();
             *by_site.entry(task.label.site).or_default() += ns;
         }
         let is_sampled = capture.has_samples && sum.gpu_ns == 0.0 && running_ns > asleep_ns;
@@ -157,7 +157,10 @@ impl Sum {
         let seen = sum
             .samples
             .map_or(window.steps, |count| window.steps.min(count as f64));
-        sum.is_in_each_step = steps.len() as f64 >= seen / 2.0;
+        // A little in each step must not vouch for much in a few.
+        let least_ns = steps.values().sum::<f64>() / window.steps.max(1.0) / 4.0;
+        let count = steps.values().filter(|&&ns| ns >= least_ns).count();
+        sum.is_in_each_step = count as f64 >= seen / 2.0;
 
         let mut by_line = BTreeMap::<&Line, f64>::new();
         for (&site, ns) in by_site

@@ -53,30 +53,64 @@ fn with_shares(model: &Model<'_>, kept: impl FnMut(&Task) -> f32) -> Scenario {
     scenario
 }
 
-/// A stepping process spends no longer on each function, wait and kernel than the others do at the
-/// median. None if it is not modelled, or no other is.
-pub fn as_fast_as_others(model: &Model<'_>, stepper: usize) -> Option<Scenario> {
-    let member = model
-        .member_of(stepper)
-        .filter(|_| model.members.len() > 1)?;
+/// The `slow` stepping processes spend no longer on each function, wait and kernel than the others
+/// do at the median. None unless some of both are modelled.
+pub fn as_fast_as_others(model: &Model<'_>, slow: &[usize]) -> Option<Scenario> {
+    let is_slow =
+        Vec::from_iter((model.members.iter()).map(|one| slow.contains(&one.window.stepper)));
+    if !is_slow.contains(&true) || !is_slow.contains(&false) {
+        return None;
+    }
     let shares = totals(model, |task| work(model, task))
         .into_iter()
         .map(|(key, all)| {
-            let mut all = Vec::from_iter(
-                all.iter()
-                    .zip(&model.members)
-                    .map(|(ns, one)| ns / one.window.steps),
-            );
-            let own_ns = all.swap_remove(member);
-            all.sort_by(f64::total_cmp);
-            let usual_ns = all[all.len() / 2].midpoint(all[(all.len() - 1) / 2]);
-            (key, (usual_ns / own_ns).min(1.0) as f32)
+            let all = (all.iter().zip(&model.members)).map(|(ns, one)| ns / one.window.steps);
+            let others = all.clone().zip(&is_slow).filter(|one| !one.1);
+            let mut others = Vec::from_iter(others.map(|one| one.0));
+            others.sort_by(f64::total_cmp);
+            let usual_ns = others[others.len() / 2].midpoint(others[(others.len() - 1) / 2]);
+            (
+                key,
+                Vec::from_iter(all.map(|ns| (usual_ns / ns).min(1.0) as f32)),
+            )
         });
     let shares = FxHashMap::from_iter(shares);
-    let own = |task: &Task| work(model, task).filter(|_| model.stepper_of(task) == stepper);
-    Some(with_shares(model, |task| {
-        own(task).map_or(1.0, |key| shares[&key])
-    }))
+    let mut scenario = with_shares(model, |task| {
+        let member = model.lanes[task.lane as usize].member;
+        let key = work(model, task).filter(|_| is_slow[member]);
+        key.map_or(1.0, |key| shares[&key][member])
+    });
+    release_followers(model, slow, &mut scenario);
+    Some(scenario)
+}
+
+/// No record ties a pipeline's receive to its send, and a large job has ranks that are not modelled.
+/// What a rank spends in such waits, beyond what the `slow` ones do, is taken for a wait for those.
+pub fn release_followers(model: &Model<'_>, slow: &[usize], scenario: &mut Scenario) {
+    let member_of = |task: &Task| model.lanes[task.lane as usize].member;
+    let communicates = |task: &Task| matches!(task.role, Role::Transfer | Role::Collective);
+    // For each member, all of its own time in communication, and the part that is unexplained.
+    let mut sums = vec![(0.0, 0.0); model.members.len()];
+    for task in model.graph.tasks.iter().filter(|task| communicates(task)) {
+        let sum = &mut sums[member_of(task)];
+        let ns = task.own_ns / model.members[member_of(task)].window.steps;
+        *sum = (
+            sum.0 + ns,
+            sum.1 + if task.is_unexplained { ns } else { 0.0 },
+        );
+    }
+    let of_slow = slow.iter().filter_map(|&at| model.member_of(at));
+    let Some(usual_ns) = of_slow.map(|at| sums[at].0).reduce(f64::max) else {
+        return;
+    };
+    for (task, kept) in model.graph.tasks.iter().zip(&mut scenario.kept) {
+        if communicates(task) && task.is_unexplained {
+            let (all_ns, unexplained_ns) = sums[member_of(task)];
+            let share = 1.0 - (all_ns - usual_ns).max(0.0) / unexplained_ns.max(1.0);
+            // Removing it would also end its wait for the ranks that are modelled.
+            *kept = kept.min((share as f32).max(f32::EPSILON));
+        }
+    }
 }
 
 /// Ranks that have more or less of some work than usual in a step share the difference evenly. Also

@@ -185,7 +185,7 @@ fn title(model: &Model<'_>, lane: &Lane) -> Arc<str> {
         LaneKind::Loop if stepper.has_steps => "training loop".into(),
         LaneKind::Stream => format!("GPU {first}, stream {second}"),
         LaneKind::Supplier => format!("worker {second}"),
-        LaneKind::Loop | LaneKind::Thread => {
+        LaneKind::Loop | LaneKind::Helper | LaneKind::Thread => {
             let mut threads = capture.threads.values();
             let thread = threads.rfind(|one| (capture.pid_of(one.process), one.tid) == lane.key);
             match thread.map_or("", |one| &one.name) {

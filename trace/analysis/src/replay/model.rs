@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use profd_frameworks::cause::{Cause, Phase};
+use profd_frameworks::known::cpython::POOL_WORKER;
 use rustc_hash::FxHashMap;
 
 use super::gather::{self, Gathered, Labeller};
@@ -28,6 +29,8 @@ pub enum LaneKind {
     Loop,
     /// A thread that fills a queue for the loop, such as a loader's worker.
     Supplier,
+    /// A thread that waits for a task in most steps, such as one of a pool.
+    Helper,
     Thread,
     Stream,
 }
@@ -70,9 +73,20 @@ impl<'a> Model<'a> {
         wanted: &[usize],
         patterns: &[What],
     ) -> Result<Self, Error> {
+        Self::of_piece(aggregates, wanted, patterns, 0.0)
+    }
+
+    /// If one step has too many events, `position` says which piece of it to take, from 0 to 1.
+    pub fn of_piece(
+        aggregates: &'a Aggregates<'a>,
+        wanted: &[usize],
+        patterns: &[What],
+        position: f64,
+    ) -> Result<Self, Error> {
         let ranks = window::ranks(aggregates, wanted);
         for attempt in 0..ATTEMPTS {
-            let windows = window::choose(aggregates, &ranks, window::EVENTS >> (2 * attempt));
+            let budget = window::EVENTS >> (2 * attempt);
+            let windows = window::choose(aggregates, &ranks, budget, position);
             if let Some(model) = Self::of_windows(aggregates, &windows, patterns)? {
                 return Ok(model);
             }
@@ -202,9 +216,11 @@ impl Builder {
         };
         let chains = threads.add(&mut self.graph, self.lanes.len() as u32, syncs);
         for ((key, thread), chain) in found.threads.iter().zip(chains.values()) {
+            let window = members[thread.member - members[0].0].1;
             let kind = match loops[&thread.member] == *key {
                 true => LaneKind::Loop,
                 false if supplies(chain.tasks(&self.graph), sites) => LaneKind::Supplier,
+                false if helps(chain.tasks(&self.graph), sites, window) => LaneKind::Helper,
                 false => LaneKind::Thread,
             };
             let (member, tasks) = (thread.member, chain.0.clone());
@@ -312,4 +328,14 @@ fn supplies(tasks: &[Task], sites: &Sites) -> bool {
             .is_some_and(|name| name.contains("put ("));
         site.phase == Phase::Data || task.role == Role::Wait && site.wait == Cause::Queue && puts
     })
+}
+
+fn helps(tasks: &[Task], sites: &Sites, window: &Window) -> bool {
+    let is_idle = |task: &&Task| {
+        let site = &sites[task.label.site];
+        task.role == Role::Wait
+            && !task.is_unexplained
+            && (site.wait == Cause::Queue || !site.is_users && site.tags.contains(POOL_WORKER))
+    };
+    window.steps > 1.0 && 2.0 * tasks.iter().filter(is_idle).count() as f64 >= window.steps
 }

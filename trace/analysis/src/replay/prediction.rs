@@ -204,11 +204,16 @@ impl Model<'_> {
             let least_ns = least_ns.entry(job_of(&self.members[member])).or_default();
             *least_ns = least_ns.max(ns);
         };
+        // A loop that stops waiting for other threads may have stopped giving them work.
+        let mut tasks = self.graph.tasks.iter().zip(&scenario.kept);
+        let frees_helpers = tasks
+            .any(|(task, &kept)| kept < 0.9 && task.role == Role::Wait && self.is_of_loop(task));
         for (lane, ns) in self.lanes.iter().zip(self.busy_ns(scenario)) {
-            if lane.kind == LaneKind::Stream
-                || lane.kind == LaneKind::Supplier && !scenario.frees_suppliers
-            {
-                limit(lane.member, ns);
+            match lane.kind {
+                LaneKind::Stream => limit(lane.member, ns),
+                LaneKind::Supplier if !scenario.frees_suppliers => limit(lane.member, ns),
+                LaneKind::Helper if !frees_helpers => limit(lane.member, ns),
+                _ => {}
             }
         }
         if scenario.needs_cpus {

@@ -10,6 +10,9 @@ use super::threads::Chain;
 use crate::aggregates::{Aggregates, Collective, arrivals};
 use crate::sorter::Sorter;
 
+/// A kernel that takes up to this many times the mean transfer has waited for no other rank.
+const USUAL_TRANSFER: f64 = 1.5;
+
 /// One modelled rank. Each capture has a clock of its own.
 pub struct Rank {
     pub stepper: usize,
@@ -20,7 +23,8 @@ pub struct Rank {
 }
 
 /// Matches the kernels of each collective. Each is left with the time of the shortest, which came
-/// last and so did not wait. That needs no common clock.
+/// last and so did not wait. That needs no common clock. A rank that is not modelled may have come
+/// later still, and that wait stays unexplained.
 pub fn link_kernels(
     graph: &mut Graph,
     aggregates: &Aggregates<'_>,
@@ -31,13 +35,20 @@ pub fn link_kernels(
     let mut rows = Sorter::default();
     kernels.iter().try_for_each(|kernel| rows.push(kernel.0))?;
     let steppers = &aggregates.steppers;
+    let is_whole_job = kernels.iter().map(|one| one.0.stepper).unique().count() == steppers.len();
     let mut meet = |ranks: &[Collective]| {
         let ids = Vec::from_iter(ranks.iter().map(|one| tasks[&key(one)]));
+        let shortest = ranks.iter().min_by_key(|one| one.ns).unwrap_or(&ranks[0]);
+        let usual_ns = aggregates.transfers_ns.get(&(shortest.name, shortest.kind));
+        let has_last = match shortest.size {
+            0 => is_whole_job,
+            size => ranks.len() as u64 >= size,
+        } || usual_ns.is_some_and(|ns| (shortest.ns as f64) < USUAL_TRANSFER * ns);
         for (&own, &other) in ids.iter().cartesian_product(&ids).filter(|(a, b)| a != b) {
             // They end together, which gives the difference of their clocks.
             let offset_ns = graph[own].end_ns - graph[other].end_ns;
             graph.depend(own, Moment::after(other - 1, offset_ns));
-            graph[own].is_unexplained = false;
+            graph[own].is_unexplained = !has_last;
         }
     };
     arrivals::compare(

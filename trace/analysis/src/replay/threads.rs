@@ -19,6 +19,8 @@ const LEAST_DEPENDENCE: f64 = 0.02;
 const RETRY_NS: f64 = 1e6;
 /// In a capture with waits, a sample stands for at most this many times its weight on each side.
 const SAMPLE_REACH: f64 = 8.0;
+/// The GIL's holder is looked for among this many threads of a process.
+const MOST_HOLDERS: usize = 128;
 
 /// A time in which a thread does not run by itself.
 #[derive(Clone)]
@@ -127,7 +129,36 @@ impl Threads<'_> {
         for (id, waker, time_ns) in woken {
             link(graph, id, &chains[&waker], time_ns);
         }
+        for (key, chain) in &chains {
+            let siblings = chains.range((key.0, 0)..=(key.0, u32::MAX));
+            let others = siblings.filter(|one| one.0 != key).map(|one| one.1);
+            self.tie_to_gil_holders(graph, chain, &Vec::from_iter(others.take(MOST_HOLDERS)));
+        }
         chains
+    }
+
+    /// Making the GIL's holder faster shortens the wait too. A wait that times out has no waker, so
+    /// the holder is taken to be the thread that runs Python meanwhile.
+    fn tie_to_gil_holders(&self, graph: &mut Graph, chain: &Chain, others: &[&Chain]) {
+        for id in chain.0.clone() {
+            let wait = graph[id];
+            if wait.role != Role::Gil {
+                continue;
+            }
+            let middle_ns = wait.start_ns.midpoint(wait.end_ns);
+            let tasks = others
+                .iter()
+                .map(|one| &graph[one.task_at(graph, middle_ns)]);
+            let running = tasks.filter(|task| {
+                matches!(task.role, Role::Run | Role::Ready)
+                    && (task.start_ns..task.end_ns).contains(&middle_ns)
+            });
+            let holder =
+                running.min_by_key(|task| self.sites[task.label.site].cause != Cause::Python);
+            let matches = holder.map_or(0, |task| task.label.matches);
+            let is_waking = id + 1 < chain.0.end && graph[id + 1].role == Role::Ready;
+            (id..=id + TaskId::from(is_waking)).for_each(|id| graph[id].label.matches |= matches);
+        }
     }
 
     fn waits(&self, thread: &Thread, is_loop: bool) -> Vec<Pause> {
@@ -149,7 +180,7 @@ impl Threads<'_> {
                 _ if site.hands_off && waker.is_some() => Role::HandOff,
                 _ => Role::Wait,
             };
-            let is_woken = matches!(role, Role::Wait | Role::HandOff | Role::Gil);
+            let is_woken = matches!(role, Role::Wait | Role::HandOff);
             Pause {
                 waker: (waker.filter(|_| is_woken)).map(|waker| (waker, span.end_ns)),
                 is_unexplained: role == Role::Wait && waker.is_none() || role == Role::Collective,
@@ -454,16 +485,6 @@ fn overlay(mut syncs: Vec<Pause>, others: Vec<Pause>, thread: &Thread) -> Vec<Pa
 /// Ties a wait to the thread that ended it.
 fn link(graph: &mut Graph, id: TaskId, waker: &Chain, time_ns: f64) {
     let wait = graph[id];
-    if wait.role == Role::Gil {
-        // Making the holder faster shortens the wait too.
-        let holder = waker.task_at(graph, wait.start_ns.midpoint(wait.end_ns));
-        let is_waking = |next: &Task| next.role == Role::Ready && next.lane == wait.lane;
-        let waking = (graph.tasks.get(id as usize + 1)).is_some_and(is_waking);
-        for id in id..=id + TaskId::from(waking) {
-            graph[id].label.matches |= graph[holder].label.matches;
-        }
-        return;
-    }
     // A new process wakes its parent before it is first seen, and says nothing of why it took so long.
     if time_ns < graph[waker.0.start].start_ns {
         return;

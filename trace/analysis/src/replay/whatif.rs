@@ -7,12 +7,16 @@ use super::graph::{Role, Task};
 use super::model::Model;
 use super::prediction::{Gain, Scenario};
 use super::what::{Faster, What};
+use crate::aggregates::Aggregates;
 use crate::{Error, Recording, Selection};
 
 /// A label has a bit for each.
 const MAX_CHANGES: usize = u32::BITS as usize;
 /// A loop whose GPU needs this many times as long for a step is running ahead of it.
 const RUNS_AHEAD: f64 = 1.02;
+
+/// A step with too many events for one model is replayed in pieces, up to this many.
+const MAX_PIECES: usize = 16;
 
 /// Times are those of the slowest rank's mean step or, with no steps, of the whole recording.
 pub struct WhatIf {
@@ -40,6 +44,52 @@ impl WhatIf {
             return Err(Error::TooManyChanges(MAX_CHANGES));
         }
         let aggregates = Selection::new(recording, None)?.aggregates(&mut |_, _| {})?;
+        let mut matched = vec![false; changes.len()];
+        let (first, pieces) = Self::of_piece(&aggregates, changes, 0.0, &mut matched)?;
+        let (mut all, count) = (vec![first], pieces.min(MAX_PIECES));
+        for at in 1..count {
+            let position = at as f64 / (count - 1) as f64;
+            all.push(Self::of_piece(&aggregates, changes, position, &mut matched)?.0);
+        }
+        if let Some((change, _)) = changes.iter().zip(matched).find(|one| !one.1) {
+            let (what, hint) = (change.what.to_string(), change.what.hint());
+            return Err(Error::NoMatch { what, hint });
+        }
+        Ok(Self::mean(&all, 1.0 - count as f64 / pieces as f64))
+    }
+
+    /// Each piece stands for the whole. The share that is `unseen` may differ as much as they do.
+    fn mean(all: &[Self], unseen: f64) -> Self {
+        let sum = |amount: fn(&Self) -> f64| all.iter().map(amount).sum::<f64>();
+        let mean = |amount| sum(amount) / all.len() as f64;
+        let gains = all.iter().map(|one| one.gain.ns);
+        let (least_ns, most_ns) = gains.minmax().into_option().unwrap_or_default();
+        let ns = mean(|one| one.gain.ns);
+        Self {
+            step_ns: mean(|one| one.step_ns),
+            runs_ahead: all.iter().all(|one| one.runs_ahead),
+            replayed_ns: mean(|one| one.replayed_ns),
+            predicted_ns: mean(|one| one.predicted_ns),
+            gain: Gain {
+                ns,
+                low_ns: (mean(|one| one.gain.low_ns) - unseen * (ns - least_ns)).max(0.0),
+                high_ns: mean(|one| one.gain.high_ns) + unseen * (most_ns - ns),
+            },
+            removed_ns: mean(|one| one.removed_ns),
+            unexplained_ns: mean(|one| one.unexplained_ns),
+            is_sampled: all.iter().any(|one| one.is_sampled),
+            steps: (sum(|one| one.steps.0), all[0].steps.1),
+            ..all[0]
+        }
+    }
+
+    /// Marks the changes that match something, and also gives the number of pieces.
+    fn of_piece(
+        aggregates: &Aggregates<'_>,
+        changes: &[Faster],
+        position: f64,
+        matched: &mut [bool],
+    ) -> Result<(Self, usize), Error> {
         let steppers = &aggregates.steppers;
         let mean_ns = |at: usize| steppers[at].total_ns() / steppers[at].steps();
         let slowest = (0..steppers.len()).max_by(|&a, &b| mean_ns(a).total_cmp(&mean_ns(b)));
@@ -49,15 +99,28 @@ impl WhatIf {
         };
         let wanted = Vec::from_iter(changes.iter().filter_map(stepper_of).chain(slowest));
         let patterns = Vec::from_iter(changes.iter().map(|change| change.what.clone()));
-        let model = Model::of(&aggregates, &wanted, &patterns)?;
+        let model = Model::of_piece(aggregates, &wanted, &patterns, position)?;
         if model.members.is_empty() {
             return Err(Error::NothingToReplay);
         }
-        let mut scenario = model.scenario(|_| 1.0);
+        let to_even_out = changes.iter().filter(|change| change.factor.is_none());
+        let slow = Vec::from_iter(to_even_out.filter_map(stepper_of));
+        let mut scenario = match slow.is_empty() {
+            true => model.scenario(|_| 1.0),
+            false => balance::as_fast_as_others(&model, &slow).ok_or(Error::NoOtherRanks)?,
+        };
         for (bit, change) in changes.iter().enumerate() {
-            let own = scenario_of(&model, change, 1 << bit, stepper_of(change))?;
-            (scenario.kept.iter_mut().zip(own.kept)).for_each(|(all, own)| *all = all.min(own));
-            scenario.frees_suppliers |= own.frees_suppliers;
+            let stepper = stepper_of(change);
+            let is_meant = |task: &Task| {
+                task.label.matches & 1 << bit != 0 || Some(model.stepper_of(task)) == stepper
+            };
+            matched[bit] |= model.graph.tasks.iter().any(is_meant);
+            if stepper.is_none() || change.factor.is_some() {
+                let own = scenario_of(&model, change, is_meant, stepper);
+                let all = scenario.kept.iter_mut().zip(own.kept);
+                all.for_each(|(all, own)| *all = all.min(own));
+                scenario.frees_suppliers |= own.frees_suppliers;
+            }
         }
         let samples = sample_count(&model, &scenario);
 
@@ -86,7 +149,7 @@ impl WhatIf {
         let (measured_ns, gpu_ns) = (most(&|one| one.measured_ns), most(&|one| one.gpu_ns));
         let runs_ahead = gpu_ns > RUNS_AHEAD * measured_ns;
         let window = &all[0].2.window;
-        Ok(Self {
+        let answer = Self {
             has_steps: steppers[window.stepper].has_steps,
             step_ns: if runs_ahead { gpu_ns } else { measured_ns },
             runs_ahead,
@@ -98,25 +161,17 @@ impl WhatIf {
             is_sampled: samples.is_some(),
             steps: (window.steps, steppers[window.stepper].steps()),
             ranks: (model.members.len(), steppers.len()),
-        })
+        };
+        Ok((answer, window.pieces))
     }
 }
 
 fn scenario_of(
     model: &Model<'_>,
     change: &Faster,
-    bit: u32,
+    is_meant: impl Fn(&Task) -> bool,
     stepper: Option<usize>,
-) -> Result<Scenario, Error> {
-    let is_meant =
-        |task: &Task| task.label.matches & bit != 0 || Some(model.stepper_of(task)) == stepper;
-    if !model.graph.tasks.iter().any(is_meant) {
-        let (what, hint) = (change.what.to_string(), change.what.hint());
-        return Err(Error::NoMatch { what, hint });
-    }
-    if let Some(stepper) = stepper.filter(|_| change.factor.is_none()) {
-        return balance::as_fast_as_others(model, stepper).ok_or(Error::NoOtherRanks);
-    }
+) -> Scenario {
     let share = change.factor.map_or(0.0, |factor| factor.recip() as f32);
     let mut scenario = model.scenario(|task| match task.role {
         _ if !is_meant(task) => 1.0,
@@ -130,7 +185,8 @@ fn scenario_of(
     let mut tasks = model.graph.tasks.iter().zip(&scenario.kept);
     scenario.frees_suppliers =
         tasks.any(|(task, &kept)| kept == 0.0 && model.waits_for_input(task));
-    Ok(scenario)
+    balance::release_followers(model, stepper.as_slice(), &mut scenario);
+    scenario
 }
 
 /// About how many samples the changed time is known from. None if most of it was measured.

@@ -20,33 +20,43 @@ pub struct Window {
     pub boundaries: Vec<u64>,
     /// Less than one if a single step has too many events.
     pub steps: f64,
+    /// Into how many pieces such a step is cut, of which this is one. Otherwise 1.
+    pub pieces: usize,
 }
 
 /// The ranks to model: all if they are few. Otherwise those that are `wanted`, those that wait
-/// least and so set the pace, and a spread of the others.
+/// least and so set the pace, and a spread of the others. A whole step of fewer ranks says more than
+/// the start of one in many.
 pub fn ranks(aggregates: &Aggregates<'_>, wanted: &[usize]) -> Vec<usize> {
     let steppers = &aggregates.steppers;
     let waited_ns = |at: usize| aggregates.arrivals[at].waited_ns / steppers[at].steps();
     let mut all = Vec::from_iter((0..steppers.len()).filter(|&at| steppers[at].total_ns() > 0.0));
     all.sort_by(|&a, &b| waited_ns(a).total_cmp(&waited_ns(b)));
-    let (first, stride) = (MAX_RANKS / 2, all.len().div_ceil(MAX_RANKS / 2).max(1));
-    let spread = all.iter().rev().step_by(stride);
-    let wanted = wanted.iter().filter(|at| all.contains(at));
-    let chosen = wanted
-        .chain(all.iter().take(first))
-        .chain(spread)
-        .chain(&all);
-    Vec::from_iter(chosen.copied().unique().take(MAX_RANKS))
+    let wanted = Vec::from_iter(wanted.iter().filter(|at| all.contains(at)).unique());
+    let in_a_step = |&at: &usize| events(&steppers[at]) / steppers[at].periods.len().max(1);
+    let fitting = EVENTS / all.iter().map(in_a_step).max().unwrap_or(0).max(1);
+    let count = fitting.min(MAX_RANKS).max(wanted.len() + 2);
+    let spread = (all.iter().rev()).step_by(all.len().div_ceil(count / 2).max(1));
+    let chosen = wanted.into_iter().chain(all.iter().interleave(spread));
+    Vec::from_iter(chosen.copied().unique().take(count))
 }
 
-/// Windows with about `budget` events in all. Ranks get the same steps as the first of them.
-pub fn choose(aggregates: &Aggregates<'_>, ranks: &[usize], budget: usize) -> Vec<Window> {
-    let events = ranks.iter().map(|&at| {
-        let kept = aggregates.steppers[at].kept;
-        // Most GPU work comes with a launch.
-        kept.samples + kept.waits + kept.calls + 2 * kept.gpu_records
-    });
-    let share = (budget as f64 / events.sum::<u64>().max(1) as f64).min(1.0);
+fn events(stepper: &SteppingProcess<'_>) -> usize {
+    let kept = stepper.kept;
+    // Most GPU work comes with a launch.
+    (kept.samples + kept.waits + kept.calls + 2 * kept.gpu_records) as usize
+}
+
+/// Windows with about `budget` events in all. Ranks get the same steps as the first of them. If a
+/// step has to be cut, `position` says where in it the piece lies, from 0 to 1.
+pub fn choose(
+    aggregates: &Aggregates<'_>,
+    ranks: &[usize],
+    budget: usize,
+    position: f64,
+) -> Vec<Window> {
+    let all: usize = (ranks.iter().map(|&at| events(&aggregates.steppers[at]))).sum();
+    let share = (budget as f64 / all.max(1) as f64).min(1.0);
     let mut numbers = None::<(u64, usize)>;
     let window = |&index: &usize| {
         let stepper = &aggregates.steppers[index];
@@ -60,14 +70,15 @@ pub fn choose(aggregates: &Aggregates<'_>, ranks: &[usize], budget: usize) -> Ve
         numbers.get_or_insert((run[0].number, run.len()));
         let ends = run.iter().map(|period| period.end_ns);
         let mut boundaries = Vec::from_iter([run[0].start_ns].into_iter().chain(ends));
-        let mut steps = run.len() as f64;
+        let (mut steps, mut pieces) = (run.len() as f64, 1);
         if let [start_ns, end_ns] = &mut boundaries[..] {
-            let part = (share * stepper.periods.len() as f64).min(1.0);
-            *end_ns =
-                (*end_ns).min(start_ns.saturating_add((part * run[0].ns() as f64).ceil() as u64));
+            pieces = (share * stepper.periods.len() as f64).recip().ceil() as usize;
+            let piece_ns = run[0].ns().div_ceil(pieces as u64);
+            *start_ns += (position * (run[0].ns() - piece_ns) as f64) as u64;
+            *end_ns = *start_ns + piece_ns;
             steps = match stepper.has_steps {
-                true => part,
-                false => (*end_ns - *start_ns) as f64 / stepper.total_ns(),
+                true => (pieces as f64).recip(),
+                false => piece_ns as f64 / stepper.total_ns(),
             };
         }
         Window {
@@ -75,6 +86,7 @@ pub fn choose(aggregates: &Aggregates<'_>, ranks: &[usize], budget: usize) -> Ve
             periods,
             boundaries,
             steps,
+            pieces,
         }
     };
     let windows = ranks.iter().map(window);

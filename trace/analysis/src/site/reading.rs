@@ -6,6 +6,7 @@ use profd_capture::model::{Frame, FrameKind};
 use profd_capture::names;
 use profd_frameworks::FrameTraits;
 use profd_frameworks::cause::{Cause, Phase};
+use profd_frameworks::known::pytorch::NAN_CHECKS;
 use profd_frameworks::known::{numpy, pytorch};
 use profd_frameworks::system::{gpu_call, is_c_library};
 
@@ -41,7 +42,7 @@ pub fn read(stack: &Frames<'_>) -> Site {
     let natives = &stack[last_python.map_or(0, |at| at + 1)..];
     let in_framework = (natives.iter().chain(last_python.map(|at| &stack[at])))
         .any(|(_, traits)| traits.is_framework);
-    let chore = chore(stack);
+    let chore = chore(stack).or(checks_gradients(natives).then_some(Cause::AnomalyDetection));
     let cause = chore.unwrap_or_else(|| running(natives, last_python.is_some(), in_framework));
     // The operators of a library such as `copy` are its own work, and not the model's.
     let library = (below.iter()).find(|(frame, traits)| is_python(frame) && !traits.is_glue);
@@ -178,6 +179,15 @@ fn running(natives: &Frames<'_>, has_python: bool, in_framework: bool) -> Cause 
     } else {
         Cause::Native
     }
+}
+
+/// Whether autograd's engine itself, and no node, looks for NaN.
+fn checks_gradients(natives: &Frames<'_>) -> bool {
+    let traits = || natives.iter().map(|(_, traits)| traits);
+    let operator = traits().find_map(|one| one.operator.as_deref());
+    operator.is_some_and(|name| NAN_CHECKS.contains(&name))
+        && traits().any(|one| one.phase == Some(Phase::Backward))
+        && traits().all(|one| one.node.is_none())
 }
 
 fn asleep(below: &Frames<'_>, running: Cause, phase: Phase) -> Cause {

@@ -11,6 +11,7 @@ use profd_frameworks::known::pytorch;
 use profd_frameworks::layers::{self, Layer};
 use rustc_hash::FxHashMap;
 
+use super::models::Models;
 use crate::capture::Capture;
 use crate::nesting::{Ended, Nesting};
 use crate::recent::Recent;
@@ -54,6 +55,9 @@ struct Sums {
     /// Each list of layers that a stack has had, outermost first.
     chains: IndexSet<Vec<Layer>>,
     times: FxHashMap<usize, Times>,
+    /// By process, those of the capture that is being read, whose models are not yet renamed.
+    pending: FxHashMap<(u32, usize), Times>,
+    models: Models,
     /// A stack's chain, and whether it is of the backward pass.
     stacks: StackCache<(usize, bool)>,
     sites: Sites,
@@ -70,9 +74,24 @@ impl Sums {
         })
     }
 
-    fn add(&mut self, (chain, is_backward): (usize, bool), side: usize, ns: u64) {
-        let sum = &mut self.times.entry(chain).or_default()[side][usize::from(is_backward)];
+    fn add(&mut self, process: u32, (chain, is_backward): (usize, bool), side: usize, ns: u64) {
+        let times = self.pending.entry((process, chain)).or_default();
+        let sum = &mut times[side][usize::from(is_backward)];
         *sum = sum.saturating_add(ns);
+    }
+
+    fn finish_capture(&mut self) {
+        let mut models = std::mem::take(&mut self.models);
+        let pending = std::mem::take(&mut self.pending);
+        (pending.keys()).for_each(|&(process, chain)| models.see(process, &self.chains[chain]));
+        for ((process, chain), times) in pending {
+            let renamed = (self.chains[chain].iter()).map(|layer| models.rename(process, layer));
+            let chain = self.chains.insert_full(renamed.collect()).0;
+            let sums = self.times.entry(chain).or_default().as_flattened_mut();
+            for (sum, &ns) in sums.iter_mut().zip(times.as_flattened()) {
+                *sum = sum.saturating_add(ns);
+            }
+        }
     }
 
     fn add_capture(&mut self, selection: Selection<'_>, capture: &Capture) -> Result<(), Error> {
@@ -90,20 +109,26 @@ impl Sums {
                 _ => continue,
             };
             let ((start_ns, end_ns), chain) = (event.times(), self.read(stack));
-            self.add(chain, side, end_ns.saturating_sub(start_ns));
+            let process = capture.owner(&event).unwrap_or(0);
+            if let (Some(first), false) = (self.chains[chain.0].first(), chain.1) {
+                self.models.see_call(process, first, stack);
+            }
+            self.add(process, chain, side, end_ns.saturating_sub(start_ns));
         }
         std::mem::take(&mut calls.nesting).finish(&mut calls.ended);
-        calls.add_ended(self);
+        calls.add_ended(self, capture);
+        self.finish_capture();
         Ok(())
     }
 
     /// `name` gives the row that a layer belongs to.
     fn rows(&self, name: impl Fn(&Layer) -> String) -> Vec<LayerTotals> {
-        let known = self.chains.iter().flatten();
-        let known = BTreeMap::from_iter(known.map(|layer| ((&*layer.model, &*layer.path), layer)));
+        let layers = || self.times.keys().flat_map(|&chain| &self.chains[chain]);
+        let known =
+            BTreeMap::from_iter(layers().map(|layer| ((&*layer.model, &*layer.path), layer)));
         let key = |layer: &Layer| (layer.model.clone(), name(layer), layer.class.clone());
         let mut rows = BTreeMap::<_, LayerTotals>::new();
-        for layer in self.chains.iter().flatten().unique() {
+        for layer in layers().unique() {
             let row = rows.entry(key(layer)).or_default();
             row.copies += 1;
             row.name = if row.copies == 1 {
@@ -116,8 +141,8 @@ impl Sums {
         for (&chain, &[[forward_ns, backward_ns], [launched_ns, backward_kernel_ns]]) in &self.times
         {
             let chain = &self.chains[chain];
-            // A layer that is recomputed, or called from outside its parent, is still inside that.
-            let around = chain.iter().flat_map(|layer| {
+            // A layer that is recomputed is still inside its parents, although they are not called.
+            let around = chain.iter().take(1).flat_map(|layer| {
                 let ends = layer.path.match_indices('.').map(|(end, _)| end).chain([0]);
                 ends.filter_map(|end| known.get(&(&*layer.model, &layer.path[..end])).copied())
             });
@@ -161,7 +186,7 @@ struct TimedCalls {
 impl TimedCalls {
     fn enter(&mut self, sums: &mut Sums, capture: &Capture, event: &Event) {
         self.nesting.enter(event, Some(&mut self.ended));
-        self.add_ended(sums);
+        self.add_ended(sums, capture);
         let (Event::Call(call), Some(process)) = (event, capture.owner(event)) else {
             return;
         };
@@ -177,7 +202,7 @@ impl TimedCalls {
         }
     }
 
-    fn add_ended(&mut self, sums: &mut Sums) {
+    fn add_ended(&mut self, sums: &mut Sums, capture: &Capture) {
         for Ended {
             thread,
             stack,
@@ -196,7 +221,13 @@ impl TimedCalls {
                 .copied()
                 .flatten()
                 .filter(|_| is_in_node);
-            sums.add((maker.unwrap_or(own), is_backward), THREAD, self_ns);
+            let process = capture.threads.get(&thread).map_or(0, |one| one.process);
+            sums.add(
+                process,
+                (maker.unwrap_or(own), is_backward),
+                THREAD,
+                self_ns,
+            );
         }
     }
 }

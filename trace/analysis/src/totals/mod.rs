@@ -8,6 +8,7 @@ pub mod functions;
 pub mod gpu_time;
 pub mod gpu_work;
 pub mod layers;
+mod models;
 pub mod quality;
 pub mod timings;
 pub mod user_lines;

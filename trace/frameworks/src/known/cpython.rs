@@ -3,6 +3,9 @@
 use crate::cause::Cause;
 use crate::framework::{Framework, Meaning::*};
 
+/// The tag of a thread or process that runs the tasks of a pool.
+pub const POOL_WORKER: &str = "pool worker";
+
 #[rustfmt::skip]
 pub static FRAMEWORK: Framework = Framework {
     files: &[
@@ -13,6 +16,7 @@ pub static FRAMEWORK: Framework = Framework {
     ],
     python: &[
         (StartsProcess, &["multiprocess*"], &["_bootstrap"]),
+        (Tags(POOL_WORKER), &["*concurrent/futures/*", "*multiprocessing/pool.py"], &["*worker"]),
         (Waits(Cause::Lock), &["*/threading.py", "threading.py"], &["wait"]),
     ],
     native: &[

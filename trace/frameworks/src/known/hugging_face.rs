@@ -38,12 +38,12 @@ pub static FRAMEWORK: Framework = Framework {
     remedies: &[
         Remedy {
             when: &[Under("transformers model")],
-            changes: &[("recomputation", "model.gradient_checkpointing_disable()")],
+            changes: &[("recomputation", NO_CHECKPOINTING)],
         },
         Remedy {
             when: &[Under("transformers trainer")],
             changes: &[
-                ("recomputation", "TrainingArguments(..., gradient_checkpointing=False)"),
+                ("recomputation", NO_CHECKPOINTING),
                 ("adam", "TrainingArguments(..., optim=\"adamw_torch_fused\")"),
                 ("tf32", "TrainingArguments(..., tf32=True)"),
                 ("float16", "TrainingArguments(..., fp16=True)"),
@@ -59,3 +59,7 @@ pub static FRAMEWORK: Framework = Framework {
     ],
     ..Framework::EMPTY
 };
+
+/// Either of the two turns it on.
+const NO_CHECKPOINTING: &str =
+    "model.gradient_checkpointing_disable()  # also unset it in TrainingArguments";

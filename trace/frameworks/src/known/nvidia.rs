@@ -64,16 +64,17 @@ pub static FRAMEWORK: Framework = Framework {
             price: "precision and range, so the loss must be scaled",
             ..Waste::EMPTY
         },
+        // `channels_last` does nothing for one dimension, and is an error for three.
         Waste {
             name: "layout on a GPU",
-            cause: "layout_conversions",
-            time: &[(&[Kernel(&["*nchwToNhwc*", "*nhwcToNchw*"])], Left::Nothing)],
-            also: &[(&[Kernel(&["*cudnn::bn_*"])], Left::Share(0.5))],
-            ordinary_share: 0.02,
-            headline: "cuDNN converts tensors from NCHW to NHWC and back around its convolutions.",
-            advice: "keep the model and its inputs in NHWC (channels_last)",
-            price: "code that takes the layout for granted, as view() does, must change",
-            ..Waste::EMPTY
+            cured_by: &[&[Operator(&["aten::conv*1d", "aten::conv*3d"])]],
+            ..LAYOUT
+        },
+        Waste {
+            name: "layout in 3-D",
+            needs: &[&[Operator(&["aten::conv*3d"])]],
+            cured_by: &[&[Operator(&["aten::conv*2d"])]],
+            ..LAYOUT
         },
         Waste {
             name: "small grids",
@@ -86,7 +87,7 @@ pub static FRAMEWORK: Framework = Framework {
             ordinary_share: 0.1,
             headline: "Kernels have too few blocks, so over half of the GPU's multiprocessors get none.",
             advice: "use larger batches; the gain is for as many samples as a step has now",
-            price: "memory, and a learning rate to tune again",
+            price: "memory and, in training, a learning rate to tune again",
             ..Waste::EMPTY
         },
     ],
@@ -98,3 +99,14 @@ const COMPUTE: &[KernelKind] = &[
     KernelKind::Matmul, KernelKind::Attention, KernelKind::Convolution, KernelKind::Elementwise, KernelKind::Reduction,
     KernelKind::Layout, KernelKind::Copy, KernelKind::Other,
 ];
+
+const LAYOUT: Waste = Waste {
+    cause: "layout_conversions",
+    time: &[(&[Kernel(&["*nchwToNhwc*", "*nhwcToNchw*"])], Left::Nothing)],
+    also: &[(&[Kernel(&["*cudnn::bn_*"])], Left::Share(0.5))],
+    ordinary_share: 0.02,
+    headline: "cuDNN converts tensors from NCHW to NHWC and back around its convolutions.",
+    advice: "keep the model and its inputs in NHWC (channels_last)",
+    price: "code that takes the layout for granted, as view() does, must change",
+    ..Waste::EMPTY
+};

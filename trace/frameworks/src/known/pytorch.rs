@@ -43,7 +43,7 @@ pub static FRAMEWORK: Framework = Framework {
         (In(Phase::Backward), &["torch/_tensor.py"], &["backward"]),
         (In(Phase::Optimizer), &["torch/nn/modules/module.py"], &["zero_grad"]),
         (CallsModule, &["torch/*"], &["_call_impl"]),
-        (Recomputes, &["torch/utils/checkpoint.py"], &["backward", "unpack_hook", "unpack", "recompute_fn"]),
+        (Recomputes, &[CHECKPOINT_FILE], RECOMPUTING),
         (HooksNode, &["torch/distributed/*"], &["_pre_backward*"]),
         (Dispatches, &["*torch/*"], &["_call_impl", "_wrapped_call_impl", "decorate_context", "_use_grad", "wrapper"]),
     ],
@@ -51,7 +51,7 @@ pub static FRAMEWORK: Framework = Framework {
         (Does(Cause::AnomalyDetection), &["torch::autograd::PyAnomalyMetadata::*"]),
         (In(Phase::Data), &["enumerate(DataLoader)*"]),
         (In(Phase::Optimizer), &["Optimizer.*"]),
-        (In(Phase::Backward), &["torch::autograd::Engine::*", "autograd::engine::*"]),
+        (In(Phase::Backward), &["torch::autograd::Engine::*", "autograd::engine::*", "*ddp.reducer::*"]),
         (In(Phase::Communication), &["c10d::*", "gloo:*", "record_param_comms"]),
         (CallsModule, &["nn.Module: *"]),
         (Arithmetic, &[
@@ -66,7 +66,9 @@ pub static FRAMEWORK: Framework = Framework {
             "*torch::autograd::THPVariable_*", "*torch::autograd::TypeError_to_NotImplemented_*",
         ]),
         (OwnLabel, &[
-            "ProfilerStep#*", "Optimizer.*", "enumerate(*", "*DataParallel*", "nn.Module: *", "*::*",
+            "ProfilerStep#*", "Optimizer.*", "enumerate(*", "*DataParallel*", "nn.Module: *",
+            "aten::*", "prim*::*", "c10*::*", "torch*::*", "autograd::*", "inductor::*", "FSDP::*", "fsdp::*",
+            "_c10d_*::*", "mkldnn*::*", "fbgemm::*", "profiler::*", "quantized::*", "symm_mem::*", "vllm::*",
             "gloo:*", "nccl:*", "record_param_comms", "Torch-Compiled*", "TorchDynamo*", "Compiled*",
             "## Call Compiled*", "*(dynamo_timed)", "PyTorch Profiler*", "*, seq = *", "*, op_id = *",
         ]),
@@ -178,6 +180,11 @@ pub const MODULE_LABEL: &str = "nn.Module: ";
 /// The methods through which a module is called, outermost first. Before 2.1 there is only the second.
 pub const MODULE_CALLS: [&str; 2] = ["_wrapped_call_impl", "_call_impl"];
 pub const MODULE_FILE: &str = "torch/nn/modules/module.py";
+/// What anomaly detection runs on each gradient.
+pub const NAN_CHECKS: [&str; 2] = ["aten::isnan", "aten::_is_any_true"];
+/// The functions through which the backward pass runs checkpointed layers again.
+pub const CHECKPOINT_FILE: &str = "torch/utils/checkpoint.py";
+pub const RECOMPUTING: &[&str] = &["backward", "unpack_hook", "unpack", "recompute_fn"];
 /// The attribute in which a module keeps its children, by their names.
 pub const CHILDREN: &str = "_modules";
 /// The library with autograd, and parts of the names of two of its thread-local variables: the number

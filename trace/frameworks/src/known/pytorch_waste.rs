@@ -3,21 +3,24 @@
 use crate::cause::{Cause, Phase};
 use crate::framework::{Framework, KernelKind, Meaning::Tags};
 use crate::glob::Patterns;
-use crate::waste::{Left, Remedy, Rule, Sign, Sign::*, Waste};
+use crate::waste::{Left, Remedy, Rule, Sign, Sign::*, Signs, Waste};
 
 #[rustfmt::skip]
 pub static FRAMEWORK: Framework = Framework {
     files: &[
         (Tags("metrics"), &[
-            "torchmetrics/*", "torcheval/*", "torchrec/metrics/*", "ignite/metrics/*", "sklearn/metrics/*", "tqdm/*",
+            "torchmetrics/*", "torcheval/*", "torchrec/metrics/*", "ignite/metrics/*", "sklearn/metrics/*",
         ]),
     ],
     python: &[
+        // A bar's `__iter__` is also above the code that makes its items.
+        (Tags("metrics"), &["tqdm/*"], &["update", "refresh", "display", "set_postfix*", "set_description*", "write"]),
         (Tags("adam"), &["torch/optim/adam*.py"], &["_single_tensor_adam", "_multi_tensor_adam", "_*_tensor_adamw"]),
         (Tags("sgd"), &["torch/optim/sgd.py"], &["_single_tensor_sgd", "_multi_tensor_sgd"]),
         (Tags("fsdp"), &["*/_fsdp_param_group.py"], &["pre_forward", "pre_backward", "post_backward"]),
         (Tags("fsdp gather"), &["*/_fsdp_param_group.py"], &["unshard", "wait_for_unshard"]),
         (Tags("fsdp backward"), &["*/_fsdp_param_group.py"], &["pre_backward", "post_backward", "_backward_prefetch"]),
+        (Tags("fsdp backward"), &["*/_fsdp_state.py"], &["_pre_backward"]),
         (Tags("fsdp reduce"), &["*/_fsdp_collectives.py"], &["foreach_reduce"]),
         // The first FSDP, `FullyShardedDataParallel`.
         (Tags("fsdp1"), &["*/fsdp/_runtime_utils.py"], &["_unshard", "_reduce_grad"]),
@@ -55,11 +58,12 @@ pub static FRAMEWORK: Framework = Framework {
             cause: "unfused_optimizer",
             // The fused update passes over a parameter's arrays 7 times in place of 20, and allocates nothing.
             time: &[
-                (&[Under("adam"), UPDATES, OnThread, Not(&Does(Cause::Operator))], Left::Nothing),
-                (&[Under("adam"), UPDATES, OnThread, HasGpu], Left::Nothing),
-                (&[Under("adam"), UPDATES], Left::Share(0.15)),
+                (&[Under("adam"), Not(&IN_PASSES), UPDATES, OnThread, Not(&Does(Cause::Operator))], Left::Nothing),
+                (&[Under("adam"), Not(&IN_PASSES), UPDATES, OnThread, HasGpu], Left::Nothing),
+                (&[Under("adam"), Not(&IN_PASSES), UPDATES], Left::Share(0.15)),
             ],
-            needs: &[&[Under("adam"), Operator(&["aten::*addcdiv_", "aten::*addcmul_", "aten::*sqrt"])]],
+            needs: &[&[Under("adam"), Operator(&["aten::*addcdiv_", "aten::*addcmul_"])]],
+            cured_by: &[&[Operator(&["aten::_fused_adam*"])]],
             headline: "The optimizer is not fused, so it passes over each parameter many times.",
             advice: "fuse it",
             price: "slightly different rounding; it takes only dense, floating-point parameters",
@@ -70,12 +74,13 @@ pub static FRAMEWORK: Framework = Framework {
             cause: "unfused_optimizer",
             // It passes over them 5 times in place of 8, or of 11 with weight decay.
             time: &[
-                (&[Under("sgd"), UPDATES, OnThread, Not(&Does(Cause::Operator))], Left::Nothing),
-                (&[Under("sgd"), UPDATES, OnThread, HasGpu], Left::Nothing),
-                (&[Under("sgd"), UPDATES], Left::Share(0.3)),
+                (&[Under("sgd"), Not(&IN_PASSES), UPDATES, OnThread, Not(&Does(Cause::Operator))], Left::Nothing),
+                (&[Under("sgd"), Not(&IN_PASSES), UPDATES, OnThread, HasGpu], Left::Nothing),
+                (&[Under("sgd"), Not(&IN_PASSES), UPDATES], Left::Share(0.3)),
             ],
             // With no momentum it is a single pass already.
             needs: &[&[Under("sgd"), Operator(&["aten::mul_", "aten::_foreach_mul_"])]],
+            cured_by: &[&[Operator(&["aten::_fused_sgd*"])]],
             headline: "The optimizer is not fused, so it passes over each parameter several times.",
             advice: "fuse it",
             price: "slightly different rounding; it takes only dense, floating-point parameters",
@@ -86,14 +91,14 @@ pub static FRAMEWORK: Framework = Framework {
             cause: "metrics",
             time: &[
                 (&[Does(Cause::Logging)], Left::Nothing),
-                (&[Under("metrics"), Aside], Left::Nothing),
-                (&[Label(METRIC_LABELS), Aside], Left::Nothing),
-                (&[Function(METRIC_FUNCTIONS), Aside], Left::Nothing),
+                (&[Under("metrics"), OutsideModel], Left::Nothing),
+                (&[Label(METRIC_LABELS), OutsideModel], Left::Nothing),
+                (&[Function(METRIC_FUNCTIONS), OutsideModel], Left::Nothing),
                 (&[Operator(STATISTICS), ByHand, Aside], Left::Nothing),
             ],
             needs: &[&[In(&[Phase::Backward])]],
             headline: "Metrics or logging run in every step.",
-            advice: "do that only every so many steps",
+            advice: "if that only reports, do it every so many steps",
             price: "coarser curves",
             ..Waste::EMPTY
         },
@@ -119,6 +124,7 @@ pub static FRAMEWORK: Framework = Framework {
             cause: "fusable_kernels",
             time: &[(&[IN_PASSES, Kernel(&["*at::native::*"]), Kind(MOVES_MEMORY)], Left::OneOfEachChain)],
             also: &[(&[IN_PASSES, OnThread, Operator(ELEMENTWISE)], Left::Nothing), PYTHON_IN_MODEL],
+            cured_by: COMPILED,
             ordinary_share: 0.1,
             headline: "Element-wise kernels run in chains, and each reads and writes whole tensors.",
             advice: "compile the model, which fuses them",
@@ -134,6 +140,7 @@ pub static FRAMEWORK: Framework = Framework {
             ],
             // The sums of gradients, which alone are no sign of a chain.
             also: &[(&[In(&[Phase::Backward]), Operator(ELEMENTWISE)], Left::Share(0.1)), PYTHON_IN_MODEL],
+            cured_by: COMPILED,
             ordinary_share: 0.25,
             headline: "Element-wise operators run one by one, and each reads and writes whole tensors.",
             advice: "compile the model, which fuses them",
@@ -178,6 +185,7 @@ pub static FRAMEWORK: Framework = Framework {
                 ("float16", "with torch.autocast(\"cuda\", torch.float16): ...  # and a GradScaler"),
                 ("layout on a CPU", "model.to(memory_format=torch.channels_last)"),
                 ("layout on a GPU", "model.to(memory_format=torch.channels_last)"),
+                ("layout in 3-D", "model.to(memory_format=torch.channels_last_3d)"),
                 ("chains on a CPU", "model = torch.compile(model)"),
                 ("chains on a GPU", "model = torch.compile(model)"),
                 ("small grids", "DataLoader(dataset, batch_size=4 * batch_size)"),
@@ -186,21 +194,26 @@ pub static FRAMEWORK: Framework = Framework {
         Remedy {
             when: &[Under("fsdp")],
             changes: &[
-                ("fsdp gathers", "fully_shard(layer, reshard_after_forward=False)"),
-                ("fsdp scatters", "fully_shard(layer, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.bfloat16))"),
+                ("fsdp gathers", "fully_shard(layer, ..., reshard_after_forward=False)"),
+                ("fsdp scatters", "MixedPrecisionPolicy(..., reduce_dtype=torch.bfloat16)"),
             ],
         },
         Remedy {
             when: &[Under("fsdp1")],
             changes: &[
-                ("fsdp gathers", "FSDP(model, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP)"),
-                ("fsdp scatters", "FSDP(model, mixed_precision=MixedPrecision(reduce_dtype=torch.bfloat16))"),
+                ("fsdp gathers", "FSDP(model, ..., sharding_strategy=ShardingStrategy.SHARD_GRAD_OP)"),
+                ("fsdp scatters", "MixedPrecision(..., reduce_dtype=torch.bfloat16)"),
             ],
         },
     ],
     ..Framework::EMPTY
 };
 
+/// A job that compiles already needs other advice for what it has left out.
+const COMPILED: &[Signs] = &[
+    &[Kernel(&["triton_poi_*", "triton_red_*", "triton_per_*"])],
+    &[Operator(&["cpp_fused*"])],
+];
 const IN_PASSES: Sign = In(&[Phase::Forward, Phase::Backward]);
 /// Compiling also does away with the Python between the operators.
 const PYTHON_IN_MODEL: Rule = (
@@ -237,7 +250,7 @@ const ELEMENTWISE_NODES: Patterns = &[
 /// What training code reads off its tensors, and does not feed to the model.
 #[rustfmt::skip]
 const STATISTICS: Patterns = &[
-    "aten::item", "aten::argmax", "aten::eq", "aten::topk", "aten::norm", "aten::linalg_*norm", "aten::histc",
+    "aten::item", "aten::argmax", "aten::topk", "aten::norm", "aten::linalg_*norm", "aten::histc",
     "aten::histogram", "aten::quantile",
 ];
 #[rustfmt::skip]

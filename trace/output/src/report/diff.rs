@@ -118,6 +118,8 @@ impl Diff {
             Kind::Wait => "wait",
             Kind::Operator => "operator",
             Kind::Kernel => "kernel",
+            Kind::Layer => "layer",
+            Kind::GpuLayer => "gpu_layer",
             Kind::Phase => "phase",
             Kind::GpuPhase => "gpu_phase",
         };

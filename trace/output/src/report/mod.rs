@@ -30,6 +30,8 @@ pub enum View {
     Steps,
     /// Sampled CPU time by function
     Functions,
+    /// CPU and waiting time by line of your own Python code
+    Lines,
     /// Time by operator of PyTorch, TVM, TensorFlow, JAX or MXNet
     Ops,
     /// Forward, backward and GPU time by PyTorch module
@@ -71,6 +73,7 @@ pub fn build(
         }
         View::Steps => views::steps::table,
         View::Functions => views::functions::table,
+        View::Lines => views::lines::table,
         View::Ops => views::ops::table,
         View::Layers => {
             let (all, folded) = views::layers::tables(selection)?;

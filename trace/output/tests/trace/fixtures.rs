@@ -13,11 +13,14 @@ use tempfile::TempDir;
 pub const MS: u64 = 1_000_000;
 pub const FILE_HEADER: &[u8] = b"\x89PROFD\r\n\x01\0\0\0";
 pub const ENVELOPE_BYTES: usize = 24;
-pub const VIEWS: [View; 13] = [
+pub const VIEWS: [View; 16] = [
     View::Summary,
     View::Steps,
     View::Functions,
+    View::Lines,
     View::Ops,
+    View::Layers,
+    View::Compiles,
     View::Calls,
     View::Kernels,
     View::Copies,

@@ -243,6 +243,33 @@ fn each_of_three_causes_of_under_a_tenth_is_found_and_a_smaller_one_is_not() {
 }
 
 #[test]
+fn two_lines_of_one_function_are_two_findings() {
+    let backward = [
+        own("train"),
+        python("backward", "/env/site-packages/torch/autograd/graph.py", 9),
+        native("torch::autograd::generated::MmBackward0::apply"),
+        native("sgemm"),
+    ];
+    let calling = |line, operator: &str| {
+        [
+            python("train", "/job/train.py", line),
+            python(operator, "/env/site-packages/torch/functional.py", 9),
+            native(&format!("at::_ops::{operator}::call")),
+            native("at::native::AVX2::loop"),
+        ]
+    };
+    let mut job = Job::new();
+    for at in (0..STEPS).map(|number| number * 100) {
+        job.run(1, &model(), at, 26);
+        job.run(1, &backward, at + 26, 52);
+        job.run(1, &calling(20, "unique"), at + 78, 12);
+        job.run(1, &calling(21, "cdist"), at + 90, 10);
+    }
+    let found = gains(&job.finish(STEPS, 100).open());
+    assert_eq!(found, json!([["operator", 12], ["operator", 10]]));
+}
+
+#[test]
 fn a_long_recording_is_replayed_in_part() {
     let mut job = Job::new();
     for at in (0..1600).map(|number| number * 110) {
@@ -258,6 +285,53 @@ fn a_long_recording_is_replayed_in_part() {
             .starts_with("Replayed 1496 of 1600 steps."),
         "{row}"
     );
+}
+
+#[test]
+fn a_long_recording_with_no_steps_is_not_judged_by_its_start() {
+    let mut job = Job::new();
+    job.run(1, &[own("load_model")], 0, 40_000);
+    job.run(1, &model(), 40_000, 160_000);
+    job.run(1, &[own("tidy_up")], 200_000, 4_000);
+    let results = job.finish(0, 0);
+    for (change, seconds) in [("py:load_model", 40), ("py:tidy_up=2", 2)] {
+        let row = try_whatif(&results.open(), change).unwrap();
+        assert_eq!((ms(&row, "gain_ns") + 500) / 1000, seconds, "{row}");
+    }
+    let gain_ms = ms(&of_kind(&results.open(), "python"), "gain_ns");
+    assert_eq!((gain_ms + 500) / 1000, 40);
+}
+
+#[test]
+fn a_pool_that_works_ahead_becomes_the_limit() {
+    let worker = python(
+        "_worker",
+        "/env/lib/python3.12/concurrent/futures/thread.py",
+        9,
+    );
+    let mut job = Job::new();
+    for at in (0..STEPS).map(|number| number * 100) {
+        job.sleep(1, &nap(), at, 60, None);
+        job.run(1, &model(), at + 60, 40);
+        job.run(2, &[worker.clone(), own("load")], at, 70);
+        job.sleep(2, std::slice::from_ref(&worker), at + 70, 30, Some(1));
+    }
+    let expected = [("py:nap", 70), ("py:nap py:load", 40)];
+    predicts(&job.finish(STEPS, 100).open(), 100, &expected);
+}
+
+#[test]
+fn the_holder_of_the_gil_takes_its_waits_with_it() {
+    let mut job = Job::new();
+    for at in (0..STEPS).map(|number| number * 100) {
+        job.run(1, &model(), at, 40);
+        job.sleep(1, &[own("train")], at + 40, 60, None);
+        if let Some(Event::Wait(wait)) = job.0.last_mut() {
+            wait.state = WaitState::Gil;
+        }
+        job.run(2, &[own("count")], at, 100);
+    }
+    predicts(&job.finish(STEPS, 100).open(), 100, &[("py:count", 40)]);
 }
 
 /// Each step runs Python, launches a kernel, runs more Python, and waits for the kernel.
@@ -454,6 +528,17 @@ fn a_late_rank_gains_only_until_the_next_one_is_last() {
 }
 
 #[test]
+fn the_ranks_of_a_slow_host_are_fixed_together() {
+    let compute = |rank, _| if rank >= 8 { 90.0 } else { 60.0 };
+    let recording = open_all(&ranks(16, compute, |_| 10.0));
+    assert_eq!(gains(&recording), json!([["straggler", 30]]));
+    let slow = format!("{:?}", Vec::from_iter(8..16));
+    assert_eq!(of_kind(&recording, "straggler")["ranks"], slow);
+    let all = Vec::from_iter((8..16).map(|rank| format!("rank:{rank}"))).join(" ");
+    predicts(&recording, 100, &[("rank:8", 100), (&all, 70)]);
+}
+
+#[test]
 fn a_straggler_that_changes_each_step_is_no_one_rank() {
     let compute = |rank, step| {
         if step % 4 == u64::from(rank) {
@@ -497,6 +582,42 @@ fn a_slow_link_is_named_by_its_group() {
         json!([finding["group"], finding["ranks"], finding["confidence"]]),
         json!(["g2", "[2, 3]", "high"])
     );
+}
+
+#[test]
+fn a_late_rank_that_is_not_recorded_is_no_slow_link() {
+    let mut traces = ranks(4, |_, _| 50.0, |rank| if rank < 2 { 45.0 } else { 5.0 });
+    for (rank, trace) in (0u32..).zip(&mut traces) {
+        let group = [rank & !1, rank | 1, 4 + (rank & !1), 4 + (rank | 1)];
+        let kernels = trace
+            .events
+            .iter_mut()
+            .filter(|one| one["name"] == ALL_REDUCE);
+        kernels.for_each(|event| collective(&mut event["args"], "allreduce", &group));
+    }
+    assert!(of_kind(&open_all(&traces), "slow_link").is_null());
+}
+
+#[test]
+fn a_pipelines_slow_stage_is_its_straggler() {
+    let stage = |rank: u32| {
+        let (mut trace, own) = (Trace::of_rank(rank), if rank == 2 { 90.0 } else { 45.0 });
+        for number in 0..STEPS {
+            let at = 100.0 * number as f64;
+            trace.step(number, at, 100.0);
+            let receive = trace.kernel("ncclDevKernel_SendRecv", at, at, 100.0 - own);
+            collective(receive, "recv", &[0, 1, 2, 3]);
+            trace.kernel("gemm", at + 0.1, at + 100.0 - own, own);
+            let correlation = trace.events.len() + 1;
+            let sync = trace.span("cuda_runtime", "cudaDeviceSynchronize", at + 0.2, 99.8);
+            sync["correlation"] = correlation.into();
+        }
+        trace
+    };
+    let recording = open_all(&Vec::from_iter((0..4).map(stage)));
+    assert_eq!(gains(&recording), json!([["straggler", 45]]));
+    assert_eq!(of_kind(&recording, "straggler")["rank"], 2);
+    predicts(&recording, 100, &[("rank:2", 55), ("rank:1=2", 100)]);
 }
 
 #[test]
@@ -646,8 +767,12 @@ fn accumulating_on_gpu(rounds: usize) -> Recording {
                     &[("cpu_op", &format!("{NODE}torch::autograd::AccumulateGrad"))],
                     99,
                     ALL_REDUCE,
-                    5.0,
+                    2.5,
                 );
+                // DDP copies one bucket's gradients while the next is reduced.
+                run(&[("cpu_op", "aten::copy_")], 97, "copy", 0.01);
+                let hook = format!("{NODE}torch::autograd::AccumulateGrad");
+                run(&[("cpu_op", &hook)], 99, ALL_REDUCE, 2.5);
             }
         }
         run(

@@ -143,6 +143,7 @@ fn metrics_count_only_if_they_run_in_each_step_and_feed_no_gradient() {
         &library,
         "at::_ops::argmax::call",
         "logging/__init__.py:info",
+        "tqdm/std.py:tqdm.update memcpy",
     ] {
         let stack = stack.replace("logging/", "/usr/lib/python3.12/logging/");
         assert_eq!(causes(&stack, 1), json!(["metrics"]), "{stack}");
@@ -150,10 +151,30 @@ fn metrics_count_only_if_they_run_in_each_step_and_feed_no_gradient() {
     }
     for stack in [
         format!("40:log_prob {ADD}"),
+        "tqdm/std.py:tqdm.__iter__ 40:batches memcpy".into(),
         format!("{MODULE} 40:forward at::_ops::argmax::call"),
     ] {
         assert_eq!(causes(&stack, 1), json!([]), "{stack}");
     }
+}
+
+#[test]
+fn a_cheap_metric_in_each_step_does_not_make_rare_ones_frequent() {
+    let results = on_cpu("", |step| {
+        let rare = (
+            format!("40:compute_metrics {ADD}"),
+            if step % 6 == 0 { 60 } else { 0 },
+        );
+        vec![rare, ("at::_ops::item::call".into(), 1)]
+    });
+    assert_eq!(found(&results.open()), json!([]));
+}
+
+#[test]
+fn recomputation_is_its_own_bound() {
+    let again = format!("{ENGINE} torch/utils/checkpoint.py:recompute_fn {MODULE} {PRODUCT}");
+    let results = on_cpu("", |_| vec![(again.clone(), 20)]);
+    assert_eq!(found(&results.open()), json!([["recomputation", 20, 24]]));
 }
 
 #[test]
@@ -177,7 +198,7 @@ fn fsdps_gathers_and_scatters_are_told_apart() {
     let text = of_kind(&results.open(), "opportunity")[0]["text"].to_string();
     for words in [
         "forward pass take 4.00 ms",
-        "reduce-scatters take 6.00 ms",
+        "reduce-scatters take 6.0",
         "reshard_after_forward=False",
     ] {
         assert!(text.contains(words), "{text}");

@@ -5,6 +5,7 @@ use profd_capture::model::*;
 use profd_capture::proto;
 use profd_capture::proto::record::Kind;
 use profd_frameworks::code::UserCode;
+use profd_frameworks::layers::Layer;
 use profd_output::report::{Diff, View};
 use serde_json::{Value, json};
 
@@ -21,10 +22,17 @@ pub const ENGINE: &str =
 pub const UPDATE: &str = "torch/optim/optimizer.py:Optimizer.profile_hook_step.<locals>.wrapper";
 pub const ADD: &str = "at::_ops::add__Tensor::call add_kernel";
 
-/// A word is `LINE:function` in the script, `path:function` in a package, or a native function.
+/// A word is `LINE:function` in the script, `path:function` in a package, `@path` for a layer, or a
+/// native function.
 fn stack(text: &str) -> Vec<Frame> {
     let frame = |word: &str| match word.split_once(':').filter(|_| !word.contains("::")) {
-        None => native(word),
+        None => match word.strip_prefix('@') {
+            Some(path) => {
+                let [model, path, class] = ["Net", path, "Block"].map(String::from);
+                Layer { model, path, class }.frame()
+            }
+            None => native(word),
+        },
         Some((place, function)) => match place.parse() {
             Ok(line) => python(function, "/job/train.py", line),
             Err(_) if place.starts_with(['/', '<']) => python(function, place, 1),
@@ -472,5 +480,44 @@ fn a_trainers_costly_function_is_named_and_its_overhead_is_no_finding() {
             "answer (train.py:8) computes on the CPU, in aten::sort, called by \
           TopPLogitsWarper.__call__ (logits_process.py)."
         ]
+    );
+}
+
+#[test]
+fn each_line_has_its_time_in_a_view() {
+    let rows = rows(&job(|_| training()).open(), View::Lines);
+    let step_ms = |row: &Value| row["running_ns"].as_u64().unwrap() / STEPS / MS;
+    assert_eq!(
+        Value::from_iter(rows.iter().map(|row| json!([row["name"], step_ms(row)]))),
+        json!([
+            ["train (train.py:11)", 60],
+            ["train (train.py:10)", 30],
+            ["train (train.py:12)", 10]
+        ])
+    );
+}
+
+#[test]
+fn a_slow_layer_is_named_by_its_finding_and_by_a_diff() {
+    let with = |ms| {
+        job(|_| {
+            let in_block = |at| format!("1:main 10:train @blocks.{at} {MODULE} 20:forward");
+            [training(), vec![(in_block(0), ms), (in_block(1), ms)]].concat()
+        })
+    };
+    let (before, after) = (with(2), with(20));
+    let finding = &of_kind(&after.open(), "python")[0];
+    assert!(
+        finding["text"].to_string().contains("layer blocks.*"),
+        "{finding}"
+    );
+    let mut text = Vec::new();
+    let diff = Diff::new(&before.open(), &after.open()).unwrap();
+    diff.report(false).write_json(&mut text).unwrap();
+    let all: Value = serde_json::from_slice(&text).unwrap();
+    let layers = (all["rows"].as_array().unwrap().iter()).filter(|row| row["kind"] == "layer");
+    assert_eq!(
+        Value::from_iter(layers.map(|row| json!([row["name"], row["change_ns"]]))),
+        json!([["blocks.*", 36 * MS]])
     );
 }

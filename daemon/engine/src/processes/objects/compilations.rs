@@ -9,6 +9,7 @@ use super::{Cells, Interpreter};
 const MOST_AT_ONCE: usize = 256;
 const MOST_FUNCTIONS: usize = 10_000;
 const LONGEST_REASON: usize = 300;
+const LONGEST_NAME: usize = 24;
 
 /// One reader's place in the compilations of one process.
 #[derive(Default)]
@@ -20,11 +21,11 @@ pub(crate) struct Compilations {
 }
 
 impl Compilations {
-    /// Oldest first, back to the first whose start `is_new` refuses.
+    /// Oldest first, back to the first whose start and length `is_new` refuses.
     pub fn read(
         &mut self,
         (interpreter, cells): (&Interpreter, &mut Cells),
-        mut is_new: impl FnMut(u64) -> bool,
+        mut is_new: impl FnMut((u64, u64)) -> bool,
     ) -> Option<Vec<Compile>> {
         let ([module, deque], objects) = (COMPILATION_METRICS, interpreter.objects()?);
         self.module = (self.module).or_else(|| interpreter.get(&interpreter.modules()?, module));
@@ -32,21 +33,24 @@ impl Compilations {
         if std::mem::replace(&mut self.newest, items.first().copied()) == self.newest {
             return None;
         }
-        let all = items
-            .into_iter()
-            .filter_map(|item| describe(interpreter, cells, item));
-        let mut new = Vec::from_iter(all.take_while(|(_, one)| is_new(one.realtime_ns)));
-        new.reverse();
-        for (id, one) in &mut new {
-            if one.function.is_empty() {
-                (one.function, one.file, one.line) =
-                    self.functions.get(id).cloned().unwrap_or_default();
-            } else if self.functions.len() < MOST_FUNCTIONS {
-                (self.functions).insert(
-                    id.clone(),
-                    (one.function.clone(), one.file.clone(), one.line),
-                );
+        let mut new = Vec::new();
+        // The first reading goes on past a parent's records, for the names of their functions.
+        let (is_first, mut has_met_old) = (self.functions.is_empty(), false);
+        for (id, one) in (items.into_iter()).filter_map(|item| describe(interpreter, cells, item)) {
+            has_met_old = has_met_old || !is_new((one.realtime_ns, one.duration_ns));
+            if has_met_old && !is_first {
+                break;
             }
+            if !one.function.is_empty() && self.functions.len() < MOST_FUNCTIONS {
+                let function = (one.function.clone(), one.file.clone(), one.line);
+                self.functions.insert(id.clone(), function);
+            }
+            new.extend((!has_met_old).then_some((id, one)));
+        }
+        new.reverse();
+        for (id, one) in new.iter_mut().filter(|(_, one)| one.function.is_empty()) {
+            (one.function, one.file, one.line) =
+                self.functions.get(id).cloned().unwrap_or_default();
         }
         Some(Vec::from_iter(new.into_iter().map(|(_, one)| one)))
     }
@@ -87,8 +91,8 @@ fn describe(
     Some((function_id.into(), compile))
 }
 
-/// The guard alone. A string that it compares may be a prompt or a key, so only those that name a
-/// variable are kept.
+/// The guard alone. What it compares may be a prompt, its tokens or a key, so it keeps no list, and
+/// only the strings that name a variable.
 fn guard_of(reason: &str) -> String {
     let line = reason.lines().next().unwrap_or_default();
     let is_id = |id: &str| id.chars().all(|c| c.is_ascii_digit() || "/_!".contains(c));
@@ -96,6 +100,21 @@ fn guard_of(reason: &str) -> String {
         .split_once(": ")
         .filter(|(id, _)| is_id(id))
         .map_or(line, |(_, rest)| rest);
+    // A tensor's name is in quotes, and may have quotes of its own.
+    let tensor = (line.strip_prefix("tensor '")).and_then(|rest| rest.split_once("' "));
+    let guard = match tensor.map(|parts| <[_; 2]>::from(parts).map(without_strings)) {
+        Some([name, rest]) => format!("tensor '{name}' {rest}"),
+        None => without_strings(line),
+    };
+    let lists = ["== [", "== (", "== {", " in [", " in (", " in {"];
+    let guard = match lists.iter().filter_map(|list| guard.find(list)).min() {
+        Some(at) => format!("{} ...", guard[..at + 3].trim_end()),
+        None => guard,
+    };
+    guard.trim().chars().take(LONGEST_REASON).collect()
+}
+
+fn without_strings(line: &str) -> String {
     let (mut guard, mut rest) = (String::new(), line);
     while let Some(start) = rest.find(['\'', '"', '#']) {
         let (before, quote, after) = (&rest[..start], &rest[start..=start], &rest[start + 1..]);
@@ -113,12 +132,18 @@ fn guard_of(reason: &str) -> String {
         });
         let is_subscript = (before.strip_suffix('['))
             .is_some_and(|of| of.ends_with(|c: char| c.is_alphanumeric() || "_])".contains(c)));
-        let is_name = is_subscript || before.ends_with("tensor ");
-        let text = end.filter(|_| is_name).map_or("...", |end| &after[..end]);
+        let is_name = |text: &&str| {
+            let is_word = text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+            is_subscript && is_word && text.len() <= LONGEST_NAME
+        };
+        let text = end
+            .map(|end| &after[..end])
+            .filter(is_name)
+            .unwrap_or("...");
         guard += &format!("{quote}{text}{quote}");
         rest = end.map_or("", |end| &after[end + 1..]);
     }
-    (guard + rest).trim().chars().take(LONGEST_REASON).collect()
+    guard + rest
 }
 
 #[cfg(test)]
@@ -136,8 +161,14 @@ mod tests {
             ),
             (
                 "2/1: list(d.keys()) == ['a', \"b#\"]",
-                "list(d.keys()) == ['...', \"...\"]",
+                "list(d.keys()) == ...",
             ),
+            (
+                "0/1: tensor 'batch['input_ids']' size mismatch at index 1",
+                "tensor 'batch['input_ids']' size mismatch at index 1",
+            ),
+            ("0/2: cache['tell me a secret'] == 3", "cache['...'] == 3"),
+            ("0/3: ids == [101, 7592]", "ids == ..."),
             ("key == 'never closed", "key == '...'"),
         ] {
             assert_eq!(super::guard_of(reason), guard);

@@ -12,6 +12,7 @@ use crate::processes::{MemoryFile, Procfs};
 /// A string's address can be reused, so what has been read is trusted only for this long.
 const MEMORY: Duration = Duration::from_secs(10);
 const MOST_KEYS: usize = 1 << 16;
+const LONGEST_KEY: usize = 256;
 
 type Texts = FxHashMap<u64, Option<Arc<str>>>;
 
@@ -64,7 +65,8 @@ impl Interpreter {
             (*keys, *since) = (FxHashMap::default(), Instant::now());
         }
         let selected = entries.iter().filter_map(|&(key, value)| {
-            let known = keys.entry(key).or_insert_with(|| objects.text(key));
+            let name = || objects.text(key).filter(|text| text.len() <= LONGEST_KEY);
+            let known = keys.entry(key).or_insert_with(name);
             known.as_deref().filter(|text| accept(text))?;
             Some((objects.text(key).filter(|text| accept(text))?, value))
         });

@@ -4,20 +4,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use profd_capture::model::Frame;
-use profd_frameworks::known::pytorch::CHILDREN;
 use profd_frameworks::layers::Layer;
 use rustc_hash::FxHashMap;
 
 use super::Interpreter;
+use super::tree::{Budget, Tree, Unfinished};
 
 /// A job can change its model, or make a new one at the same address.
 const MEMORY: Duration = Duration::from_secs(30);
-/// How many modules are read for one frame. The next frame goes on from there.
-const VISITS_AT_ONCE: usize = 2000;
 /// Bounds on memory.
-const MOST_MODULES: usize = 200_000;
+const MOST_MODULES: usize = 400_000;
 const MOST_MODELS: usize = 1000;
-const LONGEST_PATH: usize = 512;
+/// A module that no caller holds is looked for in this many of the latest models.
+const LATEST_MODELS: usize = 16;
 
 #[derive(Clone)]
 pub(crate) struct Named {
@@ -29,56 +28,15 @@ pub(crate) struct Named {
     lone_class: Option<String>,
 }
 
-/// The search has not got to the module yet.
-struct Unfinished;
-
-/// A walk through a model, which goes only as far as it has to.
-struct Walk {
-    paths: FxHashMap<u64, String>,
-    unvisited: Vec<(u64, String)>,
-}
-
-impl Walk {
-    fn path_of(
-        &mut self,
-        interpreter: &Interpreter,
-        module: u64,
-    ) -> Result<Option<&str>, Unfinished> {
-        let mut visits = 0;
-        while !self.paths.contains_key(&module) && self.paths.len() < MOST_MODULES {
-            visits += 1;
-            if visits > VISITS_AT_ONCE {
-                return Err(Unfinished);
-            }
-            let Some((next, path)) = self.unvisited.pop() else {
-                break;
-            };
-            if self.paths.contains_key(&next) || path.len() > LONGEST_PATH {
-                continue;
-            }
-            let dot = if path.is_empty() { "" } else { "." };
-            let children = children(interpreter, next)
-                .unwrap_or_default()
-                .into_iter()
-                .rev();
-            let room = MOST_MODULES.saturating_sub(self.unvisited.len());
-            (self.unvisited).extend(
-                children
-                    .take(room)
-                    .map(|(name, at)| (at, format!("{path}{dot}{name}"))),
-            );
-            self.paths.insert(next, path);
-        }
-        Ok(self.paths.get(&module).map(String::as_str))
-    }
-}
-
-fn children(interpreter: &Interpreter, module: u64) -> Option<Vec<(Arc<str>, u64)>> {
-    let objects = interpreter.objects()?;
-    let entries = objects.entries(interpreter.attribute(module, CHILDREN)?)?;
-    (entries.into_iter())
-        .map(|(name, child)| Some((objects.text(name)?, child)))
-        .collect()
+/// What the frames above a module's call say of its model.
+pub(crate) struct Callers<I> {
+    /// The model of the layer that calls it.
+    pub model: Option<u64>,
+    /// Their first variables, outermost first: a model's own methods can call its layers without
+    /// calling the model.
+    pub holders: I,
+    /// The backward pass runs it again, so the model that holds it is on no frame.
+    pub recomputes: bool,
 }
 
 fn class_of(interpreter: &Interpreter, module: u64) -> Option<String> {
@@ -93,7 +51,8 @@ fn class_of(interpreter: &Interpreter, module: u64) -> Option<String> {
 pub(crate) struct Layers {
     /// By the model of the layer around it, or 0, and the module.
     named: FxHashMap<(u64, u64), Option<Named>>,
-    walks: FxHashMap<u64, Walk>,
+    trees: FxHashMap<u64, Tree>,
+    budget: Budget,
     since: Option<Instant>,
     /// Each model's address and class, in the order in which they were seen.
     models: Vec<(u64, String)>,
@@ -102,22 +61,19 @@ pub(crate) struct Layers {
 impl Layers {
     /// Call this before each stack.
     pub fn forget_old(&mut self) {
-        let is_full = self.named.len() > MOST_MODULES || self.walks.len() > MOST_MODELS;
-        if is_full || self.since.is_some_and(|since| since.elapsed() > MEMORY) {
-            (self.named, self.walks, self.since) = Default::default();
+        let is_old = self.since.is_some_and(|since| since.elapsed() > MEMORY);
+        if is_old || self.named.len() > MOST_MODULES {
+            (self.named, self.since) = Default::default();
         }
     }
 
-    /// `outer` is the model of the layer that calls it. `holders` are the callers' first variables,
-    /// outermost first: a model's own methods can call its layers without calling the model.
     pub fn name(
         &mut self,
         interpreter: &Interpreter,
         module: u64,
-        outer: Option<u64>,
-        holders: impl Iterator<Item = u64>,
+        callers: Callers<impl Iterator<Item = u64>>,
     ) -> Option<Named> {
-        let key = (outer.unwrap_or(0), module);
+        let key = (callers.model.unwrap_or(0), module);
         if let Some(known) = self.named.get_mut(&key) {
             let has_gone = |one: &mut Named| {
                 one.lone_class.is_some() && one.lone_class != class_of(interpreter, module)
@@ -126,9 +82,7 @@ impl Layers {
             return known.clone();
         }
         self.since.get_or_insert_with(Instant::now);
-        let found = self
-            .find(interpreter, module, outer.into_iter().chain(holders))
-            .ok()?;
+        let found = self.find(interpreter, module, callers).ok()?;
         self.named.insert(key, found.clone());
         found
     }
@@ -137,46 +91,81 @@ impl Layers {
         &mut self,
         interpreter: &Interpreter,
         module: u64,
-        models: impl Iterator<Item = u64>,
+        callers: Callers<impl Iterator<Item = u64>>,
     ) -> Result<Option<Named>, Unfinished> {
-        let Some(class) = class_of(interpreter, module) else {
+        let children = self.budget.children(interpreter, module)?;
+        let Some((class, children)) = class_of(interpreter, module).zip(children) else {
             return Ok(None);
         };
-        let has_children = |at| children(interpreter, at).is_some_and(|all| !all.is_empty());
-        for model in models.chain([module]) {
-            if !self.walks.contains_key(&model) && !has_children(model) {
+        let latest = self.models.iter().rev().take(LATEST_MODELS);
+        let others = Vec::from_iter(latest.map(|one| one.0).filter(|&model| model != module));
+        let holders = callers.model.into_iter().chain(callers.holders);
+        let holders = holders.filter(|&holder| holder != module);
+        let found = self.holder(interpreter, holders.chain(others.iter().copied()), module)?;
+        let (model, path) = match (found, children.first()) {
+            (Some(found), _) => found,
+            // Its model will be known once a forward pass has been seen.
+            (None, _) if callers.recomputes && self.models.is_empty() => return Err(Unfinished),
+            (None, Some(&(_, child))) => {
+                // A slice of a `Sequential` is a new module, which holds the layers of another.
+                let lender = self.holder(interpreter, others.into_iter(), child)?;
+                if lender.is_some_and(|(_, path)| !path.is_empty()) {
+                    return Ok(None);
+                }
+                (module, String::new())
+            }
+            (None, None) => {
+                let (model, path) = (class.clone(), String::new());
+                let layer = Layer { model, path, class };
+                return Ok(Some(Named {
+                    model: module,
+                    frame: Arc::new(layer.frame()),
+                    lone_class: Some(layer.class),
+                }));
+            }
+        };
+        if model != module && self.models.iter().any(|one| one.0 == module) {
+            // It was taken for a model, and has turned out to be a part of one.
+            self.models.retain(|one| one.0 != module);
+            self.named.clear();
+        }
+        Ok(class_of(interpreter, model).map(|of_model| {
+            let label = self.label(model, of_model);
+            let layer = Layer {
+                model: label,
+                path,
+                class,
+            };
+            Named {
+                model,
+                frame: Arc::new(layer.frame()),
+                lone_class: None,
+            }
+        }))
+    }
+
+    /// The first of the objects that holds the module, and the module's path in that.
+    fn holder(
+        &mut self,
+        interpreter: &Interpreter,
+        objects: impl Iterator<Item = u64>,
+        module: u64,
+    ) -> Result<Option<(u64, String)>, Unfinished> {
+        let size: usize = self.trees.values().map(Tree::len).sum();
+        if size > MOST_MODULES || self.trees.len() > MOST_MODELS {
+            self.trees.clear();
+        }
+        for model in objects {
+            let is_known = self.trees.contains_key(&model);
+            if !is_known && self.budget.children(interpreter, model)?.is_none() {
                 continue;
             }
-            let walk = self.walks.entry(model).or_insert_with(|| Walk {
-                paths: FxHashMap::default(),
-                unvisited: vec![(model, String::new())],
-            });
-            if let Some(path) = walk.path_of(interpreter, module)?.map(String::from) {
-                let named = class_of(interpreter, model).map(|of_model| {
-                    let layer = Layer {
-                        model: self.label(model, of_model),
-                        path,
-                        class,
-                    };
-                    Named {
-                        model,
-                        frame: Arc::new(layer.frame()),
-                        lone_class: None,
-                    }
-                });
-                return Ok(named);
+            let tree = self.trees.entry(model).or_insert_with(|| Tree::new(model));
+            if let Some(path) = tree.path_of((interpreter, &mut self.budget), module)? {
+                return Ok(Some((model, path)));
             }
         }
-        let layer = Layer {
-            model: class.clone(),
-            path: String::new(),
-            class,
-        };
-        Ok(Some(Named {
-            model: module,
-            frame: Arc::new(layer.frame()),
-            lone_class: Some(layer.class),
-        }))
+        Ok(None)
     }
 
     fn label(&mut self, model: u64, class: String) -> String {

@@ -6,12 +6,13 @@ mod compilations;
 mod interpreter;
 mod kernels;
 mod layers;
+mod tree;
 
 pub(crate) use self::cells::Cells;
 pub(crate) use self::compilations::Compilations;
 pub(crate) use self::interpreter::Interpreter;
 pub(crate) use self::kernels::Kernels;
-pub(crate) use self::layers::Layers;
+pub(crate) use self::layers::{Callers, Layers};
 
 pub(crate) struct LiveObjects {
     pub interpreter: Interpreter,

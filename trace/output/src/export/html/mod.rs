@@ -31,7 +31,8 @@ use crate::report::html::{self, escape};
 use crate::report::table::Table;
 use crate::report::{self, View};
 
-const TABLES: [(View, &str, &str); 11] = [
+const TABLES: [(View, &str, &str); 12] = [
+    (View::Lines, "lines", "Your lines"),
     (View::Functions, "functions", "Functions"),
     (View::Ops, "operators", "Operators"),
     (View::Compiles, "compiles", "Compiles"),

@@ -26,6 +26,7 @@ pub struct Block {
 pub enum Part {
     Sentence(String),
     Headline(String),
+    Gain(String),
     /// A line of code or a command, which is not wrapped.
     Code(String),
     /// A time, a percentage and a name.
@@ -45,10 +46,6 @@ impl Block {
     pub fn is_note(&self) -> bool {
         self.topic == Topic::Note
     }
-
-    pub fn is_finding(&self) -> bool {
-        self.topic == Topic::Finding
-    }
 }
 
 pub fn blocks<'a>(items: impl IntoIterator<Item = &'a Item>) -> Vec<Block> {
@@ -63,7 +60,7 @@ pub fn blocks<'a>(items: impl IntoIterator<Item = &'a Item>) -> Vec<Block> {
             parts.extend(source(item));
             parts.extend([
                 Part::Sentence(printable(&finding.evidence())),
-                Part::Sentence(finding.gain_sentence()),
+                Part::Gain(finding.gain_sentence()),
                 Part::Sentence(format!("Try: {}.", finding.advice)),
             ]);
             blocks.push(Block::new(

@@ -16,11 +16,15 @@ pub fn item(summary: &Summary<'_>) -> Option<Item> {
         let step = step.as_deref().unwrap_or_default();
         format!("profctl report {CAPTURE} --view {view}{step}  # {purpose}")
     };
-    let has_steps = summary.selection.steps().next().is_some();
+    // `diff` takes one path for each side, and a larger batch makes a step no shorter.
+    let best = summary.opportunities.first();
+    let can_compare = summary.selection.steps().next().is_some()
+        && summary.selection.captures().count() == 1
+        && best.is_some_and(|one| one.waste.cause != "small_grids");
     let text = match summary.diagnosis.findings.first() {
         _ if summary.nothing_recorded.is_some() => return None,
         Some(finding) => view(behind(summary, finding)),
-        None if has_steps && !summary.opportunities.is_empty() => {
+        None if can_compare => {
             format!(
                 "profctl diff {CAPTURE} AFTER  # once you have made a change, and recorded AFTER"
             )
@@ -39,6 +43,9 @@ fn behind(summary: &Summary<'_>, finding: &Finding) -> (&'static str, &'static s
         ("straggler", _) => ("ranks", "which rank the others wait for"),
         ("odd_step", _) => ("steps", "which steps are long"),
         ("gpu_throttled", _) => ("devices", "each GPU's clock in each step"),
+        (_, Cause::Compile) if summary.quality.samples > 0 => {
+            ("compiles", "what was compiled, and why")
+        }
         (_, Cause::Communication) if summary.on_gpu.is_some() => {
             ("collectives", "the size and speed of each collective")
         }
@@ -46,6 +53,8 @@ fn behind(summary: &Summary<'_>, finding: &Finding) -> (&'static str, &'static s
         _ if summary.on_gpu.is_some() => ("idle", "all that the GPU waits for"),
         (_, Cause::Operator | Cause::SmallOperators) => OPS,
         _ if summary.quality.samples == 0 => OPS,
+        (_, Cause::Native) => FUNCTIONS,
+        _ if finding.line.is_some() => ("lines", "the time at each of your lines"),
         _ => FUNCTIONS,
     }
 }

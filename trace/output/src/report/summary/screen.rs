@@ -21,13 +21,15 @@ enum Cut {
     Extras,
     /// The evidence and advice of findings or opportunities, after this many of them.
     Details(Topic, usize),
+    /// The gains of findings that have nothing else left.
+    Gains,
     /// All but the first sentence of each kind, as when each process has the same note.
     Repeats,
     /// The blocks of a topic after this many.
     After(Topic, usize),
 }
 
-const CUTS: [Cut; 10] = [
+const CUTS: [Cut; 11] = [
     Cut::Details(Topic::Opportunity, 1),
     Cut::Extras,
     Cut::Repeats,
@@ -38,6 +40,7 @@ const CUTS: [Cut; 10] = [
     Cut::Details(Topic::Finding, 1),
     Cut::After(Topic::Note, 1),
     Cut::After(Topic::Concurrent, 0),
+    Cut::Gains,
 ];
 
 pub fn lines(items: &[Item]) -> Vec<String> {
@@ -76,7 +79,11 @@ impl Screen {
                     .is_some()
             }
             Cut::Details(topic, count) => {
-                let is_detail = |part: &Part| matches!(part, Part::Sentence(_));
+                // A change is never shown without its price.
+                let is_detail = |part: &Part| match part {
+                    Part::Code(_) => topic == Topic::Opportunity,
+                    _ => matches!(part, Part::Sentence(_)),
+                };
                 let later = blocks
                     .iter_mut()
                     .filter(|one| one.topic == topic)
@@ -84,6 +91,10 @@ impl Screen {
                 let last = later.filter(|one| one.parts.iter().any(is_detail)).last();
                 last.map(|one| one.parts.retain(|part| !is_detail(part)))
                     .is_some()
+            }
+            Cut::Gains => {
+                let is_gain = |part: &mut Part| matches!(part, Part::Gain(_));
+                (blocks.iter_mut().rev()).any(|one| one.parts.pop_if(is_gain).is_some())
             }
             Cut::After(topic, count) => {
                 let first = blocks.partition_point(|block| block.topic < topic);
@@ -140,7 +151,7 @@ fn block_lines(block: &Block, label: &str) -> Vec<String> {
         .iter()
         .take(SCREEN_LINES)
         .map(|part| match part {
-            Part::Sentence(text) | Part::Headline(text) => {
+            Part::Sentence(text) | Part::Headline(text) | Part::Gain(text) => {
                 let mut text = units::shorten(text, most);
                 text.extend((block.repeats > 0).then(|| format!(" (and {} more)", block.repeats)));
                 textwrap::fill(&text, width).replace('\u{a0}', " ")

@@ -9,6 +9,7 @@ pub mod functions;
 pub mod idle;
 pub mod kernels;
 pub mod layers;
+pub mod lines;
 pub mod memory;
 pub mod ops;
 mod perf_events;

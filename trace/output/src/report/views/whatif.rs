@@ -48,9 +48,9 @@ pub fn caption(answer: &WhatIf) -> String {
 fn remarks(answer: &WhatIf) -> String {
     let time = |ns: f64| units::duration(ns as u64);
     let (steps, all_steps) = answer.steps;
-    let mut text = match (answer.has_steps, steps < 1.0) {
+    let mut text = match (answer.has_steps, steps < 0.999) {
         (true, false) => format!(
-            "Replayed {steps} of {}",
+            "Replayed {steps:.0} of {}",
             units::counted(all_steps as u64, "step")
         ),
         (true, true) => format!("Replayed {} of one step", units::whole_percent(steps, 1.0)),
