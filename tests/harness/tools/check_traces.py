@@ -105,7 +105,9 @@ def comparisons(profctl, trace, facts, scratch):
         yield "first finding", rows("summary")[0]["kind"], "input_bound"
     whatif = output(profctl, "whatif", trace, "--faster", "kernel:*=1", "--format", "json")
     replay = json.loads(whatif)["rows"][0]
-    yield "replay within 2%", abs(replay["predicted_step_ns"] / replay["step_ns"] - 1) < 0.02, True
+    steps_ns = [row["total_ns"] for row in rows("steps")] or [replay["step_ns"]]
+    error = replay["predicted_step_ns"] * len(steps_ns) / sum(steps_ns) - 1
+    yield "replay within 2%", abs(error) < 0.02, True
     yield "steps", quality["steps"], facts["steps"]
     kernels = rows("kernels")
     yield "kernels", sum(row["count"] for row in kernels), facts["kernels"]

@@ -16,9 +16,9 @@ pub fn item(summary: &Summary<'_>) -> Option<Item> {
         let step = step.as_deref().unwrap_or_default();
         format!("profctl report {CAPTURE} --view {view}{step}  # {purpose}")
     };
-    // `diff` takes one path for each side, and a larger batch makes a step no shorter.
+    // `diff` takes one path and three steps for each side. A larger batch makes a step no shorter.
     let best = summary.opportunities.first();
-    let can_compare = summary.selection.steps().next().is_some()
+    let can_compare = summary.selection.steps().count() >= 3
         && summary.selection.captures().count() == 1
         && best.is_some_and(|one| one.waste.cause != "small_grids");
     let text = match summary.diagnosis.findings.first() {
