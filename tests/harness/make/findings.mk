@@ -1,4 +1,4 @@
-.PHONY: test-findings bench-findings bench-opportunities
+.PHONY: test-findings bench-findings bench-opportunities bench-ranks
 
 # Every planted fault and every healthy job, one at a time. `make test` runs a few of them.
 test-findings: setup build
@@ -15,3 +15,7 @@ bench-findings: build
 bench-opportunities: build
 	python=$$(scripts/setup-torch.sh) && $(CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER) python3 -B \
 		tests/suites/benches/opportunities.py "$(TARGET)/profctl" "$$python" --rounds $(or $(ROUNDS),3) $(JOBS)
+
+# The time and the memory of a report on 1,024 ranks.
+bench-ranks: build
+	python3 -B tests/suites/benches/ranks.py "$(TARGET)/profctl"
