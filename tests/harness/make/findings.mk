@@ -5,11 +5,12 @@ test-findings: setup build
 	cargo test --release --locked -p profd-tests --test findings -- \
 		--include-ignored --test-threads 1 --nocapture
 
-# Each fault's predicted gain against its fixed twin. FAULTS names some of them, and ROUNDS says how
-# often each is recorded.
+# Each fault's predicted gain against its fixed twin. FAULTS names some of them, ROUNDS says how
+# often each is recorded, and SCALE multiplies the size of the batches.
 bench-findings: build
 	python=$$(scripts/setup-torch.sh) && $(CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER) python3 -B \
-		tests/suites/benches/findings.py "$(TARGET)/profctl" "$$python" --rounds $(or $(ROUNDS),3) $(FAULTS)
+		tests/suites/benches/findings.py "$(TARGET)/profctl" "$$python" --rounds $(or $(ROUNDS),3) \
+		--scale $(or $(SCALE),1) $(FAULTS)
 
 # Each kind of ordinary waste that a CPU can show, against its fixed twin. JOBS names some of them.
 bench-opportunities: build

@@ -155,7 +155,9 @@ def main():
         "--keep", type=pathlib.Path, help="keep the captures here, and use those that are here"
     )
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the size of the batches")
     options = parser.parse_intermixed_args()
+    ENVIRONMENT["SCALE"] = str(options.scale)
     recorder = Recorder(options.profctl, options.python)
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or pathlib.Path(scratch)

@@ -77,18 +77,18 @@ fn is_beside_training(blocking: &BlockingTime<'_>, group: &Group<'_>) -> bool {
     let sites = blocking.sites;
     let loop_entries = blocking.stepper.entries.iter().map(|entry| entry.site);
     let launches = blocking.stepper.gpu.keys().map(|key| key.1);
-    let nodes = BTreeSet::from_iter(
-        loop_entries
-            .chain(launches)
-            .filter_map(|site| sites[site].node.as_deref()),
-    );
+    let all = loop_entries.chain(launches).map(|site| &sites[site]);
+    let nodes = BTreeSet::from_iter(all.clone().filter_map(|site| site.node.as_deref()));
+    // Where nodes have their lines, the model's use of the same operator is no sign of a gradient.
+    let makers = BTreeSet::from_iter(all.filter(|site| site.is_forward_line).map(Site::function));
     let by_site = group
         .split(|entry| entry.site)
         .into_iter()
         .filter(|&(site, _)| {
             let site = &sites[site];
             let has_gradient = |operator: &Arc<str>| nodes.iter().any(|node| makes(operator, node));
-            is_outside_model(site) && !site.operators.iter().any(has_gradient)
+            let may_make_nodes = makers.is_empty() || makers.contains(site.function());
+            is_outside_model(site) && !(may_make_nodes && site.operators.iter().any(has_gradient))
         });
     !nodes.is_empty() && by_site.map(|(_, part)| part.ns).sum::<f64>() > NEARLY_ALL * group.ns
 }
