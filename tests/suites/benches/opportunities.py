@@ -37,7 +37,8 @@ def check(profctl: str, rounds: list[pathlib.Path], name: str, cause: str) -> bo
         bound_ns(profctl, job, cause) * own_ns / mean_step_ns(profctl, job)
         for job, (own_ns, _) in zip(jobs, pairs)
     ]
-    gain_ns, most_ns = step_ns - twin_ns, statistics.median(bounds_ns)
+    gain_ns = statistics.median(before_ns - after_ns for before_ns, after_ns in pairs)
+    most_ns = statistics.median(bounds_ns)
     is_gone = not any(bound_ns(profctl, twin, cause) for twin in twins)
     gains = all(after_ns < before_ns for before_ns, after_ns in pairs) and gain_ns > 0.03 * step_ns
     facts = [all(bounds_ns), gains, gain_ns <= most_ns, is_gone]

@@ -60,7 +60,8 @@ def main(profctl: str, folder: str) -> bool:
     gain_ns = 1000 * LAYERS * KERNELS_IN_A_LAYER * (LATE_KERNEL_US - KERNEL_US)
     print(f"{seconds:.1f} s and {megabytes:.0f} MB; the true gain is {gain_ns / 1e6} ms")
     print(first["text"])
-    is_right = first["rank"] == LATE and abs(first["gain_ns"] / gain_ns - 1) < 0.02
+    is_named = first["rank"] == LATE and "50% longer" in first["text"]
+    is_right = is_named and abs(first["gain_ns"] / gain_ns - 1) < 0.02
     return not (is_right and seconds < 60 and megabytes < 1000)
 
 

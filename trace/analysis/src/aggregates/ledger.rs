@@ -138,6 +138,19 @@ pub struct Activity {
     pub is_short_gap: bool,
 }
 
+impl Activity {
+    /// A thread that switches often has waits with no stack. The thread that it waits for may still
+    /// show that it is in a collective.
+    pub fn awaits_collective_unseen(&self, sites: &Sites) -> bool {
+        self.via.is_some_and(|(own, state)| {
+            let own = &sites[own];
+            (state, own.phase) == (WaitState::Blocked, Phase::Other)
+                && own.line.is_none()
+                && sites[self.site].phase == Phase::Communication
+        })
+    }
+}
+
 #[derive(Default)]
 struct Cell {
     time: Amount,
@@ -253,8 +266,13 @@ fn describe(
         (Phase::Forward, _) if activity.phase != Phase::Other => activity.phase,
         (phase, _) => phase,
     };
-    let phase = activity.labelled.correct(phase);
-    let cause = cause_at(own_site, own_state);
+    let (phase, cause) = match activity.awaits_collective_unseen(sites) {
+        true => (Phase::Communication, Cause::Communication),
+        false => (
+            activity.labelled.correct(phase),
+            cause_at(own_site, own_state),
+        ),
+    };
     let is_launching = activity.is_short_gap
         && cause.is_plain_work()
         && (cause != Cause::Python && cause != Cause::Native || launches(own_site));

@@ -312,7 +312,9 @@ impl Sweep<'_, '_> {
                 bytes: 0,
                 size: 0,
             });
-            step.ns += ns * u64::from(own_site.phase == Phase::Communication);
+            let communicates = own_site.phase == Phase::Communication
+                || activity.awaits_collective_unseen(self.now.sites);
+            step.ns += ns * u64::from(communicates);
         }
         Ok(())
     }

@@ -289,7 +289,7 @@ fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(
     let others = (0..blocking_times.len()).filter(|at| !steppers.contains(at));
     let compared = [index]
         .into_iter()
-        .chain(others)
+        .chain(others.clone())
         .map(|at| &blocking_times[at]);
     let difference = differences_among(&Vec::from_iter(compared)).swap_remove(0);
     // Ranks on a busy machine take turns at being last, and do nothing differently.
@@ -308,7 +308,17 @@ fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(
     }
     let difference = difference.filter(|one| one.step_ns > 0.2 * lag_ns || is_own_doing);
     let title = blocking.stepper.title();
+    let kernels_ns = |one: &BlockingTime<'_>| {
+        Group::of(&one.gpu_work(|name| !is_communication(name))).ns / one.steps
+    };
+    let usual_ns = others.clone().map(|at| kernels_ns(&blocking_times[at]));
+    let usual_ns = usual_ns.sum::<f64>() / others.count() as f64;
+    let extra_ns = kernels_ns(blocking) - usual_ns;
     let headline = match &difference {
+        None if usual_ns > 0.0 && extra_ns > lag_ns / 2.0 => format!(
+            "The other ranks wait for {title}, a straggler whose kernels together run {} longer.",
+            whole_percent(extra_ns, usual_ns)
+        ),
         Some(one) => format!(
             "The other ranks wait for {title}, a straggler in which {}.",
             one.text

@@ -114,7 +114,12 @@ fn assess(
         return None;
     }
     let taken_ns = prediction.gain.ns.max(prediction.removed_ns);
-    let gain_high_ns = prediction.gain.high_ns.min(MAX_MARGIN * taken_ns);
+    // Ranks on CPUs also lose the work of the threads that communicate, which the replay leaves.
+    let is_among_cpu_ranks = model.members.len() > 1 && prediction.gpu_ns == 0.0;
+    let gain_high_ns = match is_among_cpu_ranks {
+        true => MAX_MARGIN * taken_ns,
+        false => prediction.gain.high_ns.min(MAX_MARGIN * taken_ns),
+    };
     let beside = waste.beside.iter().map(|&(name, signs)| {
         let ns = Sum::showing(pieces, signs, member).ns();
         format!("{name} take {}", units::duration(ns as u64))

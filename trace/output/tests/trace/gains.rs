@@ -321,6 +321,21 @@ fn a_pool_that_works_ahead_becomes_the_limit() {
 }
 
 #[test]
+fn a_wait_with_no_stack_for_a_thread_in_a_collective_is_communication() {
+    let (mut job, gloo) = (Job::new(), [native("c10d::ProcessGroupGloo::runLoop")]);
+    for at in (0..STEPS).map(|number| number * 100) {
+        job.run(1, &model(), at, 80);
+        job.sleep(1, &[], at + 80, 20, Some(2));
+        job.sleep(2, &gloo, at, 100, None);
+    }
+    let results = job.finish(STEPS, 100);
+    assert_eq!(gains(&results.open()), json!([]));
+    let rows = rows(&results.open(), View::Summary);
+    let phase = rows.iter().find(|row| row["name"] == "communication");
+    assert_eq!(ms(phase.unwrap(), "step_ns"), 20);
+}
+
+#[test]
 fn the_holder_of_the_gil_takes_its_waits_with_it() {
     let mut job = Job::new();
     for at in (0..STEPS).map(|number| number * 100) {
