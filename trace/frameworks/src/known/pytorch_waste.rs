@@ -8,7 +8,6 @@ use crate::waste::{Left, Remedy, Rule, Sign, Sign::*, Signs, Waste};
 #[rustfmt::skip]
 pub static FRAMEWORK: Framework = Framework {
     files: &[
-        (Tags("checkpointed"), &["torch/utils/checkpoint.py"]),
         (Tags("metrics"), &[
             "torchmetrics/*", "torcheval/*", "torchrec/metrics/*", "ignite/metrics/*", "sklearn/metrics/*",
         ]),
@@ -49,8 +48,6 @@ pub static FRAMEWORK: Framework = Framework {
             name: "recomputation",
             cause: "recomputation",
             time: &[(&[Recomputes], Left::Nothing)],
-            // Its hooks run Python for each tensor that is saved.
-            also: &[(&[Under("checkpointed"), OnThread, Does(Cause::Python)], Left::Nothing)],
             headline: "Activation checkpointing repeats forward work in the backward pass.",
             advice: "checkpoint fewer layers, or none",
             price: "memory for those layers' activations",
