@@ -62,7 +62,9 @@ fn agrees_with_hooks(python: &Path, model: &str, steps: u64) {
                 let row = rows.iter().find(|row| row["name"] == **name).expect(name);
                 let error = ns(row, "total_ns") as f64 / (forward_ns + backward_ns) as f64 - 1.0;
                 println!("{model} {name:?}: {:+.1}%", 100.0 * error);
-                assert!(ns(row, "backward_ns") > ns(row, "forward_ns") / 4, "{row}");
+                let share = ns(row, "backward_ns") as f64 / ns(row, "total_ns") as f64;
+                let true_share = *backward_ns as f64 / (forward_ns + backward_ns) as f64;
+                assert!((share - true_share).abs() < 0.15, "{true_share}: {row}");
                 time_near(ns(row, "total_ns"), forward_ns + backward_ns, 15)
             })
     });
