@@ -95,12 +95,10 @@ fn nothing_is_traced_early_in_a_long_wait_or_between_cycles() {
     let truth = standin.truth();
     assert_operations_of(&[60, 61, 122, 123], &scratch.results(), &truth);
     let is_quiet = |step: u64| step < 45 || (95..107).contains(&step);
-    assert!(
-        !truth
-            .operations
-            .iter()
-            .any(|op| op.traced && op.step.is_some_and(is_quiet))
-    );
+    let traced = truth.operations.iter().filter(|op| op.traced);
+    let mut steps = Vec::from_iter(traced.filter_map(|op| op.step));
+    steps.dedup();
+    assert!(!steps.iter().copied().any(is_quiet), "{steps:?}");
     // Until then `run` only follows graphs, which takes no activity and no callback at a launch.
     let starts_tracing = |name: &str| ["cuptiActivityEnable", "cuptiEnableDomain"].contains(&name);
     let first = (truth.cupti_calls.iter()).find(|call| starts_tracing(&call.name));

@@ -292,14 +292,16 @@ fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(
         .chain(others.clone())
         .map(|at| &blocking_times[at]);
     let difference = differences_among(&Vec::from_iter(compared)).swap_remove(0);
-    // Ranks on a busy machine take turns at being last, and do nothing differently.
-    let is_own_doing = difference.as_ref().is_some_and(|one| {
-        one.step_ns > MIN_GAIN * blocking.own_ns / blocking.steps
-            && one.step_ns > 0.3 * one.others_step_ns
-    });
     let is_starved = |blocking: &BlockingTime<'_>| {
         blocking.starved(Starved::OtherPrograms).ns > UNEXPLAINED_LAG * blocking.total_ns
     };
+    // Ranks on a busy machine take turns at being last, and do nothing differently. Programs that
+    // take a rank's CPU also take its caches, so the same work can take it up to twice as long.
+    let least_excess = if is_starved(blocking) { 1.0 } else { 0.3 };
+    let is_own_doing = difference.as_ref().is_some_and(|one| {
+        one.step_ns > MIN_GAIN * blocking.own_ns / blocking.steps
+            && one.step_ns > least_excess * one.others_step_ns
+    });
     // The stages of a pipeline wait for different lengths of time, even if they are even.
     let is_usual = blocking_times.iter().any(is_starved) || blocking.stepper.is_pipeline();
     let is_slight = lag_ns < UNEXPLAINED_LAG * step_ns;
