@@ -18,6 +18,8 @@ use crate::{activity, backlog, graph_capture, host};
 const FILL_TIME: Duration = Duration::from_millis(100);
 const FEWEST_BYTES: usize = 4 << 10;
 const MOST_BYTES: usize = 512 << 10;
+/// This many buffers are out only if they fill before their work has run.
+const PILING_UP: usize = 8;
 /// Other tracers all leave the number of records open, so CUPTI is best tried that way.
 const NO_RECORD_LIMIT: usize = 0;
 const UNUSED_AFTER: Duration = Duration::from_secs(2);
@@ -30,6 +32,7 @@ static LOANS: Mutex<Loans> = Mutex::new(Loans {
     written_off: 0,
     size: FEWEST_BYTES,
     last_lent: None,
+    was_last_full: false,
 });
 
 struct Loan {
@@ -58,20 +61,24 @@ struct Loans {
     written_off: u64,
     size: usize,
     last_lent: Option<Instant>,
+    /// Of the buffer that came back last.
+    was_last_full: bool,
 }
 
 impl Loans {
-    fn end(&mut self, buffer: usize) {
-        self.outstanding_bytes -= self
-            .outstanding
-            .remove(&buffer)
-            .map_or(0, |loan| loan.bytes);
+    fn end(&mut self, buffer: usize, valid_bytes: usize) {
+        let loan = self.outstanding.remove(&buffer);
+        let bytes = loan.map_or(0, |loan| loan.bytes);
+        self.outstanding_bytes -= bytes;
+        self.was_last_full = valid_bytes > bytes / 4 * 3;
     }
 
     fn next_size(&mut self) -> usize {
         let now = Instant::now();
+        // CUPTI also asks in quick succession for each thread, and after a flush.
+        let are_filling = self.was_last_full || self.outstanding.len() >= PILING_UP;
         let size = match self.last_lent.replace(now).map(|last| now - last) {
-            Some(gap) if gap < FILL_TIME / 2 => self.size * 2,
+            Some(gap) if gap < FILL_TIME / 2 && are_filling => self.size * 2,
             Some(gap) => self.size / gap.div_duration_f32(FILL_TIME).max(1.0) as usize,
             None => self.size,
         };
@@ -178,7 +185,7 @@ pub unsafe extern "C" fn completed(
             }
         }
         // The loan ends only after delivery, so that no watermark enters the ring ahead of its records.
-        host::lock(&LOANS).end(buffer.addr());
+        host::lock(&LOANS).end(buffer.addr(), valid_bytes);
         // SAFETY: the buffer is from our `malloc`, and CUPTI will not use it again.
         unsafe { libc::free(buffer.cast()) };
     });
