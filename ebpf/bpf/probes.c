@@ -5,6 +5,23 @@
 #include "callers.h"
 #include "calls.h"
 
+// `llama_decode` takes its batch by value. These are words of that struct.
+#define BATCH_TOKENS 0
+#define BATCH_OUTPUTS 6
+
+// Reads the number of tokens, and for the first of them whether their outputs are wanted.
+INLINE void read_batch(struct probe_record *record, u64 sp)
+{
+	u64 tokens = (u32)user_int(STACK_ARGUMENT(sp, ARGUMENT_REGISTERS + BATCH_TOKENS));
+	u64 outputs = user_word(STACK_ARGUMENT(sp, ARGUMENT_REGISTERS + BATCH_OUTPUTS));
+	u64 size = tokens < LABEL_BYTES ? tokens : LABEL_BYTES;
+	record->header.flags = FLAG_BATCH;
+	record->subject = tokens;
+	OPAQUE(size);
+	if (size <= LABEL_BYTES && !read_user(record->label, size, outputs))
+		record->site = size;
+}
+
 SEC("uprobe")
 int probe(u64 *registers)
 {
@@ -31,7 +48,9 @@ int probe(u64 *registers)
 		if (!is_among(*(u64 *)record->label, clues.labels))
 			frames = 0;
 	}
-	if (frames)
+	if ((cookie & COOKIE_READS_BATCH) == COOKIE_READS_BATCH)
+		read_batch(record, registers[REGISTER_SP]);
+	else if (frames)
 		read_callers(record, task, frames);
 	ring_submit(record, 0);
 	return 0;

@@ -3,6 +3,7 @@
 
 #include "counters.h"
 #include "newborn.h"
+#include "requests.h"
 #include "stack.h"
 #include "watchpoint.h"
 

@@ -177,7 +177,7 @@ GLOBAL int add_frame(void)
 	if (index >= PYTHON_FRAMES)
 		return 0;
 	struct python_frame *to = &sample->python[index];
-	*to = (struct python_frame){};
+	*to = (struct python_frame){ .address = frame };
 	u8 role = FRAME_FIELD(walk, u8, frame_role);
 	if (layout->minor >= 12 && role >= FIRST_ENTRY_OWNER) {
 		to->anchor = frame;

@@ -36,6 +36,7 @@ enum kind {
 	KIND_CALLERS,
 	KIND_CALLER,
 	KIND_COUNTERS,
+	KIND_PYTHON_RETURN,
 };
 
 enum flag {
@@ -49,6 +50,8 @@ enum flag {
 	FLAG_RAISED = 128,
 	FLAG_NESTED = 256,
 	FLAG_DEPARTURE = 512,
+	FLAG_COROUTINE = 1024,
+	FLAG_BATCH = 2048,
 	FLAG_SHARES_MEMORY = 1 << 16,
 };
 
@@ -61,6 +64,7 @@ enum loss { LOST_SAMPLES, LOST_SWITCHES, LOST_EVENTS, LOST_CALLS, LOST_COUNTERS,
 #define COOKIE_READS_LABEL (1ULL << 63)
 #define COOKIE_READS_CALLERS (1ULL << 62)
 #define COOKIE_READS_RAISED (1ULL << 61)
+#define COOKIE_READS_BATCH (COOKIE_READS_CALLERS | COOKIE_READS_RAISED)
 // The cookie of `count_bystander` has a uid in its lower half. With this bit, the upper is an account.
 #define COOKIE_HAS_ACCOUNT (1ULL << 63)
 #define MOST_HELD_NS 1000000000ULL
@@ -97,7 +101,7 @@ struct piece_record {
 struct python_frame {
 	u64 code, anchor;
 	s64 offset;
-	u64 first_local;
+	u64 first_local, address;
 };
 
 // A thread's counter of autograd nodes: its address and its value. `node` is one more than the
@@ -170,7 +174,8 @@ struct probe_record {
 struct python_call_record {
 	struct header header;
 	struct identity identity;
-	u64 code;
+	// `frame` is 0 if it does not exist yet.
+	u64 code, frame, arguments[2];
 };
 
 // A call's tensors, or a `stack_record` with only its Python frames, are sent before this record.

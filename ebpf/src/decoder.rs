@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 use crate::bytes::{split, text};
 use crate::calls::SITE_ID_BITS;
 use crate::event::{
-    Autograd, Call, Callers, Counts, Credentials, Event, EventKind, Identity, Stack, SwitchOut,
-    Tensor, Waker,
+    Autograd, Batch, Call, Callers, Counts, Credentials, Event, EventKind, Identity, PythonCall,
+    Stack, SwitchOut, Tensor, Waker,
 };
 use crate::kernel_names::KernelNames;
 use crate::records::{self, Header};
@@ -116,14 +116,25 @@ impl Decoder {
                         subject: record.subject,
                         has_raised: flag(records::FLAG_RAISED),
                         is_nested: flag(records::FLAG_NESTED),
+                        batch: flag(records::FLAG_BATCH).then(|| batch(&record)),
                     },
                 }
             }
             records::KIND_PYTHON_CALL => {
                 let (record, _) = split::<records::PythonCall>(bytes)?;
-                EventKind::PythonCall {
+                EventKind::PythonCall(PythonCall {
                     identity: identity(&record.identity),
                     code: record.code,
+                    coroutine: flag(records::FLAG_COROUTINE).then_some(record.frame),
+                    is_nested: flag(records::FLAG_NESTED),
+                    arguments: record.arguments,
+                })
+            }
+            records::KIND_PYTHON_RETURN => {
+                let (record, _) = split::<records::PythonCall>(bytes)?;
+                EventKind::PythonReturn {
+                    code: record.code,
+                    coroutine: flag(records::FLAG_COROUTINE).then_some(record.frame),
                 }
             }
             records::KIND_TENSOR => {
@@ -240,6 +251,21 @@ impl Decoder {
             },
         })
     }
+}
+
+/// The record's `site` is how many of the tokens' flags its label holds.
+fn batch(record: &records::Probe) -> Batch {
+    let (tokens, flags) = (
+        record.subject,
+        record.label.iter().take(record.site as usize),
+    );
+    let decoded = match flags.take_while(|&&is_wanted| is_wanted != 0).count() as u64 {
+        // With no flags, only the last token has an output.
+        0 => u64::from(tokens == 1),
+        all if all == record.site => tokens,
+        some => some,
+    };
+    Batch { tokens, decoded }
 }
 
 fn chain(header: &Header, frames: &[u8]) -> Chain {

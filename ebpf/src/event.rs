@@ -67,9 +67,11 @@ pub enum EventKind {
         callers: Callers,
     },
     /// A function that has a [`crate::Watchpoint`] was called.
-    PythonCall {
-        identity: Identity,
+    PythonCall(PythonCall),
+    /// Such a call has ended. `coroutine` is its frame, if it was one.
+    PythonReturn {
         code: u64,
+        coroutine: Option<u64>,
     },
     /// A thread whose counter of autograd nodes is watched has made the node with this number.
     NodeMade {
@@ -90,6 +92,25 @@ pub enum EventKind {
         parent: Option<u32>,
     },
     HoldEnds,
+}
+
+#[derive(Debug)]
+pub struct PythonCall {
+    pub identity: Identity,
+    pub code: u64,
+    /// The address of its frame, if it is a coroutine or a generator.
+    pub coroutine: Option<u64>,
+    /// The same function has called it, perhaps through others.
+    pub is_nested: bool,
+    /// The addresses of its first two variables, if it has so many.
+    pub arguments: [u64; 2],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Batch {
+    pub tokens: u64,
+    /// How many of them continue a sequence. A server puts those first, and wants each one's output.
+    pub decoded: u64,
 }
 
 /// One hit of a [`crate::CallSite`].
@@ -152,6 +173,7 @@ pub struct Callers {
     pub has_raised: bool,
     /// The call is inside a backward pass, or inside a function that JAX is tracing.
     pub is_nested: bool,
+    pub batch: Option<Batch>,
 }
 
 /// A thread's name, and its id in its own PID namespace.

@@ -47,8 +47,8 @@ pub use calls::{CallProgram, CallSite, MOST_ARGUMENTS, Reads, SITE_ID_BITS};
 pub use counters::Counter;
 pub use error::{Error, OPEN_FILES_ADVICE};
 pub use event::{
-    Autograd, AutogradPlaces, Call, Callers, Counts, Credentials, Event, EventKind, Identity,
-    Mapping, Stack, SwitchOut, Tensor, Waker,
+    Autograd, AutogradPlaces, Batch, Call, Callers, Counts, Credentials, Event, EventKind,
+    Identity, Mapping, PythonCall, Stack, SwitchOut, Tensor, Waker,
 };
 pub use execs::Execs;
 pub use perf::PerfEvent;

@@ -141,6 +141,7 @@ pub(crate) fn open_watchpoint(
     const FLAGS: u64 = 1 << 5 | 1 << 6 | 1 << 36;
     let (flags, breakpoint_type) = match watched {
         Watched::Shared => (FLAGS | INHERIT, READ_OR_WRITE),
+        Watched::SharedWrite => (FLAGS | INHERIT, WRITE),
         Watched::ThreadLocal => (FLAGS, WRITE),
     };
     let attributes = Attributes {
@@ -323,6 +324,8 @@ fn decode(header: RecordHeader, body: &[u8]) -> Option<Event> {
 pub(crate) enum Watched {
     /// Any use of a byte, also by the threads and processes that are started later.
     Shared,
+    /// A write to a byte, by the same threads.
+    SharedWrite,
     /// A write to one thread's own variable.
     ThreadLocal,
 }

@@ -31,6 +31,8 @@ pub enum ProbeKind {
     /// Also reports the `std::string` that the function takes after its hidden result pointer,
     /// and its callers if that string is the label of an optimizer or a `DataLoader`.
     Label,
+    /// Also reports the [`crate::Batch`] that llama.cpp's function takes.
+    Batch,
 }
 
 #[derive(Clone, Copy)]
@@ -63,6 +65,7 @@ impl ProbeSet {
             let flags = match kind {
                 ProbeKind::Plain => 0,
                 ProbeKind::Callers => COOKIE_READS_CALLERS,
+                ProbeKind::Batch => COOKIE_READS_CALLERS | COOKIE_READS_RAISED,
                 ProbeKind::LabelEnd => COOKIE_READS_RAISED,
                 ProbeKind::Label => COOKIE_READS_LABEL | COOKIE_READS_CALLERS,
             };

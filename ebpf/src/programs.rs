@@ -177,6 +177,7 @@ impl KernelPrograms {
             sleepers: load("list_sleepers", Hook::Iterator(tasks))?,
             watchpoints: Watchpoints {
                 python_call: Arc::new(load("watchpoint", Hook::PerfEvent)?),
+                python_return: Arc::new(load("python_return", Hook::PerfEvent)?),
                 node_made: Arc::new(load("node_made", Hook::PerfEvent)?),
             },
             probes: Probes::load(&mut maps, &types, version)?,

@@ -64,6 +64,7 @@ shared! {
     const KIND_CALLERS: u32 = 18;
     const KIND_CALLER: u32 = 19;
     const KIND_COUNTERS: u32 = 20;
+    const KIND_PYTHON_RETURN: u32 = 21;
     const FLAG_RUNNABLE: u32 = 1;
     const FLAG_THROTTLED: u32 = 2;
     const FLAG_NO_USER_STACK: u32 = 4;
@@ -74,6 +75,8 @@ shared! {
     const FLAG_RAISED: u32 = 128;
     const FLAG_NESTED: u32 = 256;
     const FLAG_DEPARTURE: u32 = 512;
+    const FLAG_COROUTINE: u32 = 1024;
+    const FLAG_BATCH: u32 = 2048;
     const FLAG_SHARES_MEMORY: u32 = 1 << 16;
     const WATCH_CHILDREN: u32 = 1;
     const WATCH_STACKS: u32 = 2;
@@ -154,7 +157,13 @@ shared! {
         argument: u64,
         label: [u8; 240],
     }
-    struct PythonCall = python_call_record { header: Header, identity: Identity, code: u64, }
+    struct PythonCall = python_call_record {
+        header: Header,
+        identity: Identity,
+        code: u64,
+        frame: u64,
+        arguments: [u64; 2],
+    }
     struct Call = call_record {
         header: Header,
         identity: Identity,
@@ -194,7 +203,7 @@ mod tests {
     fn the_c_header_agrees() {
         let mut claims = claims();
         claims.push(format!("PYTHON_FRAMES == {MOST_FRAMES}"));
-        claims.extend(layout_claims!(Frame, python_frame, code anchor offset first_local));
+        claims.extend(layout_claims!(Frame, python_frame, code anchor offset first_local address));
         claims.extend(layout_claims!(
             Layout, python_layout,
             minor runtime_interpreters interpreter_next interpreter_threads thread_next thread_id

@@ -1,4 +1,4 @@
-//! Hardware watchpoints that report the calls of a Python function, or the making of autograd nodes.
+//! Hardware watchpoints that report the calls and returns of a Python function, or the making of autograd nodes.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -16,6 +16,7 @@ pub struct Watchpoint {
 #[derive(Clone)]
 pub struct Watchpoints {
     pub(crate) python_call: Arc<OwnedFd>,
+    pub(crate) python_return: Arc<OwnedFd>,
     pub(crate) node_made: Arc<OwnedFd>,
 }
 
@@ -23,10 +24,17 @@ impl Watchpoints {
     /// How many watchpoints a thread can have.
     pub const PER_THREAD: usize = arch::WATCHPOINTS_PER_THREAD;
 
-    /// Watches the byte that `Layout::read_by_each_call` names, in a thread and in the threads and
+    /// Watches the byte that `Coroutines::read_by_each_call` names, in a thread and in the threads and
     /// processes that it starts from now on, until they exec.
     pub fn open(&self, tid: u32, address: u64) -> io::Result<Watchpoint> {
         let event = perf::open_watchpoint(tid, address, Watched::Shared, self.python_call.as_fd())?;
+        Ok(Watchpoint { _event: event })
+    }
+
+    /// Watches, in the same threads, the reference count of an object that each call lets go as it ends.
+    pub fn open_for_returns(&self, tid: u32, object: u64) -> io::Result<Watchpoint> {
+        let program = self.python_return.as_fd();
+        let event = perf::open_watchpoint(tid, object, Watched::SharedWrite, program)?;
         Ok(Watchpoint { _event: event })
     }
 

@@ -41,6 +41,6 @@ pub mod python;
 
 pub use arch::{
     Ends, Exit, PtRegs, RED_ZONE, Registers, SavedRegisters, can_probe, find_ends, find_resumption,
-    interrupted_sp,
+    interrupted_sp, is_spinning,
 };
 pub use memory::{Memory, StackCopy};

@@ -16,7 +16,7 @@ pub struct DiffArgs {
     before: PathBuf,
     /// The same, of the run to compare with it
     after: PathBuf,
-    /// Exit with status 1 if a step is slower by more than this, and by more than noise
+    /// Exit with status 1 if a step, or the requests' latency, is slower by more than this, and by more than noise
     #[arg(long, value_name = "PERCENT", value_parser = percentage)]
     fail_above: Option<f64>,
     /// Show at most N rows, or all with 0 [default: in a table, up to 25 real changes]

@@ -35,6 +35,9 @@ pub struct Options {
     /// Load the GPU library into running CUDA processes that were started without it
     #[arg(long)]
     attach: bool,
+    /// A call of this function is a request: py:GLOB or symbol:GLOB [default: found in known servers]
+    #[arg(long, value_name = "MARKER")]
+    request_on: Option<String>,
     /// Count and time every call of these native functions; may be given again
     #[arg(long, value_name = "GLOB")]
     trace_fn: Vec<String>,
@@ -109,6 +112,7 @@ impl Options {
             profile_memory: self.profile_memory,
             gpu_only: self.gpu_only,
             keep_arguments: self.keep_arguments,
+            request_on: self.request_on.clone().unwrap_or_default(),
             trace_fn: self.trace_fn.clone(),
             record_shapes: self.record_shapes,
             counters: self.counters.clone(),

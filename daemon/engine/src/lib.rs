@@ -92,7 +92,7 @@ pub use profd_symbols::{Detail, SymbolPattern, lock};
 pub use runtime::{Control, Engine};
 pub use sink::{Finished, Outcome, Progress, Sink, Update};
 pub use sources::gpu;
-pub use steps::{Marker, schedule};
+pub use steps::{Marker, RequestMarker, schedule};
 pub use survey::{Candidate, survey};
 
 /// Times are in nanoseconds throughout.

@@ -9,12 +9,12 @@ use profd_symbols::Detail;
 use crate::SECOND;
 use crate::probes::calls::TraceOptions;
 use crate::processes::Group;
-use crate::steps::Marker;
 use crate::steps::schedule::Schedule;
+use crate::steps::{Marker, RequestMarker};
 
 const DEFAULT_HZ: u32 = 499;
 pub const WHOLE_MACHINE_HZ: u32 = 19;
-const DEFAULT_STEP_TIMEOUT_NS: u64 = 120 * SECOND;
+pub(crate) const DEFAULT_STEP_TIMEOUT_NS: u64 = 120 * SECOND;
 
 /// Which processes are recorded.
 pub enum Scope {
@@ -93,6 +93,8 @@ pub struct Plan {
     pub retention: Retention,
     pub schedule: Schedule,
     pub marker: Marker,
+    /// None to find the requests of known servers.
+    pub request_on: Option<RequestMarker>,
     /// How many firings of the marker make one step.
     pub step_every: u64,
     pub step_timeout_ns: u64,
@@ -137,6 +139,7 @@ impl Plan {
             retention: Retention::Stream,
             schedule: Schedule::KEEP_ALL,
             marker: Marker::Auto,
+            request_on: None,
             step_every: 1,
             step_timeout_ns: DEFAULT_STEP_TIMEOUT_NS,
             start_ns: None,
@@ -172,7 +175,7 @@ impl Plan {
         !matches!(self.marker, Marker::None) || self.collectors.calls.is_some()
     }
 
-    /// Whether `--trace-fn` names any function.
+    /// Whether `--trace-fn` or `--request-on` names any native function.
     pub(crate) fn traces_functions(&self) -> bool {
         (self.collectors.calls.as_ref()).is_some_and(|calls| !calls.patterns.is_empty())
     }

@@ -10,7 +10,7 @@ use profd_capture::model::MOST_COUNTERS;
 use profd_ebpf::PerfEvent;
 use profd_engine::processes::Group;
 use profd_engine::schedule::Schedule;
-use profd_engine::{Plan, Scope, SymbolPattern, TraceOptions, parse_perf_event};
+use profd_engine::{Plan, RequestMarker, Scope, SymbolPattern, TraceOptions, parse_perf_event};
 
 use self::schedule::schedule;
 
@@ -87,7 +87,19 @@ pub fn plan(mut request: proto::RecordRequest) -> Result<Plan, String> {
                 .collect(),
             shapes: request.record_shapes,
             allocations: request.profile_memory,
+            requests: None,
         });
+    }
+    let request_on = match request.request_on.as_str() {
+        "" => None,
+        _ if request.gpu_only => return Err("--gpu-only rules out --request-on".into()),
+        text => Some(text.parse()?),
+    };
+    if let Some(RequestMarker::Symbol(pattern)) = &request_on {
+        collectors
+            .calls
+            .get_or_insert_default()
+            .add_requests(pattern.clone());
     }
     if request.gpu_only {
         (collectors.cpu, collectors.calls) = (false, None);
@@ -101,6 +113,7 @@ pub fn plan(mut request: proto::RecordRequest) -> Result<Plan, String> {
             "" => plan.marker,
             marker => marker.parse()?,
         },
+        request_on,
         step_every: request.step_every.max(1).into(),
         step_timeout_ns: or_default(request.step_timeout_ns, plan.step_timeout_ns),
         start_ns,

@@ -36,6 +36,7 @@ pub struct Module {
     unwind_table: OnceLock<Option<UnwindTable>>,
     rules: Memo<Option<Arc<Rule>>>,
     traced_rules: Memo<Option<Arc<Rule>>>,
+    spins: Memo<bool>,
     /// By [`Detail`].
     names: [(OnceLock<Names>, Frames); 2],
     thread_locals: (Once, OnceLock<ThreadLocals>),
@@ -58,6 +59,7 @@ impl Module {
             unwind_table: OnceLock::new(),
             rules: Memo::default(),
             traced_rules: Memo::default(),
+            spins: Memo::default(),
             names: Default::default(),
             thread_locals: (Once::new(), OnceLock::new()),
         }
@@ -133,6 +135,11 @@ impl Module {
                 )
                 .into()
         })
+    }
+
+    /// Whether a thread that was interrupted at `address` was in a spin loop.
+    pub fn spins_at(&self, address: u64) -> bool {
+        (self.spins).get(address, || profd_unwind::is_spinning(self, address))
     }
 
     /// Looks up one exported name, unless the table is too large to search without delay.

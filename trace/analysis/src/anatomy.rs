@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use profd_frameworks::cause::Phase;
+use profd_frameworks::cause::{Cause, Phase};
 
 use crate::aggregates::{
     Aggregates, COMMUNICATION, COMPUTE, COPY, Entry, Group, IDLE, Starved, SteppingProcess,
@@ -76,7 +76,7 @@ pub fn by_line(aggregates: &Aggregates<'_>) -> Option<Anatomy> {
     let all = aggregates.of_loops();
     let placed = all.only(|entry| aggregates.sites[entry.site].line.is_some());
     let lines = placed
-        .only(|entry| entry.starved != Some(Starved::OtherPrograms))
+        .only(|entry| entry.starved != Some(Starved::OtherPrograms) && entry.cause != Cause::NoWork)
         .split(|entry| aggregates.sites[entry.site].name())
         .into_iter();
     let parts = lines

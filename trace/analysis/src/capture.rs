@@ -6,7 +6,7 @@ use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use profd_capture::model::{Event, Metric, StepPosition};
+use profd_capture::model::{BatchPhase, Event, Metric, Request, RequestPart, StepPosition};
 use profd_capture::proto::record::Kind;
 use profd_capture::proto::{
     Compile, Device, End, Gpu, Header, Marker, Note, Process, Step, Thread, Window,
@@ -42,6 +42,11 @@ pub struct Capture {
     pub marker: Option<Marker>,
     /// By number and process.
     pub steps: BTreeMap<(u64, u32), Step>,
+    /// The phase and the tokens of a model server's steps, by number and process. 0 tokens are unknown.
+    pub batches: BTreeMap<(u64, u32), (BatchPhase, u64)>,
+    /// In the order of their ends.
+    pub requests: Vec<Request>,
+    pub request_parts: Vec<RequestPart>,
     pub windows: Vec<Window>,
     pub counters: CounterTotals,
     pub perf_events: Vec<String>,
@@ -116,6 +121,20 @@ impl Capture {
                 let key = (process, index, step.map(|step| step.number));
                 (self.gpu_states.entry(key).or_default()).add(gauge, reading.value);
             }
+            Event::Reading(reading)
+                if let (Metric::Tokens(phase), Some(step)) =
+                    (reading.metric, reading.place.step) =>
+            {
+                let batch = (self.batches.entry((step.number, step.process))).or_insert((phase, 0));
+                let phase = if batch.0 == phase {
+                    phase
+                } else {
+                    BatchPhase::Mixed
+                };
+                *batch = (phase, batch.1.saturating_add(reading.value));
+            }
+            Event::Request(request) => self.requests.push(request.clone()),
+            Event::RequestPart(part) => self.request_parts.push(part.clone()),
             _ => {}
         }
     }
@@ -251,6 +270,9 @@ impl Spooler {
         let capture = Capture {
             steps: BTreeMap::new(),
             gpu_states: BTreeMap::new(),
+            batches: BTreeMap::new(),
+            requests: Vec::new(),
+            request_parts: Vec::new(),
             calls_by_step: BTreeMap::new(),
             cycles: BTreeSet::new(),
             extent: None,

@@ -8,6 +8,9 @@ use crate::recording::Mark;
 use crate::replay::Model;
 use crate::{Error, Recording};
 
+/// A finding that costs up to this many times as much as another in its function is about the same time.
+const SAME_TIME: f64 = 1.3;
+
 pub struct Diagnosis {
     /// By their gains, largest first. Their costs add up to a step at most.
     pub findings: Vec<Finding>,
@@ -58,6 +61,19 @@ impl Diagnosis {
             &blocking_times,
             settle::settle(&blocking_times, proposed),
         );
+        for analysis in ANALYSES {
+            for finding in analysis.examine_server(aggregates, &blocking_times) {
+                // A mean request's share of the same time says nothing more.
+                findings.retain(|other| {
+                    other.function != finding.function
+                        || !other.is_about_a_line()
+                        || other.cost().total_ns() > SAME_TIME * finding.cost().total_ns()
+                });
+                let at = findings.partition_point(|other| other.gain.ns >= finding.gain.ns);
+                findings.insert(at, finding);
+            }
+        }
+        findings.truncate(merge::MAX_FINDINGS);
         let doubts = doubts::doubts(&blocking_times);
         for finding in findings.iter_mut().chain(&mut concurrent) {
             finding.is_tentative |= !doubts.is_empty();

@@ -40,6 +40,7 @@ pub mod opportunities;
 pub mod recent;
 pub mod recording;
 pub mod replay;
+pub mod requests;
 mod selection;
 pub mod site;
 pub mod sorter;

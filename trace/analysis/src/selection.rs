@@ -1,7 +1,7 @@
 //! The part of a recording that a report covers.
 
 use itertools::Itertools;
-use profd_capture::model::Event;
+use profd_capture::model::{Event, Request};
 use profd_capture::proto::Step;
 use profd_capture::{CounterTotals, names};
 
@@ -83,6 +83,17 @@ impl<'a> Selection<'a> {
         let lengths = self.whole_steps_ns();
         let upper = lengths.get(lengths.len() / 2)?;
         Some(upper.midpoint(lengths[(lengths.len() - 1) / 2]))
+    }
+
+    /// Those that began in the selected steps.
+    pub fn has_request(self, request: &Request) -> bool {
+        self.step.is_none() || self.step == request.place.step.map(|step| step.number)
+    }
+
+    /// Those that are not partial.
+    pub fn whole_requests(self) -> impl Iterator<Item = &'a Request> {
+        let all = self.captures().flat_map(|capture| &capture.requests);
+        all.filter(move |request| !request.is_partial && self.has_request(request))
     }
 
     pub fn captures(self) -> impl Iterator<Item = &'a Capture> {

@@ -1,7 +1,8 @@
 //! The numbers that stand for the model's enums in a file. They are kept for good.
 
 use crate::model::{
-    Api, CallKind, CopyDirection, FrameKind, Gauge, MemoryKind, Outcome, SyncKind, WaitState,
+    Api, BatchPhase, CallKind, CopyDirection, FrameKind, Gauge, MemoryKind, Outcome, SyncKind,
+    WaitState,
 };
 use crate::table::Cell;
 
@@ -44,6 +45,7 @@ coded!(SyncKind {
     Unknown = 0, Event = 1, StreamWaitsForEvent = 2, Stream = 3, Context = 4, LaunchQueueFull = 5,
     LazyLoading = 6, Jit = 7
 } else Unknown);
+coded!(BatchPhase { Unknown = 0, Prefill = 1, Decode = 2, Mixed = 3 } else Unknown);
 coded!(Gauge {
     Unknown = 0, ClockMhz = 1, Milliwatts = 2, MemoryBytes = 3, ClockReasons = 4
 } else Unknown);

@@ -77,6 +77,10 @@ impl Encoder {
             Event::Call(call) => out.row(rows::CALL, rows::call(call, names)),
             Event::Reading(reading) => out.row(rows::READING, rows::reading(reading)),
             Event::NodeMade(made) => out.row(rows::NODE_MADE, rows::node_made(made, names)),
+            Event::Request(request) => out.row(rows::REQUEST, rows::request(request, names)),
+            Event::RequestPart(part) => {
+                out.row(rows::REQUEST_PART, rows::request_part(part, names))
+            }
             Event::Record(kind) => out.record(kind),
         }
         if out.bytes + self.names.unwritten_bytes() >= FULL_BYTES {

@@ -1,9 +1,15 @@
 //! What events of every kind have in common.
 
-use crate::model::{Event, StepPosition};
+use crate::model::{Event, Request, StepPosition};
 use crate::proto::record::Kind;
 
 impl crate::proto::Step {
+    pub fn ns(&self) -> u64 {
+        self.end_ns.saturating_sub(self.start_ns)
+    }
+}
+
+impl Request {
     pub fn ns(&self) -> u64 {
         self.end_ns.saturating_sub(self.start_ns)
     }
@@ -23,6 +29,8 @@ impl Event {
             Self::Call(call) => Some(call.place),
             Self::Reading(reading) => Some(reading.place),
             Self::NodeMade(made) => Some(made.place),
+            Self::Request(request) => Some(request.place),
+            Self::RequestPart(part) => Some(part.place),
             Self::Record(_) => None,
         }
     }
@@ -39,6 +47,8 @@ impl Event {
             Self::Call(call) => Some(&mut call.place),
             Self::Reading(reading) => Some(&mut reading.place),
             Self::NodeMade(made) => Some(&mut made.place),
+            Self::Request(request) => Some(&mut request.place),
+            Self::RequestPart(part) => Some(&mut part.place),
             Self::Record(_) => None,
         }
     }
@@ -53,6 +63,8 @@ impl Event {
             Self::Synchronization(sync) => Some(sync.thread),
             Self::Call(call) => Some(call.thread),
             Self::NodeMade(made) => Some(made.thread),
+            Self::Request(request) => Some(request.thread),
+            Self::RequestPart(part) => Some(part.thread),
             Self::GpuOp(_) | Self::Allocation(_) | Self::Reading(_) | Self::Record(_) => None,
         }
     }
@@ -73,6 +85,8 @@ impl Event {
             Self::Call(call) => (call.start_ns, call.end_ns),
             Self::Reading(reading) => (reading.time_ns, reading.time_ns),
             Self::NodeMade(made) => (made.time_ns, made.time_ns),
+            Self::Request(request) => (request.start_ns, request.end_ns),
+            Self::RequestPart(part) => (part.start_ns, part.end_ns),
             Self::Record(Kind::Step(step)) => (step.start_ns, step.end_ns.max(step.start_ns)),
             Self::Record(_) => (0, 0),
         }

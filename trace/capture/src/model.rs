@@ -189,6 +189,71 @@ pub struct Call {
     pub place: StepPosition,
 }
 
+/// A call of a server's handler, from its entry to its return. Requests may overlap.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    /// The one that it began on.
+    pub thread: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    /// Unique in the capture.
+    pub id: u32,
+    /// Its endpoint, or else `function`.
+    pub name: Arc<str>,
+    pub function: Arc<str>,
+    /// It began before the kept time, or ended after it.
+    pub is_partial: bool,
+    /// Its return was not seen, so its end lies between two looks at it.
+    pub is_end_sampled: bool,
+    /// It has its thread only in its [`RequestPart`]s. Any other request has it throughout.
+    pub is_coroutine: bool,
+    pub place: StepPosition,
+}
+
+/// A span of a coroutine's request. Its edges are estimates, and may lie outside the request.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RequestPart {
+    pub thread: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub request: u32,
+    /// The coroutines that are suspended, but for the times in which a thread works for the request.
+    /// Empty for such a time.
+    pub awaits: Stack,
+    pub place: StepPosition,
+}
+
+/// What a model server's step does with its batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum BatchPhase {
+    /// It reads prompts.
+    Prefill,
+    /// It adds a token to each sequence.
+    Decode,
+    Mixed,
+    Unknown,
+}
+
+impl BatchPhase {
+    /// From the number of tokens, and of those that continue a sequence.
+    pub fn of(tokens: u64, decoded: u64) -> Self {
+        match decoded {
+            0 => Self::Prefill,
+            _ if decoded >= tokens => Self::Decode,
+            _ => Self::Mixed,
+        }
+    }
+
+    pub fn name(self) -> Option<&'static str> {
+        match self {
+            Self::Prefill => Some("prefill"),
+            Self::Decode => Some("decode"),
+            Self::Mixed => Some("mixed"),
+            Self::Unknown => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Metric {
     /// The process's resident memory at that time.
@@ -197,6 +262,8 @@ pub enum Metric {
     PerfEvent(u32),
     /// The state of the `Gpu` with this index, which the process uses.
     Gpu(u32, Gauge),
+    /// The size of the batch that a model server runs, or 0 if only its phase is known.
+    Tokens(BatchPhase),
 }
 
 /// What NVML says of a whole GPU.
@@ -407,5 +474,7 @@ pub enum Event {
     Call(Call),
     Reading(Reading),
     NodeMade(NodeMade),
+    Request(Request),
+    RequestPart(RequestPart),
     Record(crate::proto::record::Kind),
 }

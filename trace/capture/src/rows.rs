@@ -8,8 +8,8 @@ use crate::dictionary::Dictionary;
 use crate::interner::Interner;
 use crate::model::{
     Allocation, ApiCall, Autograd, Call, Collective, Event, EventRecord, GpuOp, GpuWork, GraphNode,
-    MOST_COUNTERS, Metric, NodeMade, Range, Reading, Sample, StepId, StepPosition, Synchronization,
-    Wait,
+    MOST_COUNTERS, Metric, NodeMade, Range, Reading, Request, RequestPart, Sample, StepId,
+    StepPosition, Synchronization, Wait,
 };
 use crate::table::Cell::{self, Delta, Plain};
 use crate::table::RowReader;
@@ -26,7 +26,9 @@ pub const ALLOCATION: u32 = 7;
 pub const CALL: u32 = 8;
 pub const READING: u32 = 9;
 pub const NODE_MADE: u32 = 10;
-pub const TABLES: usize = 10;
+pub const REQUEST: u32 = 11;
+pub const REQUEST_PART: u32 = 12;
+pub const TABLES: usize = 12;
 
 const KERNEL: u64 = 0;
 const COPY: u64 = 1;
@@ -37,6 +39,7 @@ const WORK_COLUMNS: usize = 10;
 const RESIDENT_BYTES: u64 = 0;
 const PERF_EVENT: u64 = 1;
 const GPU_GAUGE: u64 = 2;
+const TOKENS: u64 = 3;
 
 fn optional(value: Option<u32>) -> Cell {
     Plain(value.map_or(0, |value| u64::from(value) + 1))
@@ -114,6 +117,32 @@ fn decode_autograd(row: &mut RowReader<'_>) -> Autograd {
 pub fn node_made(made: &NodeMade, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
     common(made.thread, made.time_ns, 0, made.place)
         .chain([Delta(made.node), Plain(names.stack(&made.stack))])
+}
+
+pub fn request(request: &Request, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+    common(
+        request.thread,
+        request.start_ns,
+        request.ns(),
+        request.place,
+    )
+    .chain([
+        Delta(request.id.into()),
+        Plain(names.string(&request.name)),
+        Plain(names.string(&request.function)),
+        Plain(request.is_partial.into()),
+        Plain(request.is_end_sampled.into()),
+        Plain(request.is_coroutine.into()),
+    ])
+}
+
+pub fn request_part(
+    part: &RequestPart,
+    names: &mut Interner,
+) -> impl Iterator<Item = Cell> + use<> {
+    let length_ns = part.end_ns.saturating_sub(part.start_ns);
+    common(part.thread, part.start_ns, length_ns, part.place)
+        .chain([Delta(part.request.into()), Plain(names.stack(&part.awaits))])
 }
 
 pub fn range(range: &Range, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
@@ -239,6 +268,7 @@ pub fn reading(reading: &Reading) -> impl Iterator<Item = Cell> + use<> {
         Metric::ResidentBytes => (RESIDENT_BYTES, 0, Plain(0)),
         Metric::PerfEvent(index) => (PERF_EVENT, index.into(), Plain(0)),
         Metric::Gpu(index, gauge) => (GPU_GAUGE, index.into(), gauge.cell()),
+        Metric::Tokens(phase) => (TOKENS, 0, phase.cell()),
     };
     common(reading.process, reading.time_ns, 0, reading.place).chain([
         Plain(metric),
@@ -275,6 +305,26 @@ pub fn decode(
             time_ns: start_ns,
             node: row.u64(),
             stack: names.stack(row.u64())?,
+            place,
+        })),
+        REQUEST => Some(Event::Request(Request {
+            thread: owner,
+            start_ns,
+            end_ns,
+            id: row.u32(),
+            name: names.string(row.u64()),
+            function: names.string(row.u64()),
+            is_partial: row.u64() != 0,
+            is_end_sampled: row.u64() != 0,
+            is_coroutine: row.u64() != 0,
+            place,
+        })),
+        REQUEST_PART => Some(Event::RequestPart(RequestPart {
+            thread: owner,
+            start_ns,
+            end_ns,
+            request: row.u32(),
+            awaits: names.stack(row.u64())?,
             place,
         })),
         WAIT => Some(Event::Wait(Wait {
@@ -378,6 +428,7 @@ pub fn decode(
                 RESIDENT_BYTES => Metric::ResidentBytes,
                 PERF_EVENT => Metric::PerfEvent(index),
                 GPU_GAUGE => Metric::Gpu(index, Coded::from_code(row.u64())),
+                TOKENS => Metric::Tokens(Coded::from_code(row.u64())),
                 _ => return Ok(None),
             };
             Some(Event::Reading(Reading {

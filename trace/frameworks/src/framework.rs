@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::cause::{Cause, Phase};
 use crate::glob::Patterns;
 pub use crate::kernel_traits::{KernelKind, Precision};
+use crate::serving::Server;
 use crate::steps::{Clue, StepFunction};
 use crate::waste::{Remedy, Waste};
 
@@ -47,6 +48,10 @@ pub struct Framework {
     /// How the names start of the libraries that hold those. No others are searched, as that is slow.
     pub step_libraries: &'static [&'static str],
     pub step_clues: &'static [Clue],
+    /// The Python functions in which it serves. Only the first that fits a process is watched there.
+    pub servers: &'static [Server],
+    /// Its clients set the pace of its native steps, which stop when they do.
+    pub serves: bool,
     /// Its operators are few and long, so they are counted and timed without being asked for.
     pub is_always_traced: bool,
     /// The releases that those functions are known to fit, for when none is found.
@@ -75,6 +80,8 @@ impl Framework {
         step_functions: &[],
         step_libraries: &[],
         step_clues: &[],
+        servers: &[],
+        serves: false,
         is_always_traced: false,
         releases: "",
     };
@@ -88,6 +95,16 @@ pub enum Meaning {
     Does(Cause),
     /// What a thread that sleeps under this frame is waiting for.
     Waits(Cause),
+    /// A thread that sleeps here, or in a [`Meaning::Blocks`] frame under it, waits to be given work.
+    AwaitsWork,
+    /// It only blocks for its caller, as a queue or a selector does.
+    Blocks,
+    /// An event loop. It awaits work, and whatever else runs under it holds all its tasks up.
+    RunsEventLoop,
+    /// It runs what was typed at a prompt, which is free to block the event loop above it.
+    RunsCell,
+    /// A native library with a thread pool of its own, which spins between its tasks.
+    HasThreadPool,
     In(Phase),
     /// The code of a framework that computes with tensors.
     Computes,

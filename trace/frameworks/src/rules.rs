@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use profd_capture::names::base_name;
 use wildmatch::WildMatch;
 
 use crate::framework::{Framework, Meaning};
@@ -35,6 +36,15 @@ pub fn of_native(name: &str) -> impl Iterator<Item = Meaning> {
 /// Whether a rule gives the file this meaning. It is quicker than to ask for all meanings.
 pub fn file_means(file: &str, meaning: Meaning) -> bool {
     (FILES.iter()).any(|rule| rule.0 == meaning && rule.1.matches(file))
+}
+
+/// The same for a native library, which goes by its base name or by its path in its package.
+pub fn library_means(path: &str, meaning: Meaning) -> bool {
+    let installed = ["/site-packages/", "/dist-packages/"].iter();
+    let inside = installed.filter_map(|folder| Some(path.rsplit_once(folder)?.1));
+    inside
+        .chain([base_name(path)])
+        .any(|name| file_means(name, meaning))
 }
 
 /// Whether a rule gives the native function or the label this meaning.

@@ -24,6 +24,8 @@ pub struct StepFunction {
     pub identity: Identity,
     /// What the capture calls the marker. If it is empty, the function's name is used.
     pub title: &'static str,
+    /// Its second argument is a `llama_batch`.
+    pub takes_batch: bool,
 }
 
 impl StepFunction {
@@ -33,6 +35,14 @@ impl StepFunction {
             kind,
             identity,
             title: "",
+            takes_batch: false,
+        }
+    }
+
+    pub const fn with_batch(self) -> Self {
+        Self {
+            takes_batch: true,
+            ..self
         }
     }
 

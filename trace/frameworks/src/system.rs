@@ -45,6 +45,11 @@ static KERNEL_WORK: [(Cause, Globs); 3] = [
     (Cause::ChildProcess, Globs::new(&["copy_process"])),
 ];
 
+/// The leaf of a sample that found the processor's instruction for spin loops.
+pub const SPINNING: &str = "[spinning]";
+pub(crate) static SPINS: Globs = Globs::new(&["*sched_yield", "os_sched_yield*", SPINNING]);
+/// Where the kernel keeps a thread that waits for a new connection.
+pub(crate) static ACCEPTS: Globs = Globs::new(&["inet_csk_accept", "unix_accept"]);
 pub(crate) static THREAD_POOLS: Globs = Globs::new(&["libgomp*", "libomp*", "libiomp*", "libtbb*"]);
 /// Functions that do an operator's arithmetic, or move its memory, in any framework.
 #[rustfmt::skip]

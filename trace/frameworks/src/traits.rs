@@ -39,6 +39,13 @@ pub struct FrameTraits {
     pub is_label: bool,
     pub is_arithmetic: bool,
     pub is_thread_pool: bool,
+    pub has_thread_pool: bool,
+    /// The thread gives up its CPU, or pauses, in order to look again at once.
+    pub spins: bool,
+    pub awaits_work: bool,
+    pub only_blocks: bool,
+    pub runs_event_loop: bool,
+    pub runs_cell: bool,
     /// The frames above it belong to the parent of a forked process.
     pub starts_process: bool,
     pub tags: Vec<&'static str>,
@@ -55,6 +62,7 @@ impl FrameTraits {
             FrameKind::Kernel => Self {
                 cause: system::work_in(name),
                 wait: system::wait_in(name),
+                awaits_work: system::ACCEPTS.matches(name),
                 is_arithmetic: system::ARITHMETIC.matches(name),
                 ..Self::default()
             },
@@ -62,6 +70,7 @@ impl FrameTraits {
                 cause: (Self::by_rules(rules::of_native(name)).cause)
                     .or((name == "collect").then_some(Cause::Gc)),
                 wait: system::wait_in(name).filter(|&wait| wait == Cause::Sleep),
+                spins: system::SPINS.matches(name),
                 ..Self::default()
             },
             // In the backward pass it only says whose node runs, and is no call of a module.
@@ -77,6 +86,13 @@ impl FrameTraits {
             match meaning {
                 Meaning::Does(cause) => traits.cause = traits.cause.or(Some(cause)),
                 Meaning::Waits(cause) => traits.wait = traits.wait.or(Some(cause)),
+                Meaning::AwaitsWork => traits.awaits_work = true,
+                Meaning::Blocks => traits.only_blocks = true,
+                Meaning::RunsEventLoop => {
+                    (traits.awaits_work, traits.runs_event_loop) = (true, true)
+                }
+                Meaning::RunsCell => traits.runs_cell = true,
+                Meaning::HasThreadPool => traits.has_thread_pool = true,
                 Meaning::Computes => traits.is_framework = true,
                 Meaning::Trains => traits.is_trainer = true,
                 Meaning::Preprocesses => preprocesses = true,
@@ -141,13 +157,11 @@ impl FrameTraits {
                 Some(operator) if operator.is_backward => (None, Some(operator.name)),
                 operator => (operator.map(|operator| operator.name), None),
             };
-        let computes = |file| rules::file_means(file, Meaning::Computes);
+        let means = |meaning| rules::library_means(module, meaning);
         // A program of the user's may have a matrix product linked in.
         let is_product = name.contains("gemm");
-        let is_framework = is_product
-            || computes(base_name(module))
-            || code::installed(module).is_some_and(computes)
-            || pytorch::is_inductors(module);
+        let is_framework = is_product || means(Meaning::Computes) || pytorch::is_inductors(module);
+        let runs_event_loop = means(Meaning::RunsEventLoop);
         let is_library = is_framework && !is_product || system::is_installed(frame);
         // An imported trace gives its labels as frames that are in no binary.
         let is_label = frame.kind == FrameKind::Native
@@ -167,6 +181,11 @@ impl FrameTraits {
             is_framework: is_framework || operator.is_some() || node.is_some(),
             is_arithmetic: known.is_arithmetic || system::ARITHMETIC.matches(name),
             is_thread_pool: system::THREAD_POOLS.matches(base_name(module)),
+            has_thread_pool: means(Meaning::HasThreadPool),
+            spins: system::SPINS.matches(name),
+            awaits_work: known.awaits_work || runs_event_loop || means(Meaning::AwaitsWork),
+            only_blocks: system::is_c_library(frame) || means(Meaning::Blocks),
+            runs_event_loop,
             recomputes: known.recomputes || node.as_deref() == Some(pytorch::RECOMPUTING_NODE),
             evaluates: is_label && labels::names_evaluation(name),
             is_label: is_label
@@ -189,6 +208,11 @@ pub fn dispatches(frame: &Frame) -> bool {
         }
         _ => false,
     }
+}
+
+/// Whether a spin in this native code says something that the code's name does not.
+pub fn may_hide_spins(frame: &Frame) -> bool {
+    rules::library_means(&frame.module, Meaning::HasThreadPool) || !system::is_installed(frame)
 }
 
 /// Whether it is a name that decorators give to the function that they put around another.

@@ -27,6 +27,8 @@ pub struct Frame {
     /// The address of its first local variable's value, which for a method is `self`. It may be
     /// anything in code that has no variables.
     pub first_local: u64,
+    /// Where the frame itself is, which tells one coroutine from another.
+    pub address: u64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -56,6 +58,39 @@ pub fn walk_all(memory: &impl Memory, layout: &Layout, runtime: u64) -> Vec<(u64
     };
     let reader = Reader { memory, layout };
     reader.thread_states(runtime).filter_map(walk).collect()
+}
+
+/// For each thread, its id in its own PID namespace and the addresses of its `count` outermost
+/// frames. CPython keeps that id from 3.11.
+pub fn outermost_frames(
+    memory: &impl Memory,
+    layout: &Layout,
+    runtime: u64,
+    count: usize,
+) -> Vec<(u32, Vec<u64>)> {
+    let reader = Reader { memory, layout };
+    let of_thread = |state: u64| {
+        let caller = |&frame: &u64| reader.field(frame, layout.frame_previous);
+        let frames = std::iter::successors(reader.current_frame(state), caller);
+        let mut frames = Vec::from_iter(frames.take_while(|&at| at != 0).take(MOST_FRAMES));
+        frames.reverse();
+        frames.truncate(count);
+        Some((reader.field(state, layout.thread_id + 8)?, frames))
+    };
+    let states = reader.thread_states(runtime).filter(|_| layout.minor >= 11);
+    states.filter_map(of_thread).collect()
+}
+
+/// The frame at `address`, whether or not a thread is running it. It has no anchor.
+pub(super) fn read_frame(memory: &impl Memory, layout: &Layout, address: u64) -> Option<Frame> {
+    let reader = Reader { memory, layout };
+    let code = reader.field::<u64>(address, layout.frame_code)? & !POINTER_TAGS;
+    Some(Frame {
+        code,
+        offset: reader.offset(address, code)?,
+        address,
+        ..Frame::zeroed()
+    })
 }
 
 /// Refills `chain` from the `PyThreadState` at `state`.
@@ -121,7 +156,10 @@ impl<M: Memory> Reader<'_, M> {
                 return Err(Broken);
             }
             let role: u8 = self.field(address, layout.frame_role).ok_or(Broken)?;
-            let mut frame = Frame::zeroed();
+            let mut frame = Frame {
+                address,
+                ..Frame::zeroed()
+            };
             if layout.minor >= 12 && role >= FIRST_ENTRY_OWNER {
                 frame.anchor = address;
             } else {

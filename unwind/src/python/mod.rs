@@ -2,6 +2,7 @@
 
 mod code;
 mod containers;
+mod coroutines;
 mod frames;
 mod layout;
 mod lines;
@@ -10,8 +11,10 @@ mod weave;
 
 pub use code::{Code, decode_string};
 pub use containers::Entries;
+pub use coroutines::{Coroutines, Progress};
 pub use frames::{
-    Chain, FIRST_ENTRY_OWNER, Frame, MOST_FRAMES, POINTER_TAGS, walk, walk_all, walk_state,
+    Chain, FIRST_ENTRY_OWNER, Frame, MOST_FRAMES, POINTER_TAGS, outermost_frames, walk, walk_all,
+    walk_state,
 };
 pub use layout::{DEBUG_OFFSETS_SIZE, Layout};
 pub use objects::Objects;

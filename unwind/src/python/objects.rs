@@ -78,15 +78,21 @@ impl<M: Memory> Objects<'_, M> {
         if class_name != *b"function\0" {
             return None;
         }
-        let [name, module, code] = match self.layout.minor {
-            ..=9 => [88, 72, 0],
-            _ => [24, 88, 32],
+        let [name, module] = match self.layout.minor {
+            ..=9 => [88, 72],
+            _ => [24, 88],
         };
         Some(Function {
             name: self.string(object, header + name)?,
             module: self.string(object, header + module).unwrap_or_default(),
-            code: self.field(object, header + code)?,
+            code: self.code_of_function(object)?,
         })
+    }
+
+    /// `object` must be a plain function.
+    pub fn code_of_function(&self, object: u64) -> Option<u64> {
+        let offset = if self.layout.minor <= 9 { 0 } else { 32 };
+        self.field(object, self.layout.bytes_length + offset)
     }
 
     pub(super) fn field(&self, object: u64, offset: u32) -> Option<u64> {

@@ -1,6 +1,7 @@
 //! A session's collectors. Each owns its state, turns one kind of raw event into the capture's
 //! events, and hands them to the output. None of them changes the schedule or the session.
 
+mod batches;
 mod calls;
 mod compiles;
 mod context;
@@ -11,6 +12,7 @@ mod gpu;
 mod memory;
 mod nodes;
 mod perf_events;
+mod requests;
 mod waits;
 
 use std::sync::Arc;
@@ -18,6 +20,7 @@ use std::sync::Arc;
 use profd_capture::Counter;
 use profd_ebpf::Losses;
 
+pub(crate) use self::batches::Batches;
 pub(crate) use self::calls::CallHit;
 use self::calls::Calls;
 use self::compiles::Compiles;
@@ -30,6 +33,7 @@ use self::gpu::Gpu;
 pub(crate) use self::memory::Memory;
 use self::nodes::Nodes;
 pub use self::perf_events::parse_perf_event;
+use self::requests::Requests;
 use self::waits::Waits;
 pub(crate) use self::waits::{OffCpu, Span};
 use crate::access::Caller;
@@ -44,6 +48,8 @@ pub(crate) struct Collectors {
     pub cpu: Cpu,
     pub waits: Waits,
     pub calls: Calls,
+    pub requests: Requests,
+    pub batches: Batches,
     pub counters: Counters,
     pub memory: Memory,
     pub gpu: Gpu,
@@ -71,8 +77,9 @@ impl Collectors {
         }
         let tracer = |calls| Arc::new(Tracer::new(session, calls));
         // A `py:` marker may need all of a thread's watchpoints.
-        let watches_nodes =
-            !plan.scope.is_system_wide() && !matches!(plan.marker, Marker::Python(_));
+        let watches_nodes = !plan.scope.is_system_wide()
+            && !matches!(plan.marker, Marker::Python(_))
+            && plan.request_on.is_none();
         Self {
             nodes: Nodes::new(source.watchpoints().filter(|_| watches_nodes)),
             compiles: Compiles::default(),
@@ -84,6 +91,8 @@ impl Collectors {
                 |event| source.open_counter(event),
                 output,
             ),
+            requests: Requests::default(),
+            batches: Batches::default(),
             memory: Memory::default(),
             gpu: Gpu::default(),
             gauges: Gauges::default(),
@@ -98,6 +107,7 @@ impl Collectors {
 
     pub fn thread_ended(&mut self, context: &mut Context, key: ProcessKey, tid: u32, time_ns: u64) {
         (self.calls).end_calls(context, &self.counters, (key, Some(tid)), time_ns);
+        self.requests.thread_ended(context, key, tid, time_ns);
         self.counters.thread_ended(key, tid);
         self.cpu.thread_ended(key, tid);
         self.nodes.ended(key, Some(tid));
@@ -107,6 +117,8 @@ impl Collectors {
     pub fn program_ended(&mut self, context: &mut Context, key: ProcessKey, time_ns: u64) {
         (self.calls).end_calls(context, &self.counters, (key, None), time_ns);
         self.calls.program_ended(key);
+        self.requests.cut(context, key, time_ns);
+        self.batches.finish(context, key);
         self.counters.program_ended(context, key);
         self.memory.program_ended(key);
         self.gauges.program_ended(key);
@@ -119,6 +131,8 @@ impl Collectors {
     pub fn interrupt(&mut self, context: &mut Context, time_ns: u64) {
         for key in context.members.keys() {
             (self.calls).end_calls(context, &self.counters, (key, None), time_ns);
+            self.requests.cut(context, key, time_ns);
+            self.batches.finish(context, key);
         }
         self.counters.interrupt(context);
         self.memory.interrupt();

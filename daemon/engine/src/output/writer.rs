@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use profd_capture::Encoder;
-use profd_capture::model::{Allocation, Event, GpuOp, NodeMade, Sample};
+use profd_capture::model::{Allocation, Event, GpuOp, NodeMade, RequestPart, Sample};
 use profd_capture::proto::{End, Note, record::Kind};
 use profd_symbols::Detail;
 
@@ -150,6 +150,7 @@ impl Writer {
             }
             Event::Sample(Sample { stack, .. })
             | Event::NodeMade(NodeMade { stack, .. })
+            | Event::RequestPart(RequestPart { awaits: stack, .. })
             | Event::Allocation(Allocation { stack, .. })
             | Event::GpuOp(GpuOp {
                 launch_stack: stack,

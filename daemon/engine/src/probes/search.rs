@@ -148,6 +148,7 @@ fn marker_sites(search: &Search, found: &[(u64, Role)]) -> Result<Option<Sites>,
     let module = &search.module;
     let site = |&(address, role): &(u64, Role)| {
         let kind = match role {
+            _ if frameworks::takes_batch(module, address) => ProbeKind::Batch,
             Role::Function => ProbeKind::Plain,
             Role::Framework { .. } => ProbeKind::Callers,
             Role::LabelExit => ProbeKind::LabelEnd,

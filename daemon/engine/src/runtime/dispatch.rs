@@ -120,9 +120,13 @@ impl EventLoop {
                 };
                 (sessions.iter_mut()).for_each(|session| session.probe_hit(process, &hit));
             }
-            EventKind::PythonCall { identity, code } => {
+            EventKind::PythonCall(call) => {
+                (sessions.iter_mut())
+                    .for_each(|session| session.python_called(process, (tid, &call, time_ns)));
+            }
+            EventKind::PythonReturn { code, coroutine } => {
                 for session in sessions {
-                    session.python_called(key, (tid, &identity), code, time_ns);
+                    session.python_returned((key, tid), (code, coroutine), time_ns);
                 }
             }
             EventKind::NodeMade {
@@ -389,7 +393,7 @@ impl EventLoop {
             EventKind::Probe { id, .. } => {
                 matches!(ProbeId(*id).role(), Role::LabelEnter | Role::LabelExit)
             }
-            EventKind::PythonCall { .. } => false,
+            EventKind::PythonCall(_) => false,
             _ => return,
         };
         if let Some(process) = self.processes.by_pid.get(&pid) {

@@ -78,7 +78,10 @@ impl EventLoop {
         let messages = inbox.take_all();
         let (events, now_ns) = self.source.drain();
         self.dispatch_all(events, now_ns);
-        (self.sessions.iter_mut()).for_each(|session| session.after_events(now_ns));
+        for session in &mut self.sessions {
+            session.look_at_coroutines(|pid| self.processes.by_pid.get(&pid), now_ns);
+            session.after_events(now_ns);
+        }
         for message in messages {
             self.handle(message, now_ns);
         }

@@ -47,6 +47,9 @@ pub(super) fn is_unhurried(sessions: &[Session]) -> bool {
 pub(super) fn poll_ms(sessions: &[Session]) -> u16 {
     if is_unhurried(sessions) {
         1000
+    } else if sessions.iter().any(Session::has_coroutines) {
+        // Only a look from outside shows where a request awaits.
+        4
     } else if sessions.iter().all(|session| session.needs.stacks) {
         // Stacks do not wake the engine, so this is how often it collects them.
         40

@@ -18,6 +18,8 @@ pub(crate) enum Reason {
     Duration,
     TargetExited,
     Stopped,
+    /// A server's clients have gone quiet.
+    TrafficStopped,
     /// CUPTI has quit, or has been left to the job's own profiler.
     GpuTracingLost,
     /// With the process that was waited for.
@@ -32,6 +34,7 @@ impl Reason {
             Self::Duration => "duration",
             Self::TargetExited => "target_exited",
             Self::Stopped => "stopped",
+            Self::TrafficStopped => "traffic_stopped",
             Self::GpuTracingLost => "gpu_tracing_lost",
             Self::StepTimeout(_) => "step_timeout",
             Self::Error(_) => "error",
@@ -43,6 +46,7 @@ impl Reason {
         match self {
             Self::Duration => "--duration ran out",
             Self::TargetExited => "the target exited",
+            Self::TrafficStopped => "the traffic stopped",
             Self::GpuTracingLost => "GPU tracing stopped",
             _ => "the recording was stopped",
         }
@@ -73,7 +77,7 @@ impl Ending {
         let had_window = steps.has_had_window_before(time_ns);
         if matches!(
             reason,
-            Reason::Duration | Reason::TargetExited | Reason::Stopped
+            Reason::Duration | Reason::TargetExited | Reason::Stopped | Reason::TrafficStopped
         ) && (steps.needs_boundaries() || !steps.was_completed())
             && had_window
             && steps.last_boundary_ns.is_some()

@@ -4,13 +4,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use profd_capture::Counter;
-use profd_ebpf::{Counts, Credentials, Identity, Losses};
+use profd_capture::model::BatchPhase;
+use profd_ebpf::{Counts, Credentials, Identity, Losses, PythonCall};
 use profd_symbols::Module;
 
 use super::markers::Fired;
+use super::serving::Candidate;
 use super::steps::MarkerCount;
 use super::{Hit, Reason, Session};
-use crate::collectors::{CallHit, Span, Tick};
+use crate::collectors::{Batches, CallHit, Span, Tick};
 use crate::members::{Member, Members};
 use crate::plan::Scope;
 use crate::probes::calls::Tracer;
@@ -19,7 +21,7 @@ use crate::processes::{Codes, Process, ProcessKey};
 use crate::sink::Update;
 use crate::sources::gpu::{GpuOptions, LinkEvent, MarkerHit};
 use crate::stacks::RawStack;
-use crate::steps::Marker;
+use crate::steps::{Marker, Role, frameworks};
 
 // Processes join and leave.
 impl Session {
@@ -135,6 +137,7 @@ impl Session {
         self.collectors.program_ended(context!(self), key, time_ns);
         (self.steps).stop_firing(&self.members, &mut self.output, &[key], time_ns);
         self.markers.program_ended(key);
+        self.serving.program_ended(key);
         Some((
             self.members.by_key.remove(&key)?,
             self.steps.take_count(key),
@@ -200,7 +203,21 @@ impl Session {
 // The kernel's measurements go to the collectors.
 impl Session {
     /// `unwind` is called only if the sample may be kept.
-    pub fn sample(&mut self, key: ProcessKey, tick: &Tick, unwind: impl FnOnce() -> Arc<RawStack>) {
+    pub fn sample(
+        &mut self,
+        key: ProcessKey,
+        tick: &Tick,
+        mut unwind: impl FnMut() -> Arc<RawStack>,
+    ) {
+        if self.needs.stacks && self.collectors.requests.follows(key, tick.tid) {
+            let (stack, times) = (unwind(), (tick.time_ns, tick.time_ns));
+            (self.collectors.requests).seen(
+                context!(self),
+                (key, tick.tid),
+                (&stack, false),
+                times,
+            );
+        }
         (self.collectors.nodes).sample(context!(self), key, tick);
         (self.collectors.cpu).sample(context!(self), key, tick, unwind);
     }
@@ -218,11 +235,21 @@ impl Session {
         if self.plan.collectors.waits {
             self.collectors.waits.wait(context!(self), key, span, waker);
         }
+        let (stack, times) = (
+            (&*span.stack, span.is_estimate),
+            (span.start_ns, span.end_ns),
+        );
+        (self.collectors.requests).seen(context!(self), (key, span.tid), stack, times);
+        self.serving.waited(key, span);
     }
 
     pub fn call(&mut self, codes: &mut Codes, hit: &CallHit) {
         if !self.has_ended() {
             self.collectors.call(context!(self), codes, hit);
+        }
+        if let Some(function) = self.collectors.calls.arrival.take() {
+            let arrival = self.serving.arrival(&function, hit.tid, hit.time_ns, false);
+            self.server_fired(hit.process.key, arrival);
         }
     }
 
@@ -257,27 +284,104 @@ impl Session {
         match fired {
             Fired::Marker => self.steps.marker_fired(members, output, key, hit.time_ns),
             Fired::Candidate(firing, is_in_update) => {
+                if firing.source.kind.closes_step() {
+                    let helpers = self.serving.saw_training().into_iter();
+                    (helpers.filter(|&other| other != key))
+                        .for_each(|other| self.steps.pending.forget(other));
+                    self.steps.pending.best_of_servers.remove(&key);
+                }
                 (self.steps).candidate_fired(members, output, key, firing, is_in_update)
             }
         }
         self.steps_moved(hit.time_ns);
+        if let Some(batch) = hit.callers.batch {
+            let batch = (BatchPhase::of(batch.tokens, batch.decoded), batch.tokens);
+            Batches::write(context!(self), key, batch, hit.time_ns);
+        }
+        let is_servers =
+            matches!(hit.id.role(), Role::Framework { row, .. } if frameworks::serves(row));
+        if is_servers || hit.callers.batch.is_some() {
+            self.serving.is_server = true;
+        }
     }
 
     pub fn python_called(
         &mut self,
-        key: ProcessKey,
-        (tid, identity): (u32, &Identity),
-        code: u64,
-        time_ns: u64,
+        process: &Process,
+        hit @ (tid, call, time_ns): (u32, &PythonCall, u64),
     ) {
-        if self.markers.is_python_marker(key, code)
-            && !self.has_ended()
+        let key = process.key;
+        if self.has_ended() || !self.members.has(key) {
+            return;
+        }
+        if let Some((watcher, called)) = self.markers.python_marker(key, call.code)
             && let Some(member) = self.members.by_key.get_mut(&key)
         {
-            member.thread(&mut self.output, tid, identity);
+            // A free-threaded build from 3.14 reports only that a coroutine is made.
+            let is_request = self.serving.is_request(watcher, (key, tid), &called)
+                && (call.coroutine.is_some() || !called.is_asynchronous);
+            member.thread(&mut self.output, tid, &call.identity);
             (self.steps).marker_fired(&self.members, &mut self.output, key, time_ns);
             self.steps_moved(time_ns);
+            if is_request && !self.has_ended() {
+                (self.collectors.requests).begin(
+                    context!(self),
+                    process,
+                    hit,
+                    (called.function, None),
+                );
+            }
         }
+        let candidate = (self.serving).called((context!(self), &mut self.collectors), process, hit);
+        let is_step = candidate
+            .as_ref()
+            .is_some_and(|(firing, _)| firing.source.identity == call.code);
+        self.server_fired(key, candidate);
+        if is_step {
+            (self.serving).stepped((context!(self), &self.collectors), (key, tid), time_ns);
+        }
+    }
+
+    fn server_fired(&mut self, key: ProcessKey, candidate: Option<Candidate>) {
+        let Some((firing, is_sure)) = candidate.filter(|_| !self.has_ended()) else {
+            return;
+        };
+        let (time_ns, kind) = (firing.time_ns, firing.source.kind);
+        if is_sure {
+            let best = self
+                .steps
+                .pending
+                .best_of_servers
+                .entry(key)
+                .or_insert(kind);
+            *best = kind.max(*best);
+        }
+        self.markers.last_firing_ns = time_ns;
+        (self.steps).candidate_fired(&self.members, &mut self.output, key, firing, false);
+        self.steps_moved(time_ns);
+    }
+
+    /// `call` is the code, and the frame if it was a coroutine.
+    pub fn python_returned(
+        &mut self,
+        thread: (ProcessKey, u32),
+        call: (u64, Option<u64>),
+        time_ns: u64,
+    ) {
+        (self.collectors.requests).returned(context!(self), thread, call, time_ns);
+    }
+
+    /// Whether it has requests that are coroutines, at which the engine should look often.
+    pub fn has_coroutines(&self) -> bool {
+        self.needs.stacks && self.collectors.requests.has_coroutines
+    }
+
+    pub fn look_at_coroutines<'a>(
+        &mut self,
+        process: impl Fn(u32) -> Option<&'a Process>,
+        now_ns: u64,
+    ) {
+        (self.collectors.requests).look(context!(self), process, now_ns);
     }
 
     pub fn gpu_marker(&mut self, key: ProcessKey, hit: &MarkerHit) {
@@ -308,16 +412,16 @@ impl Session {
         }
     }
 
-    /// Has a `py:` marker looked for in a member. `parent` has just forked it, with its watchpoints.
+    /// Has Python functions looked for in a member. `parent` has just forked it, with its watchpoints.
     pub fn watch_python_in(
         &self,
         process: &Process,
         parent: Option<ProcessKey>,
-        is_current: impl FnOnce() -> bool,
+        is_current: impl Fn() -> bool,
     ) {
-        if let Some(watcher) = &self.markers.python {
+        for watcher in self.markers.python.iter().chain(self.serving.watchers()) {
             if self.members.records(process.key) && !process.is_execing {
-                watcher.add(process, is_current);
+                watcher.add(process, &is_current);
             }
             if let Some(parent) = parent {
                 watcher.fork(parent, process.key);

@@ -19,8 +19,8 @@ use crate::probes::MarkerFound;
 use crate::processes::{Process, ProcessKey};
 use crate::sources::gpu::MarkerHit;
 use crate::steps::{
-    Firing, Jitted, Labels, Marker, OpenLabel, ProbeId, PythonMarkerWatcher, Role, SearchResults,
-    StepAssigner, Task, WatchpointPool, frameworks,
+    Called, Firing, Jitted, Labels, Marker, OpenLabel, ProbeId, PythonMarkerWatcher, Role,
+    SearchResults, StepAssigner, Task, WatchpointPool, frameworks,
 };
 
 /// Stands for the injection library among the modules in which a marker was found.
@@ -85,7 +85,7 @@ pub(super) struct Markers {
     /// The user has been told why no boundary has come.
     pub has_explained: bool,
     /// When anything that `auto` watches last fired.
-    last_firing_ns: u64,
+    pub last_firing_ns: u64,
 }
 
 impl Markers {
@@ -222,10 +222,17 @@ impl Markers {
         }) == Some(true)
     }
 
-    /// Counts a call of a watched Python function, and returns whether it is the marker.
-    pub fn is_python_marker(&self, key: ProcessKey, code: u64) -> bool {
-        (self.python.as_ref()).is_some_and(|watcher| watcher.called(key, code))
-            && !self.plan.marker.is_auto()
+    /// Counts a call of a watched Python function, and gives it if it is the marker.
+    pub fn python_marker(
+        &self,
+        key: ProcessKey,
+        code: u64,
+    ) -> Option<(&PythonMarkerWatcher, Called)> {
+        let watcher = self.python.as_ref()?;
+        let called = watcher
+            .called(key, code)
+            .filter(|_| !self.plan.marker.is_auto())?;
+        Some((watcher, called))
     }
 
     pub fn thread_ended(&mut self, key: ProcessKey, tid: u32) {

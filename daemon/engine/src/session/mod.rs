@@ -21,6 +21,7 @@ mod markers;
 mod outcome;
 mod pending_boundaries;
 mod probes;
+mod serving;
 mod steps;
 
 use std::sync::Arc;
@@ -33,6 +34,7 @@ use self::ending::{Completion, Ending, Overdue};
 pub(crate) use self::markers::Hit;
 use self::markers::Markers;
 use self::probes::{LastReports, Probes};
+use self::serving::Serving;
 use self::steps::Steps;
 use crate::access::Caller;
 use crate::collectors::{Collectors, Memory};
@@ -42,7 +44,7 @@ use crate::plan::Plan;
 use crate::processes::GroupFinder;
 use crate::sink::{Finished, Progress, Sink, Update};
 use crate::sources::Source;
-use crate::steps::{Marker, WatchpointPool};
+use crate::steps::{Marker, StepAssigner, WatchpointPool};
 use crate::{MILLISECOND, metrics};
 
 /// How long before the first active step each kind of collector is started, at the least.
@@ -75,6 +77,7 @@ pub(crate) struct Session {
     pub finder: Option<GroupFinder>,
     pub members: Members,
     markers: Markers,
+    serving: Serving,
     probes: Probes,
     steps: Steps,
     collectors: Collectors,
@@ -100,6 +103,7 @@ impl Session {
             finder,
             members: Members::default(),
             markers: Markers::new(Arc::clone(&plan)),
+            serving: Serving::new(Arc::clone(&plan)),
             probes: Probes::new(id, Arc::clone(&plan), collectors.calls.tracer.clone()),
             steps: Steps::new(Arc::clone(&plan)),
             plan,
@@ -163,9 +167,11 @@ impl Session {
 
     /// The probes of the processes that it began with are in place.
     pub fn ready(&mut self) {
-        if !self.markers.become_ready() {
+        self.markers.awaits_python = !self.serving.has_searched();
+        if self.markers.awaits_python || !self.markers.become_ready() {
             return;
         }
+        self.expect_coroutines();
         self.output.update(Update::Ready);
         if self.plan.is_launch() {
             return;
@@ -177,7 +183,10 @@ impl Session {
         // A library that is there, or is being attached, may not have answered yet.
         let awaits_library = matches!(self.plan.marker, Marker::Gpu(_))
             && (self.plan.collectors.attach || !self.collectors.gpu.has_uninjected());
-        let has_marker = self.markers.is_found() || self.markers.evidence.python.has_match;
+        let has_marker = self.markers.is_found()
+            || self.markers.evidence.python.has_match
+            || self.plan.marker.is_auto()
+                && (self.serving.has_match() || self.plan.request_on.is_some());
         if self.plan.schedule.counts_steps() && !awaits_library && !has_marker && !self.has_ended()
         {
             self.explain_wait();
@@ -267,6 +276,7 @@ impl Session {
             self.end(now_ns, Reason::Error(failure.into()));
         }
         self.end_if_done(now_ns);
+        self.end_if_quiet(now_ns);
         match self.completion().and_then(|all| all.overdue(now_ns)) {
             Some(Overdue::Pending) => {
                 (self.steps).decide_pending(&self.members, &mut self.output, now_ns);
@@ -299,21 +309,30 @@ impl Session {
             return false;
         };
         let started = self.markers.update_python(pool, self.silent_ns(now_ns));
+        let started = started.and_then(|()| self.serving.start(pool));
         self.end_on_error(started, now_ns);
-        self.markers.python.is_some()
+        self.markers.python.is_some() || self.serving.watchers().next().is_some()
     }
 
     /// Acts on what the watcher has found, and says why a schedule has not begun.
     pub fn heed_markers(&mut self, now_ns: u64) {
         let found = self.markers.poll_python(&mut self.output);
+        let found = found.and_then(|()| self.serving.poll(&mut self.output));
         self.end_on_error(found, now_ns);
         if self.markers.awaits_python {
             self.ready();
         }
+        self.expect_coroutines();
         let patience_ns = advice::patience_ns(&self.plan, &self.markers.evidence);
         if !self.markers.has_explained && self.silent_ns(now_ns) >= patience_ns {
             self.explain_wait();
         }
+    }
+
+    /// The start of a coroutine does not wake the engine, so it must be looking already.
+    fn expect_coroutines(&mut self) {
+        let is_marker = self.markers.evidence.python.has_coroutine && !self.plan.marker.is_auto();
+        self.collectors.requests.has_coroutines |= is_marker || self.serving.has_coroutine();
     }
 
     fn silent_ns(&self, now_ns: u64) -> u64 {
@@ -362,6 +381,33 @@ impl Session {
     fn end_if_done(&mut self, time_ns: u64) {
         if let Some(reason) = self.completion().and_then(|all| all.reason(time_ns)) {
             self.end(time_ns, reason);
+        }
+    }
+
+    /// Ends a schedule in steps that a server's traffic no longer moves.
+    fn end_if_quiet(&mut self, now_ns: u64) {
+        let is_waiting =
+            |steps: &&StepAssigner| steps.needs_boundaries() && self.plan.schedule.has_end();
+        let steps = self
+            .steps
+            .assigner()
+            .filter(|_| self.serving.is_server && !self.has_ended());
+        if let Some(last_ns) = steps
+            .filter(is_waiting)
+            .and_then(|steps| steps.last_boundary_ns)
+            && let last_ns = last_ns.max(self.markers.last_firing_ns)
+            && let Some(quiet_ns) = self.serving.quiet_ns(&self.members, last_ns, now_ns)
+            && !self.collectors.requests.has_open()
+            && !self.steps.is_paused
+        {
+            self.output.note("traffic_stopped", || {
+                format!(
+                    "the server made no step for {:?}, so the recording ends with what it has; to wait \
+                     longer for traffic, give --step-timeout",
+                    std::time::Duration::from_nanos(quiet_ns)
+                )
+            });
+            self.end(now_ns, Reason::TrafficStopped);
         }
     }
 
@@ -419,6 +465,9 @@ impl Session {
         let (context, collectors) = (context!(self), &self.collectors);
         if !matches!(ending.reason, Reason::Error(_)) {
             (collectors.calls).finish(context, collectors.why_no_ebpf.is_none());
+            if !collectors.requests.has_any {
+                self.serving.explain_none(context.output);
+            }
         }
         collectors.gpu.finish(context);
         if let Some(steps) = context.steps {

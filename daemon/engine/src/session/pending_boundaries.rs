@@ -21,6 +21,8 @@ pub(super) struct PendingBoundaries {
     open: FxHashMap<ProcessKey, (u64, Option<u64>)>,
     /// By module: the best kind of marker that is probed in it.
     pub best_by_module: FxHashMap<u64, MarkerKind>,
+    /// By process: the best kind that its server has fired. No other is waited for there.
+    pub best_of_servers: FxHashMap<ProcessKey, MarkerKind>,
     /// Firings before this time can no longer become boundaries.
     floor_ns: u64,
     /// The firings that have turned out to be boundaries, for the caller to take.
@@ -64,7 +66,13 @@ impl PendingBoundaries {
         if self.has(key) {
             self.consult(members, key, MarkerChooser::finish);
         }
+        self.forget(key);
+    }
+
+    /// Makes none of a member's pending firings a boundary.
+    pub fn forget(&mut self, key: ProcessKey) {
         self.choosers.remove(&key);
+        self.best_of_servers.remove(&key);
         self.open.remove(&key);
     }
 
@@ -139,7 +147,7 @@ impl PendingBoundaries {
         let kinds = self.best_by_module.iter();
         let own = kinds.filter(|(module, _)| member.modules.contains(module));
         // A probe can fire before its placing is reported.
-        let best = own.map(|(_, kind)| *kind).max();
+        let best = (self.best_of_servers.get(&key).copied()).or(own.map(|(_, kind)| *kind).max());
         let chooser = self.choosers.entry(key).or_default();
         change(chooser, best.unwrap_or(MarkerKind::Update));
         if chooser.has_pending() {

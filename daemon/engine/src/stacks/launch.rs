@@ -163,6 +163,7 @@ impl Walked {
             anchor: *anchor,
             offset: 0,
             first_local: 0,
+            address: 0,
         };
         let chain = Chain {
             frames: self.python.iter().map(frame).collect(),
@@ -184,6 +185,7 @@ impl Walked {
                 code: Arc::new(code),
                 offset: -1,
                 first_local: line.first_local,
+                address: 0,
                 cell: None,
             })
         };

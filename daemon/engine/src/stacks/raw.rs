@@ -4,6 +4,8 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 use profd_capture::Counter;
 use profd_capture::model::{Autograd, Frame, FrameKind, Outcome, Stack, WaitState};
+use profd_frameworks::may_hide_spins;
+use profd_frameworks::system::SPINNING;
 use profd_symbols::{Detail, Module};
 use profd_unwind::python::Code;
 
@@ -26,6 +28,8 @@ pub(super) enum RawFrame {
         code: Arc<Code>,
         offset: i32,
         first_local: u64,
+        /// That of the frame itself, or 0.
+        address: u64,
         /// A notebook's name for the file.
         cell: Option<Arc<str>>,
     },
@@ -77,6 +81,26 @@ impl RawStack {
         }
     }
 
+    /// From the root to the leaf, each with its frame's address.
+    pub fn python_frames(&self) -> impl DoubleEndedIterator<Item = (&Code, u64)> {
+        self.user.iter().filter_map(|frame| match frame {
+            RawFrame::Python { code, address, .. } => Some((&**code, *address)),
+            _ => None,
+        })
+    }
+
+    /// From the outermost coroutine to the innermost, each with its offset in its code.
+    pub fn of_coroutines(frames: impl Iterator<Item = (Arc<Code>, i64)>) -> Self {
+        let frames = frames.map(|(code, offset)| RawFrame::Python {
+            code,
+            offset: i32::try_from(offset).unwrap_or(-1),
+            first_local: 0,
+            address: 0,
+            cell: None,
+        });
+        Self::new(frames.collect(), Vec::new())
+    }
+
     pub fn symbolize(&self, detail: Detail) -> Stack {
         self.frames(detail, false).into()
     }
@@ -124,6 +148,14 @@ impl RawStack {
                 }),
                 RawFrame::Remark(text) => frames.push(remark(text)),
             }
+        }
+        if let Some(RawFrame::Native { module, address }) = self.user.last()
+            && !is_wait
+            && self.kernel.is_empty()
+            && module.spins_at(*address)
+            && frames.last().is_some_and(may_hide_spins)
+        {
+            frames.push(remark(SPINNING));
         }
         for name in self.kernel.iter().rev() {
             frames.push(Frame::named(FrameKind::Kernel, Arc::clone(name)));

@@ -185,6 +185,7 @@ fn python_frame(codes: &mut Codes, frame: &python::Frame) -> Option<RawFrame> {
         code,
         offset,
         first_local: frame.first_local,
+        address: frame.address,
         cell: None,
     })
 }

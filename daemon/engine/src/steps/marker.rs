@@ -1,4 +1,4 @@
-//! What `--step-on` means.
+//! What `--step-on` and `--request-on` mean.
 
 use std::fmt;
 use std::str::FromStr;
@@ -73,6 +73,27 @@ impl fmt::Display for Marker {
             Self::Python(pattern) => write!(out, "py:{pattern}"),
             Self::Symbol(pattern) => write!(out, "symbol:{pattern}"),
             Self::Gpu(marker) => marker.fmt(out),
+        }
+    }
+}
+
+/// The function whose calls are requests.
+#[derive(Clone, Debug)]
+pub enum RequestMarker {
+    Python(PythonPattern),
+    Symbol(SymbolPattern),
+}
+
+impl FromStr for RequestMarker {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(Marker::Python(pattern)) => Ok(Self::Python(pattern)),
+            Ok(Marker::Symbol(pattern)) => Ok(Self::Symbol(pattern)),
+            _ => Err(format!(
+                "--request-on takes py:GLOB or symbol:GLOB, such as py:handle, and not {text:?}"
+            )),
         }
     }
 }

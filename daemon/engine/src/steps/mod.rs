@@ -15,6 +15,9 @@ pub(crate) use auto::{Firing, MarkerChooser, MarkerSource};
 pub(crate) use frameworks::Jitted;
 pub(crate) use gpu::GpuMarker;
 pub(crate) use labels::{Labels, OpenLabel};
-pub use marker::Marker;
+pub use marker::{Marker, RequestMarker};
 pub(crate) use probe_id::{ProbeId, Role};
-pub(crate) use python::{PythonMarkerWatcher, PythonPattern, SearchResults, Task, WatchpointPool};
+pub(crate) use python::{
+    Called, Function as PythonFunction, PythonMarkerWatcher, PythonPattern, SearchResults, Task,
+    WatchpointPool,
+};

@@ -156,11 +156,14 @@ impl FirstPass<'_, '_> {
         let Site { phase, line, .. } = &self.sites[site];
         let is_model = matches!(phase, Phase::Forward | Phase::Optimizer);
         let runs_python = line.as_ref().is_some_and(|line| line.file.ends_with(".py"));
+        let trains = matches!(phase, Phase::Backward | Phase::Optimizer | Phase::Data);
         let (index, thread) = self.thread(id, times);
         thread.events += 1;
         thread.model_events += u64::from(is_model);
         thread.runs_python |= runs_python;
-        (index, thread.stepper)
+        let stepper = thread.stepper;
+        self.steppers[stepper].trains |= trains;
+        (index, stepper)
     }
 
     fn note_origins(&mut self, stepper: usize, site: SiteId) {
@@ -185,6 +188,14 @@ impl FirstPass<'_, '_> {
         let bucket = stepper.bucket_at(time_ns);
         stepper.kept.samples += 1;
         thread.sample_ns = sample.weight_ns;
+        match (
+            self.sites[site].is_in_event_loop,
+            &mut thread.event_loop_lead,
+        ) {
+            (true, lead) => *lead.get_or_insert(0) += 1,
+            (false, Some(lead)) => *lead -= 1,
+            (false, None) => {}
+        }
         if bucket != OUTSIDE {
             thread.cpu_ns = thread.cpu_ns.saturating_add(sample.weight_ns);
             thread.cpus.insert(sample.cpu);
@@ -200,7 +211,9 @@ impl FirstPass<'_, '_> {
     fn wait(&mut self, wait: &Wait) -> io::Result<()> {
         self.found.has_waits = true;
         let (site, times) = (self.sites.of(&wait.stack), (wait.start_ns, wait.end_ns));
+        let is_in_event_loop = self.sites[site].is_in_event_loop;
         let (index, thread) = self.thread(wait.thread, times);
+        thread.event_loop_lead = thread.event_loop_lead.or(is_in_event_loop.then_some(0));
         thread.times_woken += u64::from(wait.waker.is_some());
         let stepper = thread.stepper;
         self.steppers[stepper].kept.waits += 1;

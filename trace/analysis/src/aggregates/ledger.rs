@@ -203,6 +203,12 @@ impl Ledger {
             };
             let Amount { ns, longest, .. } = cell.time;
             match activity.state {
+                // A spin gives its CPU away, so on a busy machine it mostly waits for one.
+                Some(WaitState::Runnable)
+                    if activity.via.is_none() && sites[activity.site].cause == Cause::BusyWait =>
+                {
+                    push(activity.site, ns, None, None, longest);
+                }
                 Some(WaitState::Runnable) => {
                     let own_ns = cell.crowded_ns.min(ns);
                     for (by, ns) in [
@@ -255,6 +261,7 @@ fn describe(
         Some(WaitState::Blocked) if site == NOWHERE => Cause::Blocked,
         Some(WaitState::Blocked) => sites[site].wait,
         Some(WaitState::Gil) => Cause::Gil,
+        Some(WaitState::Runnable) if sites[site].cause == Cause::BusyWait => Cause::BusyWait,
         Some(WaitState::Runnable) => Cause::CpuWait,
         Some(WaitState::Throttled) => Cause::Throttled,
     };

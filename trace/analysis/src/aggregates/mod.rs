@@ -18,10 +18,13 @@ mod labels;
 mod ledger;
 mod links;
 pub mod meetings;
+mod no_work;
 mod process;
 mod scopes;
+mod serving;
 mod shifts;
 mod spans;
+mod spins;
 mod streams;
 mod sweep;
 mod thread_states;
@@ -33,7 +36,7 @@ use itertools::Itertools;
 use profd_capture::Counter;
 use profd_capture::model::{Event, StepPosition};
 use profd_capture::proto::Process;
-use profd_frameworks::cause::Phase;
+use profd_frameworks::cause::{Cause, Phase};
 use rustc_hash::FxHashSet;
 
 use self::arrivals::Arrivals;
@@ -46,12 +49,15 @@ use self::ledger::KeptWaits;
 pub use self::ledger::{Entry, Piece, Starved};
 use self::links::{Links, SlowLink};
 use self::meetings::Meetings;
-pub use self::process::{EventCounts, OUTSIDE, Period, Pooling, SteppingProcess};
+use self::no_work::NoWork;
+pub use self::process::{ByRequest, EventCounts, OUTSIDE, Period, Pooling, SteppingProcess};
 use self::spans::Span;
 pub use self::spans::{COMMUNICATION, COMPUTE, COPY, Collective, IDLE};
+use self::spins::SpinWatcher;
 use self::sweep::{Pool, Sweep, Watcher};
 use self::thread_states::{ThreadState, ThreadStates};
 use crate::capture::Capture;
+use crate::requests::{RequestTimes, Tracker};
 use crate::site::{NOWHERE, SiteId, Sites};
 use crate::sorter::Sorter;
 use crate::{Error, Recording};
@@ -65,6 +71,8 @@ pub struct Aggregates<'a> {
     /// which the second came last.
     pub waits_for: BTreeMap<(usize, usize), f64>,
     pub meetings: Meetings,
+    /// For each capture that has requests.
+    pub requests: Vec<RequestTimes<'a>>,
     pub slow_link: Option<SlowLink>,
     /// By the `name` and `kind` of a collective's rows, its mean time after the last rank has come.
     pub transfers_ns: rustc_hash::FxHashMap<(u64, u64), f64>,
@@ -79,12 +87,35 @@ impl<'a> Aggregates<'a> {
         pooling: Pooling,
         also: &mut dyn FnMut(&Capture, StepPosition, &Event),
     ) -> Result<Self, Error> {
+        let first = Self::read(recording, pooling, also, &[])?;
+        let is_paced = |one: &SteppingProcess<'_>| one.has_steps && one.is_often_idle();
+        // A server's long steps are those with much work, which only a first reading has shown.
+        match pooling {
+            Pooling::OutliersApart if first.steppers.iter().any(is_paced) => {
+                Self::read(recording, pooling, &mut |_, _, _| {}, &first.steppers)
+            }
+            _ => Ok(first),
+        }
+    }
+
+    fn read(
+        recording: &'a Recording,
+        pooling: Pooling,
+        also: &mut dyn FnMut(&Capture, StepPosition, &Event),
+        earlier: &[SteppingProcess<'a>],
+    ) -> Result<Self, Error> {
         let (mut sites, mut all) = (Sites::new(&recording.user_code), Vec::new());
+        let mut earlier = earlier.iter();
         let mut collectives = Sorter::default();
-        let mut meetings = Meetings::default();
+        let (mut meetings, mut requests) = (Meetings::default(), Vec::new());
         for capture in &recording.captures {
             let family = Family::of(capture);
             let (mut steppers, owners) = SteppingProcess::all(capture, &family, pooling);
+            let with_steps = steppers.iter_mut().filter(|stepper| stepper.has_steps);
+            for (stepper, earlier) in with_steps.zip(&mut earlier) {
+                stepper.set_idle(earlier.periods.iter().map(|period| period.idle_ns));
+                stepper.pool(pooling);
+            }
             let mut first_pass = FirstPass {
                 capture,
                 steppers: &mut steppers,
@@ -95,21 +126,24 @@ impl<'a> Aggregates<'a> {
                 meetings: &mut meetings,
                 found: Gathered::new(capture),
             };
+            let mut tracker = Tracker::new(capture);
             for event in capture.events()? {
                 let (place, event) = event?;
                 also(capture, place, &event);
+                tracker.observe(&event, first_pass.sites);
                 first_pass.observe(event).map_err(Error::Temporary)?;
             }
             let found = first_pass.finish().map_err(Error::Temporary)?;
-            sweep_in_time_order(
-                found,
+            let times = sweep_in_time_order(
+                (found, tracker),
                 &family,
                 &mut steppers,
                 all.len(),
-                &sites,
+                &mut sites,
                 &mut collectives,
             )
             .map_err(Error::Temporary)?;
+            requests.extend((!times.all.is_empty()).then_some(times));
             all.append(&mut steppers);
         }
         let is_aside = find_left_out(&all);
@@ -143,6 +177,7 @@ impl<'a> Aggregates<'a> {
             arrivals: Vec::new(),
             waits_for,
             meetings,
+            requests,
             slow_link,
             transfers_ns: links.means_ns(),
             left_out: Vec::new(),
@@ -178,14 +213,15 @@ impl<'a> Aggregates<'a> {
 }
 
 /// The passes that need the order of time.
-fn sweep_in_time_order(
-    mut found: Gathered,
+fn sweep_in_time_order<'a>(
+    (mut found, tracker): (Gathered, Tracker<'a>),
     family: &Family<'_>,
     steppers: &mut [SteppingProcess<'_>],
     first_stepper: usize,
-    sites: &Sites,
+    sites: &mut Sites,
     collectives: &mut Sorter<Collective>,
-) -> std::io::Result<()> {
+) -> std::io::Result<RequestTimes<'a>> {
+    let no_work = NoWork::new(sites.with_cause(NOWHERE, Cause::NoWork), steppers);
     let pools = found.threads.pool().into_iter().map(Pool::of).collect();
     found.threads.relate(family);
     let loop_threads = Vec::from_iter(steppers.iter().enumerate().map(|(index, stepper)| {
@@ -227,6 +263,30 @@ fn sweep_in_time_order(
         }
         watchers.push(Watcher::new(index, loop_thread.is_some()));
     }
+    let plans = (steppers.iter().enumerate().zip(&loop_threads)).map(|(stepper, &loop_thread)| {
+        serving::Plan::of(stepper, loop_thread, &found.threads, &tracker)
+    });
+    let plans = Vec::from_iter(plans);
+    for (index, plan) in plans.iter().enumerate() {
+        let mut push = |kind, other: usize, thread, times| {
+            let span = Span::new(kind, thread, times, NOWHERE);
+            found.spans.push(Span {
+                other: other as u32,
+                ..span
+            })
+        };
+        for &times in plan.busy.iter().filter(|times| times.0 < times.1) {
+            push(spans::SERVING, index, spans::NO_THREAD, times)?;
+        }
+        for lane in &plan.lanes {
+            for &(thread, times) in lane {
+                push(spans::SHIFT, watchers.len(), thread, times)?;
+            }
+            watchers.push(Watcher::of_lane(index));
+        }
+    }
+    let request_times = tracker.finish(sites);
+    let sites = &*sites;
     let threads = &found.threads.list;
     let mut sweep = Sweep {
         watchers,
@@ -239,6 +299,13 @@ fn sweep_in_time_order(
             loop_threads: loop_threads.clone(),
             helpers: vec![None; steppers.len()],
         },
+        no_work,
+        is_serving: Vec::from_iter(
+            plans
+                .iter()
+                .map(|plan| (!plan.busy.is_empty()).then_some(false)),
+        ),
+        spins: SpinWatcher::new(steppers.len()),
         steppers,
         first_stepper,
         pools,
@@ -246,8 +313,16 @@ fn sweep_in_time_order(
     };
     sweep.run(found.spans.finish()?)?;
     let Sweep {
-        watchers, pools, ..
+        watchers,
+        pools,
+        no_work,
+        spins,
+        ..
     } = sweep;
+    for (index, (stepper, idle_ns)) in steppers.iter_mut().zip(no_work.idle_ns).enumerate() {
+        stepper.set_idle(idle_ns);
+        stepper.spins = spins.finish(index, |thread| threads[thread as usize].id);
+    }
 
     let launch_sites = steppers
         .iter()
@@ -283,7 +358,8 @@ fn sweep_in_time_order(
     for device in found.devices {
         (steppers[device.stepper].devices).push(device.with_blame(&mut ledgers));
     }
-    for ((stepper, loop_thread), entries) in steppers.iter_mut().zip(loop_threads).zip(ledgers) {
+    for ((stepper, loop_thread), entries) in steppers.iter_mut().zip(loop_threads).zip(&mut ledgers)
+    {
         let Some(thread) = loop_thread.map(|index| &threads[index as usize]) else {
             continue;
         };
@@ -297,7 +373,22 @@ fn sweep_in_time_order(
         (stepper.cpus, stepper.contending_threads) =
             (pool.cpus, pool.thread_ns / pool.full_ns.max(1.0));
     }
-    Ok(())
+    let of_lanes = plans
+        .iter()
+        .map(|plan| Vec::from_iter(ledgers.by_ref().take(plan.lanes.len()).flatten()));
+    for ((stepper, plan), mut entries) in steppers
+        .iter_mut()
+        .zip(&plans)
+        .zip(Vec::from_iter(of_lanes))
+    {
+        entries.retain(|entry| !sites[entry.site].awaits_work);
+        entries.extend(plan.awaits(&request_times, &mut pieces));
+        stepper.by_request = plan.by_request.clone().map(|by_request| ByRequest {
+            entries: (!plan.lanes.is_empty()).then_some(entries),
+            ..by_request
+        });
+    }
+    Ok(request_times)
 }
 
 /// For each stepping process, whether it stands beside the job and is no part of it: it makes no

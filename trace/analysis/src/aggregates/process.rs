@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use profd_capture::model::{Collective, Range, StepPosition};
+use profd_capture::model::{BatchPhase, Collective, Range, StepPosition};
 use profd_capture::proto::{Process, Step};
 use rustc_hash::FxHashMap;
 
@@ -12,12 +12,14 @@ use super::Device;
 use super::family::Family;
 use super::job_labels::JobLabels;
 use super::ledger::{Amount, Entry};
+use super::spins::Spins;
 use crate::capture::Capture;
 use crate::site::SiteId;
 
 /// The bucket of whatever is in no step that counts.
 pub const OUTSIDE: usize = 0;
 const MAX_ODD_BUCKETS: usize = 256;
+const OFTEN_IDLE: f64 = 0.05;
 
 /// Which steps are added up together.
 #[derive(Clone, Copy)]
@@ -36,11 +38,17 @@ pub struct Period {
     pub end_ns: u64,
     pub number: u64,
     pub bucket: usize,
+    /// The part in which it had no work.
+    pub idle_ns: u64,
 }
 
 impl Period {
     pub fn ns(&self) -> u64 {
         self.end_ns - self.start_ns
+    }
+
+    pub fn busy_ns(&self) -> u64 {
+        self.ns().saturating_sub(self.idle_ns)
     }
 }
 
@@ -48,6 +56,7 @@ impl Period {
 pub struct Bucket {
     pub periods: u64,
     pub ns: f64,
+    pub idle_ns: f64,
     pub is_odd: bool,
 }
 
@@ -58,6 +67,16 @@ pub struct EventCounts {
     pub waits: u64,
     pub gpu_records: u64,
     pub calls: u64,
+}
+
+/// For a server whose steps, if it has any, are only the times between arrivals.
+#[derive(Clone)]
+pub struct ByRequest {
+    /// The requests that began in its periods, in all and by bucket.
+    pub count: u64,
+    pub by_bucket: Vec<u64>,
+    /// Where their time went, unless the loop's thread serves all of them in turn.
+    pub entries: Option<Vec<Entry>>,
 }
 
 pub struct SteppingProcess<'a> {
@@ -74,7 +93,12 @@ pub struct SteppingProcess<'a> {
     /// In order of time, and apart.
     pub periods: Vec<Period>,
     pub buckets: Vec<Bucket>,
+    /// Without the time in which a step had no work, if that is much.
     pub median_ns: u64,
+    /// It loads batches or updates weights, so it sets its own pace and serves nobody.
+    pub trains: bool,
+    pub spins: Spins,
+    pub by_request: Option<ByRequest>,
     /// The thread that runs the loop, and where all of its time went.
     pub thread: Option<u32>,
     pub entries: Vec<Entry>,
@@ -170,6 +194,7 @@ impl<'a> SteppingProcess<'a> {
                 end_ns: reached_ns,
                 number,
                 bucket: 1,
+                idle_ns: 0,
             }
         });
         let mut stepper = Self {
@@ -182,6 +207,9 @@ impl<'a> SteppingProcess<'a> {
             periods: periods.collect(),
             buckets: Vec::new(),
             median_ns: 0,
+            trains: (capture.marker.as_ref()).is_some_and(|marker| marker.closes_step),
+            spins: Spins::default(),
+            by_request: None,
             thread: None,
             entries: Vec::new(),
             devices: Vec::new(),
@@ -199,18 +227,37 @@ impl<'a> SteppingProcess<'a> {
         stepper
     }
 
-    fn pool(&mut self, pooling: Pooling) {
+    /// Puts each step in a bucket, by the time in which it is known to have had work.
+    pub(super) fn pool(&mut self, pooling: Pooling) {
         let count = self.periods.len();
+        self.periods.iter_mut().for_each(|period| period.bucket = 1);
         let mut order = Vec::from_iter(0..count);
-        order.sort_by_key(|&at| std::cmp::Reverse(self.periods[at].ns()));
-        self.median_ns = order.get(count / 2).map_or(0, |&at| self.periods[at].ns());
+        order.sort_by_key(|&at| std::cmp::Reverse(self.periods[at].busy_ns()));
+        self.median_ns = order
+            .get(count / 2)
+            .map_or(0, |&at| self.periods[at].busy_ns());
         if let Pooling::Batches(batches) = pooling {
             for (at, period) in self.periods.iter_mut().enumerate() {
                 period.bucket = 1 + at * batches.min(count) / count;
             }
         } else if self.has_steps && count >= 3 {
+            let tokens = self
+                .periods
+                .iter()
+                .filter_map(|one| Some(self.batch(one)?.1));
+            let mut tokens = Vec::from_iter(tokens);
+            tokens.sort_unstable();
+            let usual_tokens = tokens
+                .get(tokens.len() / 2)
+                .map_or(0, |&tokens| tokens)
+                .max(1);
             for (place, &at) in order.iter().enumerate() {
-                if self.periods[at].ns() / 3 > self.median_ns / 2 {
+                // A large batch may take longer in proportion.
+                let size = match self.batch(&self.periods[at]) {
+                    Some((BatchPhase::Prefill, 0)) => u64::MAX,
+                    batch => batch.map_or(1, |(_, tokens)| tokens.div_ceil(usual_tokens).max(1)),
+                };
+                if self.periods[at].busy_ns() / size / 3 > self.median_ns / 2 {
                     self.periods[at].bucket = 2 + place.min(MAX_ODD_BUCKETS);
                 }
             }
@@ -223,6 +270,32 @@ impl<'a> SteppingProcess<'a> {
             bucket.ns += period.ns() as f64;
             bucket.is_odd = period.bucket > 1 && !matches!(pooling, Pooling::Batches(_));
         }
+    }
+
+    /// Takes the time with no work of each period.
+    pub(super) fn set_idle(&mut self, idle_ns: impl IntoIterator<Item = u64>) {
+        self.buckets.iter_mut().for_each(|one| one.idle_ns = 0.0);
+        for (period, idle_ns) in self.periods.iter_mut().zip(idle_ns) {
+            period.idle_ns = idle_ns.min(period.ns());
+            self.buckets[period.bucket].idle_ns += period.idle_ns as f64;
+        }
+    }
+
+    /// The phase and the tokens of a model server's step.
+    pub fn batch(&self, period: &Period) -> Option<(BatchPhase, u64)> {
+        self.capture
+            .batches
+            .get(&(period.number, self.process?.id))
+            .copied()
+    }
+
+    pub fn idle_ns(&self) -> f64 {
+        self.buckets.iter().map(|bucket| bucket.idle_ns).sum()
+    }
+
+    /// Whether it waits for work for long enough that its steps are only as frequent as that comes.
+    pub fn is_often_idle(&self) -> bool {
+        self.idle_ns() > OFTEN_IDLE * self.total_ns()
     }
 
     pub fn period_at(&self, time_ns: u64) -> Option<&Period> {

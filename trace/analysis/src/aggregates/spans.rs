@@ -17,6 +17,8 @@ pub const GAP: u32 = 4;
 /// A time in which a thread stands for a stepping process's loop.
 pub const SHIFT: u32 = 5;
 pub const SAMPLE: u32 = 6;
+/// A time in which a stepping process has requests under way.
+pub const SERVING: u32 = 7;
 
 pub const NO_THREAD: u32 = u32::MAX;
 pub const STATES: [WaitState; 4] = [
@@ -47,7 +49,7 @@ pub struct Span {
     pub site: SiteId,
     /// A wait's index in `STATES`, or the kind of a gap.
     pub state: u32,
-    /// A wait's waker, or the watcher of a gap or a shift.
+    /// A wait's waker, the watcher of a gap or a shift, or the stepping process that serves.
     pub other: u32,
     /// A gap's whole length, of which this may be a part.
     pub gap_us: u32,

@@ -9,8 +9,10 @@ use profd_capture::model::WaitState;
 use profd_frameworks::cause::{Cause, Phase};
 
 use super::ledger::{Activity, Ledger, Starved};
+use super::no_work::{self, NoWork};
 use super::process::{OUTSIDE, SteppingProcess};
 use super::spans::{self, Collective, NO_THREAD, STATES, Span};
+use super::spins::SpinWatcher;
 use super::thread_states::{ThreadState, ThreadStates};
 use super::threads::Threads;
 use crate::site::NOWHERE;
@@ -25,6 +27,8 @@ pub struct Watcher {
     stepper: usize,
     /// It watches a stepping process's loop, and not a GPU.
     is_loop: bool,
+    /// It watches threads while they work for requests.
+    is_lane: bool,
     /// The present shift of the loop, or gap of the GPU.
     span: Option<Span>,
     activity: Option<Activity>,
@@ -42,6 +46,13 @@ impl Watcher {
             stepper,
             is_loop,
             ..Self::default()
+        }
+    }
+
+    pub fn of_lane(stepper: usize) -> Self {
+        Self {
+            is_lane: true,
+            ..Self::new(stepper, false)
         }
     }
 }
@@ -105,6 +116,10 @@ pub struct Sweep<'a, 'b> {
     /// Those of the GPUs come first, by the index of their ledger.
     pub watchers: Vec<Watcher>,
     pub pools: Vec<Pool>,
+    pub no_work: NoWork,
+    pub spins: SpinWatcher,
+    /// For each stepping process that has requests, whether any is under way.
+    pub is_serving: Vec<Option<bool>>,
     pub collectives: &'b mut Sorter<Collective>,
 }
 
@@ -125,9 +140,10 @@ impl Sweep<'_, '_> {
                 self.end(end_ns, kind, subject)?;
             }
             match next {
-                Some(span) if span.kind == spans::SAMPLE => self.sample(&span),
+                Some(span) if span.kind == spans::SAMPLE => self.sample(span),
                 Some(span) => {
-                    let subject = if matches!(span.kind, spans::GAP | spans::SHIFT) {
+                    let subject = if matches!(span.kind, spans::GAP | spans::SHIFT | spans::SERVING)
+                    {
                         span.other
                     } else {
                         span.thread
@@ -151,7 +167,20 @@ impl Sweep<'_, '_> {
         Ok(())
     }
 
+    fn set_serving(&mut self, stepper: usize, is_serving: bool, now_ns: u64) -> io::Result<()> {
+        self.is_serving[stepper] = Some(is_serving);
+        for index in 0..self.watchers.len() {
+            if self.watchers[index].stepper == stepper && !self.watchers[index].is_lane {
+                self.refresh(index, now_ns)?;
+            }
+        }
+        Ok(())
+    }
+
     fn begin(&mut self, mut span: Span) -> io::Result<()> {
+        if span.kind == spans::SERVING {
+            return self.set_serving(span.other as usize, true, span.start_ns);
+        }
         if matches!(span.kind, spans::GAP | spans::SHIFT) {
             self.watchers[span.other as usize].span = Some(span);
             return self.refresh(span.other as usize, span.start_ns);
@@ -159,6 +188,9 @@ impl Sweep<'_, '_> {
         let site = &self.now.sites[span.site];
         let is_asleep =
             span.kind == spans::WAIT && STATES[span.state as usize] == WaitState::Blocked;
+        if is_asleep {
+            self.spins.slept(&span);
+        }
         if is_asleep && site.wait == Cause::ChildProcess && span.other == NO_THREAD {
             span.other = self.threads.awaited_child(&span).unwrap_or(NO_THREAD);
         }
@@ -190,6 +222,9 @@ impl Sweep<'_, '_> {
     }
 
     fn end(&mut self, now_ns: u64, kind: u32, subject: u32) -> io::Result<()> {
+        if kind == spans::SERVING {
+            return self.set_serving(subject as usize, false, now_ns);
+        }
         let is_over = |span: &mut Span| span.end_ns <= now_ns;
         if matches!(kind, spans::GAP | spans::SHIFT) {
             self.watchers[subject as usize].span.take_if(is_over);
@@ -223,7 +258,10 @@ impl Sweep<'_, '_> {
         Ok(())
     }
 
-    fn sample(&mut self, sample: &Span) {
+    fn sample(&mut self, mut sample: Span) {
+        self.note_spin(&sample);
+        (self.no_work).judge_sample(&self.now, self.steppers, &mut sample);
+        let sample = &sample;
         if self.now.sites[sample.site].cause == Cause::Sync {
             self.now.states[sample.thread as usize].sync_site = sample.site;
         }
@@ -240,6 +278,28 @@ impl Sweep<'_, '_> {
         }
     }
 
+    fn note_spin(&mut self, sample: &Span) {
+        let stepper = self.now.threads[sample.thread as usize].stepper;
+        let Some(loop_thread) = self.now.loop_threads[stepper] else {
+            return;
+        };
+        let wait = self.now.states[loop_thread as usize].wait;
+        let is_asleep = wait.is_some_and(|wait| {
+            let site = &self.now.sites[wait.site];
+            STATES[wait.state as usize] == WaitState::Blocked
+                && site.wait != Cause::ThreadPool
+                && !site.hands_off
+        });
+        if sample.thread == loop_thread {
+            self.spins.loop_ran(self.now.sites, stepper, sample);
+        } else if is_asleep
+            && self.now.sites[sample.site].cause == Cause::ThreadPool
+            && self.steppers[stepper].period_at(sample.start_ns).is_some()
+        {
+            self.spins.pool_spun(stepper, sample);
+        }
+    }
+
     fn refresh(&mut self, index: usize, now_ns: u64) -> io::Result<()> {
         let watcher = &mut self.watchers[index];
         watcher.chain.clear();
@@ -251,8 +311,25 @@ impl Sweep<'_, '_> {
                 cause: Some(Cause::Unknown),
                 ..Activity::default()
             }),
+            (false, Some(shift)) if watcher.is_lane => {
+                Some(self.now.activity(shift.thread, &mut watcher.chain))
+            }
             (false, Some(gap)) => Some(self.now.activity_in(gap, &mut watcher.chain)),
             (false, None) => None,
+        };
+        let watched = watcher.span.map(|span| span.thread);
+        let activity = match (activity, watched.filter(|&thread| thread != NO_THREAD)) {
+            (Some(activity), Some(thread)) => {
+                let stepper = &self.steppers[watcher.stepper];
+                let is_serving = self.is_serving[watcher.stepper];
+                Some(no_work::judge(
+                    &self.now,
+                    (stepper, is_serving),
+                    thread,
+                    activity,
+                ))
+            }
+            _ => activity,
         };
         if activity != watcher.activity {
             let site = activity.map_or(NOWHERE, |activity| activity.site);
@@ -294,6 +371,9 @@ impl Sweep<'_, '_> {
             let Some(period) = period.filter(|_| watcher.is_loop) else {
                 continue;
             };
+            if activity.cause == Some(Cause::NoWork) {
+                self.no_work.add((watcher.stepper, stepper), start_ns, ns);
+            }
             if let Some(last) = watcher
                 .communication
                 .take_if(|last| last.step != period.number)

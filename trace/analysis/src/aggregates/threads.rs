@@ -31,6 +31,8 @@ pub struct Thread {
     pub sample_ns: u64,
     pub times_woken: u64,
     pub runs_python: bool,
+    /// Since it was first seen in an event loop: its samples in one, less those outside.
+    pub event_loop_lead: Option<i64>,
     pub cpus: BTreeSet<u32>,
     allowed_cpus: usize,
     /// Waits whose waker may yet come with a later piece.

@@ -16,6 +16,10 @@ register! {
     mod backward: SlowBackward;
     mod hot_code: HotCode;
     mod waits: Waits;
+    mod event_loop: BlockedEventLoop;
+    mod busy_wait: BusyWaits;
+    mod slow_requests: SlowRequests;
+    mod long_prefill: LongPrefills;
     mod evaluation: Evaluation;
     mod oversubscription: Oversubscription;
     mod gpu_throttling: GpuThrottling;

@@ -31,6 +31,10 @@ pub struct OddSteps;
 
 impl Analysis for OddSteps {
     fn examine_process(&self, blocking: &BlockingTime<'_>, findings: &mut Vec<Finding>) {
+        // Its steps are only the times between arrivals.
+        if blocking.stepper.by_request.is_some() {
+            return;
+        }
         for ((cause, _), oddity) in oddities(blocking) {
             let Some(odd) = describe(blocking, cause, &oddity) else {
                 continue;
@@ -41,6 +45,7 @@ impl Analysis for OddSteps {
                 false => other.cause == cause,
             };
             match findings.iter().position(is_same) {
+                Some(at) if findings[at].kind == super::event_loop::KIND => {}
                 Some(at) if cause == Cause::Loader || odd.step_ns < 0.7 * findings[at].step_ns => {}
                 Some(at) => findings[at] = odd,
                 None => findings.push(odd),
@@ -72,7 +77,7 @@ fn oddities<'a>(blocking: &BlockingTime<'a>) -> BTreeMap<(Cause, &'a str), Oddit
     let starved = blocking
         .starved(Starved::OtherPrograms)
         .only(|entry| entry.bucket == USUAL);
-    let usual_step_ns = (usual.ns - starved.ns) / usual.periods as f64;
+    let usual_step_ns = (usual.ns - usual.idle_ns - starved.ns) / usual.periods as f64;
     let usual_parts = BTreeMap::from_iter(
         buckets
             .get(&USUAL)
@@ -108,7 +113,7 @@ fn oddities<'a>(blocking: &BlockingTime<'a>) -> BTreeMap<(Cause, &'a str), Oddit
         if is_odd
             && !matches!(
                 cause,
-                Cause::Communication | Cause::ThreadPool | Cause::CpuWait
+                Cause::Communication | Cause::ThreadPool | Cause::CpuWait | Cause::BusyWait
             )
         {
             let oddity = oddities.entry((cause, function)).or_default();
@@ -145,7 +150,7 @@ fn describe(blocking: &BlockingTime<'_>, cause: Cause, oddity: &Oddity<'_>) -> O
     }
     let hotspot = Hotspot::main(blocking, &all, cause);
     let numbers = names::number_ranges(steps.iter().map(|step| step.number));
-    let mean_ns = steps.iter().map(|step| step.ns() as f64).sum::<f64>() / steps.len() as f64;
+    let mean_ns = steps.iter().map(|step| step.busy_ns() as f64).sum::<f64>() / steps.len() as f64;
     let (subject, them) = match steps.len() {
         1 => (format!("Step {numbers} takes"), "it"),
         _ => (format!("Steps {numbers} take"), "them"),

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use profd_frameworks::cause::Cause;
 
+use super::event_loop::blocks_event_loop;
 use crate::aggregates::{Entry, Group};
 use crate::findings::blocking_time::{BlockingTime, MIN_GAIN};
 use crate::findings::culprits::Culprits;
@@ -28,8 +29,18 @@ pub struct Waits;
 impl Analysis for Waits {
     fn examine_process(&self, blocking: &BlockingTime<'_>, findings: &mut Vec<Finding>) {
         findings.extend(loader(blocking));
+        // A library's own await, as for a pool's thread that was not found, names nothing to change.
+        let awaits = blocking.own(|entry, site| entry.cause == Cause::Await && site.is_users);
+        let awaits = blocking.by_function(awaits, MIN_GAIN);
+        findings.extend(
+            awaits
+                .iter()
+                .map(|group| stall(blocking, Cause::Await, group)),
+        );
         for cause in STALLS {
-            let all = blocking.own(|entry, _| entry.cause == cause);
+            let all = blocking.own(|entry, site| {
+                entry.cause == cause && !blocks_event_loop(blocking, entry, site)
+            });
             // The GIL is wanted everywhere, so only its holder is of interest.
             let groups = match cause {
                 Cause::Gil => Vec::from_iter(blocking.exceeds(&all, MIN_GAIN).then_some(all)),

@@ -3,6 +3,7 @@
 //! The steps of each are split into runs, whose means show how much an amount wanders by itself.
 
 mod folding;
+mod latency;
 mod renames;
 mod rows;
 
@@ -14,9 +15,10 @@ use profd_frameworks::cause::{Cause, Phase};
 use self::renames::Functions;
 use self::rows::ByPhase;
 pub use self::rows::{Change, Kind, Verdict};
-use crate::aggregates::{Aggregates, OUTSIDE, Pooling, Starved};
+use crate::aggregates::{Aggregates, Group, OUTSIDE, Pooling, Starved};
 use crate::findings::blocking_time::BlockingTime;
 use crate::findings::doubts::losses;
+use crate::requests::Latency;
 use crate::{Error, Recording, Selection, anatomy};
 
 const BATCHES: usize = 8;
@@ -33,7 +35,7 @@ const BUSY_DRIFT: f64 = 0.5;
 const MIN_SHARE_OF_STEP: f64 = 0.02;
 
 pub struct Comparison {
-    /// The step comes first. Then come the real changes, each sort with the largest first: code and
+    /// The step comes first, and then any latency. Then come the real changes, each sort with the largest first: code and
     /// kernels, phases and layers, and what is within a phase. The rest is last.
     pub changes: Vec<Change>,
     /// Why the step cannot be judged, and what to do.
@@ -43,6 +45,8 @@ pub struct Comparison {
     /// For each, the time in a step that it waited for CPUs that other programs held. The step is
     /// compared without it.
     pub cpu_waits_ns: [f64; 2],
+    /// The same for the time in which it had no work.
+    pub idle_ns: [f64; 2],
 }
 
 #[derive(Clone, Copy, Default)]
@@ -57,6 +61,7 @@ struct Side {
     series: BTreeMap<(Kind, String), Series>,
     functions: Functions,
     cpu_wait_ns: f64,
+    idle_ns: f64,
     /// The number of steps in each batch.
     steps: [f64; BATCHES],
     has_steps: bool,
@@ -74,8 +79,11 @@ impl Side {
             series: BTreeMap::new(),
             functions: Functions::default(),
             cpu_wait_ns: 0.0,
+            idle_ns: 0.0,
             steps: [0.0; BATCHES],
-            has_steps: aggregates.steppers.iter().any(|stepper| stepper.has_steps),
+            has_steps: blocking_times
+                .iter()
+                .any(|blocking| blocking.count().is_some()),
             is_gpu_bound: true,
             busy_share: 0.0,
             losses: losses(&blocking_times),
@@ -90,6 +98,7 @@ impl Side {
     fn add_phases(&mut self, aggregates: &Aggregates<'_>) {
         for (phase, name) in Phase::ALL {
             let entries = anatomy::in_phase(aggregates, phase).entries.into_iter();
+            let entries = entries.filter(|one| one.cause != Cause::NoWork);
             for entry in entries.filter(|one| one.starved != Some(Starved::OtherPrograms)) {
                 self.add(
                     Kind::Phase,
@@ -142,10 +151,10 @@ impl Side {
             blocking.device.is_some() && blocking.own(|_, _| true).ns < 0.1 * blocking.own_ns;
         let busy_share = blocking.starved(Starved::OtherPrograms).ns / blocking.total_ns;
         self.busy_share = self.busy_share.max(busy_share);
-        let step = if stepper.has_steps {
-            "step"
-        } else {
-            "recording"
+        let step = match (stepper.has_steps, &stepper.by_request) {
+            (true, _) => "step",
+            (false, Some(_)) => "request",
+            (false, None) => "recording",
         };
         // Each cycle of a trace is a run of its own.
         let runs = match stepper.capture.is_imported {
@@ -153,15 +162,25 @@ impl Side {
             false => 1.0,
         };
         for (index, bucket) in stepper.buckets.iter().enumerate().skip(1) {
-            self.add(Kind::Step, step, index, bucket.ns, 0);
+            self.add(Kind::Step, step, index, bucket.ns - bucket.idle_ns, 0);
+            self.idle_ns += bucket.idle_ns;
             self.steps[index - 1] += match (stepper.has_steps, is_whole_run) {
                 (true, _) => bucket.periods as f64,
+                _ if let Some(by_request) = &stepper.by_request => {
+                    by_request.by_bucket[index] as f64
+                }
                 (false, true) => runs * bucket.ns / stepper.total_ns(),
                 (false, false) => bucket.ns / 1e9,
             };
         }
-        if stepper.has_steps || is_whole_run {
-            for entry in blocking.starved(Starved::OtherPrograms).entries {
+        if blocking.count().is_some() || is_whole_run {
+            // The waits of requests that overlap add up to more than the time.
+            let starved = match stepper.by_request {
+                Some(_) => Group::of(&stepper.entries)
+                    .only(|one| one.starved == Some(Starved::OtherPrograms)),
+                None => blocking.starved(Starved::OtherPrograms),
+            };
+            for entry in starved.entries {
                 self.add(Kind::Step, step, entry.bucket, -entry.ns, 0);
                 self.cpu_wait_ns += entry.ns;
             }
@@ -199,14 +218,17 @@ impl Side {
                 );
             }
         }
-        for entry in stepper
-            .entries
-            .iter()
+        let of_requests = stepper
+            .by_request
+            .as_ref()
+            .and_then(|one| one.entries.as_ref());
+        for entry in (of_requests.unwrap_or(&stepper.entries).iter())
             .filter(|_| !stepper.capture.is_imported)
         {
             let is_wait =
                 entry.cause != Cause::Unknown && (entry.is_wait || entry.samples.is_none());
             let name = match entry.starved {
+                _ if entry.cause == Cause::NoWork => continue,
                 Some(Starved::OwnThreads) => "[waiting for a CPU]",
                 Some(Starved::Quota) => "[throttled by cgroup]",
                 None if is_wait => sites[entry.site].function(),
@@ -391,15 +413,25 @@ pub fn compare(before: &Recording, after: &Recording) -> Result<Comparison, Erro
     }));
     corroborate(&mut changes);
     folding::fold(&mut changes);
+    let latency = |recording| Latency::of(Selection::new(recording, None).ok()?.whole_requests());
+    if let Some(both) = latency(before).zip(latency(after)) {
+        // Latency includes the waits for CPUs that other programs hold.
+        let busy_share = sides[0].busy_share.max(sides[1].busy_share).min(0.9);
+        let drift = CPU_DRIFT.start() + busy_share / (1.0 - busy_share);
+        changes.extend(latency::changes(&both.into(), drift, is_comparable));
+    }
     changes.sort_by(|a, b| {
         let key = |one: &Change| {
             (
-                one.kind != Kind::Step,
+                one.kind.min(Kind::Function),
                 !one.is_real(),
                 one.within.is_some(),
                 one.kind >= Kind::Phase,
             )
         };
+        if (a.kind, b.kind) == (Kind::Latency, Kind::Latency) {
+            return a.name.cmp(&b.name);
+        }
         key(a)
             .cmp(&key(b))
             .then(b.ns().abs().total_cmp(&a.ns().abs()))
@@ -410,6 +442,8 @@ pub fn compare(before: &Recording, after: &Recording) -> Result<Comparison, Erro
         changes,
         doubt,
         medians_ns: median_ns(before).zip(median_ns(after)).map(Into::into),
+        idle_ns: (sides.each_ref())
+            .map(|side| side.idle_ns / side.steps.iter().sum::<f64>().max(f64::MIN_POSITIVE)),
         cpu_waits_ns: sides
             .map(|side| side.cpu_wait_ns / side.steps.iter().sum::<f64>().max(f64::MIN_POSITIVE)),
     })
@@ -418,6 +452,13 @@ pub fn compare(before: &Recording, after: &Recording) -> Result<Comparison, Erro
 impl Comparison {
     pub fn step(&self) -> Option<&Change> {
         self.changes.first().filter(|one| one.kind == Kind::Step)
+    }
+
+    /// The percentile of latency that has grown by the largest share, if any has.
+    pub fn worst_latency(&self) -> Option<&Change> {
+        let slower = (self.changes.iter())
+            .filter(|one| one.kind == Kind::Latency && one.verdict == Verdict::Slower);
+        slower.max_by(|a, b| (a.ns() / a.before_ns).total_cmp(&(b.ns() / b.before_ns)))
     }
 }
 

@@ -8,6 +8,8 @@ pub type ByPhase = [f64; Phase::ALL.len()];
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Step,
+    /// A percentile of the requests' lengths.
+    Latency,
     Function,
     Wait,
     Operator,

@@ -1,12 +1,14 @@
 //! The blocking time of a stepping process: the time that holds its steps up, and that findings can
 //! claim. For a job on the CPU that is all the time of the loop's thread. For a job on a GPU it is
 //! only the GPU's idle time, since whatever the CPU does behind a busy GPU costs nothing.
+//! Time in which a server has no work holds nothing up, and is left out.
 
 use profd_frameworks::cause::Cause;
 
 use crate::aggregates::{
     Aggregates, Device, Entry, Group, IDLE, OUTSIDE, Piece, Starved, SteppingProcess,
 };
+use crate::requests::RequestTimes;
 use crate::site::{NOWHERE, Site, SiteId, Sites};
 use crate::units;
 
@@ -17,10 +19,13 @@ pub(super) const MIN_SAMPLES: u64 = 10;
 /// Less than this share of the whole step is never a finding, even if waits for a CPU leave little
 /// else.
 const MIN_SHARE_OF_STEP: f64 = 0.02;
+const LEAST_SHARE_OF_RECORDING: f64 = 0.005;
 
 pub struct BlockingTime<'a> {
     pub sites: &'a Sites,
     pub stepper: &'a SteppingProcess<'a>,
+    /// Those of its capture.
+    pub requests: Option<&'a RequestTimes<'a>>,
     /// The busiest GPU, for a job that has one at work during most of its steps.
     pub device: Option<&'a Device>,
     pub entries: Vec<&'a Entry>,
@@ -28,18 +33,18 @@ pub struct BlockingTime<'a> {
     /// second is the job's "own time".
     pub total_ns: f64,
     pub own_ns: f64,
-    /// How many steps that time amounts to.
+    /// How many steps that time amounts to or, for a server that is judged by them, how many requests.
     pub steps: f64,
 }
 
 impl<'a> BlockingTime<'a> {
     pub fn all(aggregates: &'a Aggregates<'a>) -> Vec<Self> {
         (aggregates.steppers.iter())
-            .map(|stepper| Self::of(&aggregates.sites, stepper))
+            .map(|stepper| Self::of(aggregates, stepper))
             .collect()
     }
 
-    fn of(sites: &'a Sites, stepper: &'a SteppingProcess<'a>) -> Self {
+    fn of(aggregates: &'a Aggregates<'a>, stepper: &'a SteppingProcess<'a>) -> Self {
         let span_ns = |device: &Device| device.in_steps().iter().sum::<f64>();
         let busy_ns = |device: &Device| span_ns(device) - device.in_steps()[IDLE];
         let busiest = stepper
@@ -47,28 +52,60 @@ impl<'a> BlockingTime<'a> {
             .iter()
             .max_by(|a, b| busy_ns(a).total_cmp(&busy_ns(b)));
         let device = busiest.filter(|device| device.is_in_use);
+        let by_request = stepper.by_request.as_ref();
+        let of_requests = by_request
+            .and_then(|one| one.entries.as_ref())
+            .filter(|_| device.is_none());
         let entries = device
-            .map_or(&stepper.entries, |device| &device.idle)
+            .map_or(of_requests.unwrap_or(&stepper.entries), |device| {
+                &device.idle
+            })
             .iter();
-        let entries = Vec::from_iter(entries.filter(|entry| entry.bucket != OUTSIDE));
-        let total_ns = device.map_or(stepper.total_ns(), span_ns).max(1.0);
+        let (idle, entries): (Vec<&Entry>, Vec<&Entry>) = (entries
+            .filter(|entry| entry.bucket != OUTSIDE))
+        .partition(|entry| entry.cause == Cause::NoWork);
+        let whole_ns = device.map_or(stepper.total_ns(), span_ns).max(1.0);
+        let total_ns = match of_requests {
+            Some(_) => entries.iter().map(|entry| entry.ns).sum::<f64>().max(1.0),
+            None => (whole_ns - Group::of(idle).ns).max(1.0),
+        };
         // With no steps, start-up cannot be told from the rest by its time.
         let is_start_up = |entry: &Entry| !stepper.has_steps && entry.cause == Cause::Import;
         let apart = entries
             .iter()
             .filter(|one| one.starved.is_some() || is_start_up(one));
         Self {
-            sites,
+            sites: &aggregates.sites,
             stepper,
+            requests: (aggregates.requests.iter())
+                .find(|one| std::ptr::eq(one.capture, stepper.capture)),
             device,
             total_ns,
             own_ns: (total_ns - apart.map(|entry| entry.ns).sum::<f64>()).max(1.0),
             steps: match stepper.has_steps {
-                true => stepper.steps() * total_ns / stepper.total_ns().max(1.0),
+                _ if let Some(by_request) = by_request => by_request.count as f64,
+                true => stepper.steps() * whole_ns / stepper.total_ns().max(1.0),
                 false => 1.0,
             },
             entries,
         }
+    }
+
+    /// Whether its clients set its pace. To make its work shorter then shortens no step, but each
+    /// client's wait.
+    pub fn serves(&self) -> bool {
+        self.stepper.is_often_idle() && !self.stepper.trains || self.stepper.by_request.is_some()
+    }
+
+    /// What its costs are those of.
+    pub fn unit(&self) -> &'static str {
+        (self.stepper.by_request.as_ref()).map_or("step", |_| "request")
+    }
+
+    /// How many of those a mean is of. None if it has neither steps nor requests.
+    pub fn count(&self) -> Option<f64> {
+        let requests = self.stepper.by_request.as_ref().map(|one| one.count as f64);
+        requests.or(self.stepper.step_count())
     }
 
     /// The entries that `keep` accepts, without the waits for a CPU.
@@ -104,7 +141,9 @@ impl<'a> BlockingTime<'a> {
             Some(samples) => group.ns * (1.0 - 1.0 / (samples as f64).sqrt()),
             None => group.ns,
         };
-        sure_ns >= (share * self.own_ns).max(MIN_SHARE_OF_STEP * self.total_ns)
+        // The little that an idle server does is all of its own time, and yet of no interest.
+        sure_ns >= LEAST_SHARE_OF_RECORDING * self.stepper.idle_ns()
+            && sure_ns >= (share * self.own_ns).max(MIN_SHARE_OF_STEP * self.total_ns)
     }
 
     /// The share of the job's own time from which an occasional cost is worth a replay. If it strikes
@@ -135,11 +174,9 @@ impl<'a> BlockingTime<'a> {
 
     /// Such as `12.00 ms a step`.
     pub fn cost(&self, ns: f64) -> String {
-        let each = if self.stepper.has_steps {
-            " a step"
-        } else {
-            ""
-        };
+        let each = self
+            .count()
+            .map_or(String::new(), |_| format!(" a {}", self.unit()));
         format!("{}{each}", units::duration((ns / self.steps) as u64))
     }
 

@@ -8,6 +8,8 @@ use crate::units;
 
 const MIN_SAMPLES: u64 = 50;
 const MIN_RECORDING_NS: f64 = 100e6;
+/// A server that works for less than this share of its idle time has little to explain.
+const MOSTLY_IDLE: f64 = 0.02;
 /// The share of a kind of record that may be lost.
 const MAX_LOSS: f64 = 0.05;
 
@@ -50,6 +52,13 @@ fn few_samples(blocking_times: &[BlockingTime<'_>]) -> Option<String> {
         false => "record for longer, with CPU samples",
     };
     let samples = units::counted(count, "sample");
+    let own_ns = own_ns.max(
+        MOSTLY_IDLE
+            * blocking_times
+                .iter()
+                .map(|one| one.stepper.idle_ns())
+                .sum::<f64>(),
+    );
     (count < MIN_SAMPLES && sampled.ns > own_ns / 4.0)
         .then(|| format!("only {samples} fell in the time that needs explaining; {advice}"))
 }

@@ -66,6 +66,8 @@ pub struct Finding {
     pub step_ns: f64,
     pub share: f64,
     pub steps: Option<f64>,
+    /// What those are: steps, requests, or only the slow ones among them.
+    pub unit: &'static str,
     /// What its fix would gain, once its claims are settled.
     pub gain: Gain,
     /// The GPU's time for a step, which is the step's real length if the loop runs ahead.
@@ -121,7 +123,8 @@ impl Finding {
             claims: Claim::all(group),
             step_ns: group.ns / blocking.steps,
             share: group.ns / blocking.total_ns,
-            steps: blocking.stepper.step_count(),
+            steps: blocking.count(),
+            unit: blocking.unit(),
             gain: Gain::default(),
             gpu_step_ns: 0.0,
             scenario: None,
@@ -182,7 +185,7 @@ impl Finding {
         if high_ns < whole_ns / 1000.0 {
             return "Gain: none by itself.".into();
         }
-        let whole = self.steps.map_or("the time", |_| "a step");
+        let whole = (self.steps).map_or("the time".into(), |_| format!("a {}", self.unit));
         format!("Gain: {gain} ({low} to {high}), so {whole} goes from {before} to {after}.")
     }
 
@@ -221,11 +224,7 @@ impl Finding {
     }
 
     pub fn text(&self) -> String {
-        let whole = if self.steps.is_some() {
-            "a step"
-        } else {
-            "in all"
-        };
+        let whole = (self.steps).map_or("in all".into(), |_| format!("a {}", self.unit));
         format!(
             "{} {whole} ({:.0}%): {} {} {} Try: {}.",
             units::duration(self.step_ns as u64),

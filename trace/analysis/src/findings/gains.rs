@@ -26,7 +26,10 @@ pub type Versions = Vec<(usize, Finding)>;
 /// A fix changes the code of all ranks, so all versions get one gain.
 pub fn assess(model: &Model<'_>, blocking_times: &[BlockingTime<'_>], versions: &mut Versions) {
     let cost_ns = versions[0].1.step_ns;
-    let (gain, gpu_step_ns) = predict(model, blocking_times, versions).unzip();
+    let (gain, gpu_step_ns) = match blocking_times[versions[0].0].serves() {
+        true => (Some(Gain::measured(cost_ns, versions[0].1.samples)), None),
+        false => predict(model, blocking_times, versions).unzip(),
+    };
     for (_, finding) in versions {
         finding.scenario = None;
         finding.gpu_step_ns = gpu_step_ns.unwrap_or(0.0);

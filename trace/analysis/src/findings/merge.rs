@@ -16,7 +16,7 @@ use crate::aggregates::Aggregates;
 use crate::replay::Model;
 use crate::units;
 
-const MAX_FINDINGS: usize = 5;
+pub const MAX_FINDINGS: usize = 5;
 const MAX_CONCURRENT: usize = 2;
 /// Each takes a few replays, so only the costliest get a gain.
 const MAX_REPLAYED: usize = 12;

@@ -212,7 +212,7 @@ impl Mapping {
                 step.cycle = self.cycle;
             }
             // A trace has none of these.
-            Event::Sample(_) | Event::Wait(_) | Event::Reading(_) | Event::NodeMade(_) | Event::Record(_) => {}
+            Event::Sample(_) | Event::Wait(_) | Event::Reading(_) | Event::NodeMade(_) | Event::Request(_) | Event::RequestPart(_) | Event::Record(_) => {}
         }
     }
 }

@@ -26,6 +26,16 @@ pub struct Gain {
 }
 
 impl Gain {
+    /// All of a cost. It is as certain as the samples that it comes from, if it does.
+    pub fn measured(ns: f64, samples: Option<u64>) -> Self {
+        let error = samples.map_or(0.0, |count| (count.max(1) as f64).sqrt().recip());
+        Self {
+            ns,
+            low_ns: ns * (1.0 - error),
+            high_ns: ns * (1.0 + error),
+        }
+    }
+
     pub fn times(self, factor: f64) -> Self {
         Self {
             ns: self.ns * factor,

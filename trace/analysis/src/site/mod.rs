@@ -4,6 +4,7 @@ mod phase;
 mod reading;
 mod sites;
 mod spliced;
+mod waiting;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -89,6 +90,10 @@ pub struct Site {
     pub is_direct: bool,
     /// Asleep here, the thread has handed its work to another thread of the framework.
     pub hands_off: bool,
+    /// This is where the thread waits to be given work.
+    pub awaits_work: bool,
+    /// An event loop runs it. Unless it is the loop's own wait, no other task runs meanwhile.
+    pub is_in_event_loop: bool,
     /// Those of its frames, by which a waste is known.
     pub tags: BTreeSet<&'static str>,
 }
@@ -103,6 +108,10 @@ impl Site {
 
     pub fn inner_function(&self) -> Option<&str> {
         self.inner.as_ref().map(|line| &*line.function)
+    }
+
+    pub fn holds_event_loop(&self) -> bool {
+        self.is_in_event_loop && !self.awaits_work
     }
 
     pub fn recomputes(&self) -> bool {

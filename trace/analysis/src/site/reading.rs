@@ -10,7 +10,7 @@ use profd_frameworks::known::pytorch::NAN_CHECKS;
 use profd_frameworks::known::{numpy, pytorch};
 use profd_frameworks::system::{gpu_call, is_c_library};
 
-use super::{Frames, Line, RECOMPUTATION, Site, phase};
+use super::{Frames, Line, RECOMPUTATION, Site, phase, waiting};
 
 pub fn read(stack: &Frames<'_>) -> Site {
     let own_start = stack.iter().rposition(|(_, traits)| traits.starts_process);
@@ -20,7 +20,12 @@ pub fn read(stack: &Frames<'_>) -> Site {
     let is_users = |(frame, traits): &(&Frame, Arc<FrameTraits>)| {
         traits.is_users && !traits.is_glue && is_python(frame) == last_python.is_some()
     };
-    let users_at = users_frame(stack, last_python.is_some());
+    // The line that started an event loop is not to blame for what the loop's tasks do.
+    let first_task = (stack.iter().rposition(|(_, traits)| traits.runs_event_loop))
+        .filter(|_| !waiting::awaits_work(stack))
+        .unwrap_or(0);
+    let users_at =
+        users_frame(&stack[first_task..], last_python.is_some()).map(|at| first_task + at);
     let library_at = || {
         stack
             .iter()
@@ -30,7 +35,8 @@ pub fn read(stack: &Frames<'_>) -> Site {
     let (above, below) = stack.split_at(at.map_or(0, |at| at + 1));
     let line = above.last().map(|(frame, _)| Line::of(frame));
     let function = above.last().map(|(frame, _)| &frame.function);
-    let caller = (above.iter()).rfind(|one| is_users(one) && Some(&one.0.function) != function);
+    let caller = (above.iter().skip(first_task))
+        .rfind(|one| is_users(one) && Some(&one.0.function) != function);
     let model = (stack.iter()).position(|(_, traits)| traits.phase == Some(Phase::Forward));
     let entry = model.and_then(|model| stack[..model].iter().rfind(|one| is_users(one)));
     let inner = (below.iter()).rfind(|(_, traits)| traits.is_trainer && !traits.is_glue);
@@ -43,7 +49,8 @@ pub fn read(stack: &Frames<'_>) -> Site {
     let in_framework = (natives.iter().chain(last_python.map(|at| &stack[at])))
         .any(|(_, traits)| traits.is_framework);
     let chore = chore(stack).or(checks_gradients(natives).then_some(Cause::AnomalyDetection));
-    let cause = chore.unwrap_or_else(|| running(natives, last_python.is_some(), in_framework));
+    let known = chore.or_else(|| waiting::spin(stack));
+    let cause = known.unwrap_or_else(|| running(natives, last_python.is_some(), in_framework));
     // The operators of a library such as `copy` are its own work, and not the model's.
     let library = (below.iter()).find(|(frame, traits)| is_python(frame) && !traits.is_glue);
     let is_aside = library.is_some_and(|(_, traits)| !traits.is_framework && !traits.is_trainer);
@@ -95,6 +102,8 @@ pub fn read(stack: &Frames<'_>) -> Site {
         tags: (stack.iter().flat_map(|(_, traits)| &traits.tags).copied()).collect(),
         is_direct: at.is_some() && at == last_python,
         hands_off: wait == Cause::Lock && phase != Phase::Data && in_framework,
+        awaits_work: waiting::awaits_work(stack),
+        is_in_event_loop: waiting::is_in_event_loop(stack),
     }
 }
 
@@ -194,7 +203,7 @@ fn asleep(below: &Frames<'_>, running: Cause, phase: Phase) -> Cause {
     let waits = || below.iter().filter_map(|(_, traits)| traits.wait);
     match running {
         _ if phase == Phase::Communication => Cause::Communication,
-        Cause::Sync | Cause::CudaCall | Cause::ThreadPool => running,
+        Cause::Sync | Cause::CudaCall | Cause::ThreadPool | Cause::NoWork => running,
         _ => (waits().next())
             .or((running == Cause::FileIo).then_some(running))
             .unwrap_or(Cause::Blocked),

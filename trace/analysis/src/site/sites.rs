@@ -91,6 +91,23 @@ impl Sites {
         self[id].line.as_ref().filter(|_| self[id].is_users)
     }
 
+    /// The lines on the way to a stack's site, outermost first. They are the user's or, with none,
+    /// those of any Python.
+    pub fn path(&mut self, stack: &[Frame]) -> Vec<Line> {
+        let has_python = stack.iter().any(|frame| frame.kind == FrameKind::Python);
+        let own = stack
+            .iter()
+            .filter(|frame| (frame.kind == FrameKind::Python) == has_python);
+        let mut frames = Vec::from_iter(own.map(|frame| (frame, self.traits(frame))));
+        frames.retain(|(_, traits)| !traits.is_glue);
+        let has_users = frames.iter().any(|(_, traits)| traits.is_users);
+        frames.retain(|(_, traits)| traits.is_users || has_python && !has_users);
+        frames
+            .into_iter()
+            .map(|(frame, _)| Line::of(frame))
+            .collect()
+    }
+
     /// The site with another cause, for when a GPU record or a timed call knows more than the
     /// stack.
     pub fn with_cause(&mut self, id: SiteId, cause: Cause) -> SiteId {

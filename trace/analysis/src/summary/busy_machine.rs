@@ -27,7 +27,7 @@ pub fn busy_machine(aggregates: &Aggregates<'_>) -> Option<BusyMachine> {
     };
     let cost = Cost {
         step_ns: ns / blocking.steps,
-        steps: blocking.stepper.step_count(),
+        steps: blocking.count(),
         share,
         is_sampled: false,
     };

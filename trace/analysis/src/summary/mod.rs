@@ -18,6 +18,7 @@ pub use self::phases::{LabelCost, PhaseDetails};
 use crate::aggregates::SteppingProcess;
 use crate::anatomy::{self, Anatomy};
 use crate::diagnosis::Diagnosis;
+use crate::findings::Cost;
 use crate::opportunities::{self, Opportunity};
 use crate::totals::functions::Functions;
 use crate::totals::gpu_time::Totals;
@@ -39,6 +40,8 @@ pub struct Summary<'a> {
     /// If the recording is empty, the cause and a sentence on it.
     pub nothing_recorded: Option<(&'static str, String)>,
     pub busy_machine: Option<BusyMachine>,
+    /// The time in which a server had nothing to do.
+    pub no_work: Option<Cost>,
     /// The length of a first step that began with its process, and so is left out of the means.
     pub start_up_ns: Option<u64>,
     /// The mean step: on the loop's thread by phase and by line, and on the GPU.
@@ -114,6 +117,7 @@ impl<'a> Summary<'a> {
             labels: labels::times(&aggregates),
             nothing_recorded: nothing_recorded::explain(&aggregates),
             busy_machine: busy_machine::busy_machine(&aggregates),
+            no_work: no_work(&aggregates.steppers),
             start_up_ns: start_ups.map(|step| step.ns()).max(),
             phase_details: (by_phase.as_ref()).map_or_else(Default::default, |whole| {
                 PhaseDetails::of(&aggregates, whole)
@@ -141,6 +145,17 @@ impl<'a> HostProcess<'a> {
             pid: stepper.process.map_or(0, |process| process.pid),
         }
     }
+}
+
+/// That of the busiest process, as a server has work while any of its processes has.
+fn no_work(steppers: &[SteppingProcess<'_>]) -> Option<Cost> {
+    let costs = steppers.iter().map(|stepper| Cost {
+        step_ns: stepper.idle_ns() / stepper.steps(),
+        steps: stepper.step_count(),
+        share: stepper.idle_ns() / stepper.total_ns().max(1.0),
+        is_sampled: false,
+    });
+    (costs.min_by(|a, b| a.share.total_cmp(&b.share))).filter(|cost| cost.share >= 0.001)
 }
 
 fn some_ranks(steppers: &[SteppingProcess<'_>]) -> Option<(usize, u32)> {

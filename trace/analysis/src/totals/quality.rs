@@ -52,7 +52,12 @@ impl Quality {
             }
             Event::Call(_) => self.calls += 1,
             Event::Synchronization(_) => self.synchronizations += 1,
-            Event::Allocation(_) | Event::Reading(_) | Event::NodeMade(_) | Event::Record(_) => {}
+            Event::Allocation(_)
+            | Event::Reading(_)
+            | Event::NodeMade(_)
+            | Event::Request(_)
+            | Event::RequestPart(_)
+            | Event::Record(_) => {}
         }
     }
 }

@@ -13,10 +13,14 @@ pub static FRAMEWORK: Framework = Framework {
         (Does(Cause::Logging), &["*logging/__init__.py"]),
         (Does(Cause::ChildProcess), &["*/subprocess.py", "subprocess.py", "*multiprocessing/popen_*"]),
         (Waits(Cause::Queue), &["*/queue.py", "queue.py", "*multiprocessing/queues.py"]),
+        (Blocks, &["selectors.py", "threading.py", "queue.py", "socket.py", "libstdc++*", "libc++*"]),
     ],
     python: &[
         (StartsProcess, &["multiprocess*"], &["_bootstrap"]),
         (Tags(POOL_WORKER), &["*concurrent/futures/*", "*multiprocessing/pool.py"], &["*worker"]),
+        (RunsEventLoop, &["asyncio/base_events.py"], &["_run_once"]),
+        (AwaitsWork, &["socketserver.py"], &["serve_forever"]),
+        (AwaitsWork, &["concurrent/futures/thread.py"], &["_worker"]),
         (Waits(Cause::Lock), &["*/threading.py", "threading.py"], &["wait"]),
     ],
     native: &[

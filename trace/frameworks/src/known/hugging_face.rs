@@ -2,6 +2,8 @@
 
 use crate::cause::{Cause, Phase};
 use crate::framework::{Framework, Meaning::*};
+use crate::serving::{Role, Server, TRAINERS, function};
+use crate::steps::MarkerKind;
 use crate::waste::{Remedy, Sign::Under};
 
 #[rustfmt::skip]
@@ -35,6 +37,15 @@ pub static FRAMEWORK: Framework = Framework {
         (Tags("metrics"), &["transformers/trainer.py"], &["log"]),
         (Tags("trainer log"), &["transformers/trainer.py"], &["log"]),
     ],
+    servers: &[Server {
+        when: &[],
+        unless: TRAINERS,
+        functions: &[
+            function("transformers.generation.utils", "GenerationMixin.generate", Role::Request(None)),
+            // A loop over a loader's batches keeps those as its steps.
+            function("transformers.generation.utils", "GenerationMixin.prepare_inputs_for_generation", Role::Step(MarkerKind::Operator, None)),
+        ],
+    }],
     remedies: &[
         Remedy {
             when: &[Under("transformers model")],

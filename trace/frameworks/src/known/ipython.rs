@@ -1,9 +1,11 @@
 //! IPython and Jupyter's kernel, which runs each cell as a file with a hash for a name.
 
-use crate::framework::Framework;
+use crate::framework::{Framework, Meaning::*};
 
+#[rustfmt::skip]
 pub static FRAMEWORK: Framework = Framework {
     packages: "IPython ipykernel ipykernel_launcher ipywidgets jupyter_client traitlets prompt_toolkit",
+    python: &[(RunsCell, &["IPython/core/interactiveshell.py"], &["run_cell*"])],
     ..Framework::EMPTY
 };
 

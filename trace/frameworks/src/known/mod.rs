@@ -3,6 +3,7 @@
 use profd_capture::names::base_name;
 
 use crate::framework::Framework;
+use crate::serving::Server;
 use crate::waste::{Signs, Waste};
 
 /// Declares the modules and lists them, so that a file cannot be compiled and yet be left out.
@@ -29,6 +30,12 @@ register! {
     mod megatron;
     mod numpy;
     mod ipython;
+    mod asgi;
+    mod llama_cpp;
+    mod onnx_runtime;
+    mod vllm;
+    mod sglang;
+    mod triton_server;
     mod others;
     mod rocm;
     mod nvidia;
@@ -38,6 +45,12 @@ register! {
 pub fn owners_of(path: &str) -> impl Iterator<Item = &'static Framework> {
     let owns = move |start: &&str| base_name(path).starts_with(start);
     (FRAMEWORKS.iter().copied()).filter(move |framework| framework.libraries.iter().any(owns))
+}
+
+/// In the order in which they are tried.
+pub fn servers() -> impl Iterator<Item = &'static Server> {
+    let all = || FRAMEWORKS.iter().flat_map(|framework| framework.servers);
+    (all().filter(|one| !one.is_library())).chain(all().filter(|one| one.is_library()))
 }
 
 pub fn wastes() -> impl Iterator<Item = &'static Waste> {

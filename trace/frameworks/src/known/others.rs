@@ -11,8 +11,8 @@ pub static FRAMEWORK: Framework = Framework {
         flash_attn flashinfer liger_kernel bitsandbytes transformer_engine apex fairscale \
         colossalai horovod intel_extension_for_pytorch habana_frameworks ignite composer fastai \
         fastcore mmengine mmcv sentencepiece tiktoken open_clip kornia monai dgl einops opt_einsum \
-        optree etils ml_dtypes ml_collections tensorstore onnx onnxruntime onnxscript tensorrt \
-        openvino paddle vllm sglang cupy cudf cuml nvidia nvtx pynvml pycuda numba llvmlite mpi4py \
+        optree etils ml_dtypes ml_collections tensorstore onnx onnxscript tensorrt \
+        openvino paddle cupy cudf cuml nvidia nvtx pynvml pycuda numba llvmlite mpi4py \
         scipy pandas polars pyarrow sklearn skimage statsmodels xgboost lightgbm catboost sympy \
         mpmath networkx xarray dask zarr h5py netCDF4 lmdb duckdb faiss numexpr PIL cv2 imageio \
         imgaug albumentations albucore av decord librosa soundfile soxr pydub pycocotools nibabel \
@@ -27,16 +27,15 @@ pub static FRAMEWORK: Framework = Framework {
         zstandard fsspec s3fs gcsfs smart_open filelock boto3 botocore aiobotocore s3transfer \
         azure google grpc zmq redis kafka pymongo psycopg psycopg2 sqlalchemy pyspark py4j \
         requests urllib3 httpx httpcore h11 h2 aiohttp yarl multidict websockets certifi idna \
-        charset_normalizer cryptography anyio trio uvloop gevent greenlet eventlet tornado twisted \
-        flask werkzeug django fastapi starlette uvicorn gunicorn gradio streamlit openai anthropic \
+        charset_normalizer cryptography trio gevent greenlet eventlet tornado twisted \
+        flask werkzeug django gunicorn gradio streamlit openai anthropic \
         pydantic pydantic_core attr attrs cattrs beartype typeguard typing_extensions \
         typing_inspection six wrapt decorator deprecated tenacity backoff cachetools toolz \
         more_itertools sortedcontainers packaging pyparsing cffi importlib_metadata setuptools \
         pkg_resources pip _distutils_hack pytest _pytest pluggy coverage debugpy pydevd",
     launchers: "horovodrun",
     files: &[
-        (Computes, &["*onnxruntime*"]),
-        (Trains, &["fairscale/*", "composer/*", "ignite/*", "fastai/*", "mmengine/*", "vllm/*", "sglang/*"]),
+        (Trains, &["fairscale/*", "composer/*", "ignite/*", "fastai/*", "mmengine/*"]),
         (Does(Cause::Logging), &["*tensorboard/*", "*tensorboardX/*", "*wandb/*", "*mlflow/*", "*loguru/*"]),
     ],
     python: &[
@@ -45,6 +44,9 @@ pub static FRAMEWORK: Framework = Framework {
         (Recomputes, &["*/checkpoint/checkpoint_activations.py"], &["backward"]),
         (StartsProcess, &["billiard/process.py"], &["_bootstrap"]),
         (StartsProcess, &["gunicorn/workers/base.py"], &["init_process"]),
+        (AwaitsWork, &["gunicorn/workers/sync.py"], &["wait"]),
+        (AwaitsWork, &["grpc/_server.py"], &["_serve", "wait_for_termination"]),
+        (Blocks, &["grpc/_common.py"], &["wait", "_wait_once"]),
     ],
     native: &[(In(Phase::Communication), &["nccl*", "rccl*", "MPI_*", "PMPI_*"])],
     communication_kernels: &[

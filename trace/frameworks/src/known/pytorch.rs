@@ -140,6 +140,8 @@ pub static FRAMEWORK: Framework = Framework {
         // The backward pass of a custom autograd function.
         Clue::Nests("apply", Some("backward")),
     ],
+    servers: &[],
+    serves: false,
     is_always_traced: false,
     releases: "1.8 and later",
 };

@@ -26,16 +26,13 @@ impl Diff {
             .filter(|step| step.verdict != Verdict::TooLittleEvidence)
     }
 
-    /// By how many percent a step is slower, which is 0 if it is faster or within the noise. None
-    /// with too little evidence.
+    /// By how many percent a step is slower, or else the requests' latency if that has grown more. It
+    /// is 0 if they are faster or within the noise, and None with too little evidence.
     pub fn slowdown(&self) -> Option<f64> {
         let step = self.step()?;
-        let percent = 100.0 * step.judged_ns / step.before_ns.max(1.0);
-        Some(if step.verdict == Verdict::Slower {
-            percent
-        } else {
-            0.0
-        })
+        let slower = Some(step).filter(|step| step.verdict == Verdict::Slower);
+        let slower = slower.into_iter().chain(self.0.worst_latency());
+        Some((slower.map(|one| 100.0 * one.judged_ns / one.before_ns.max(1.0))).fold(0.0, f64::max))
     }
 
     /// The percentage under which a change cannot be seen, if the step's is within it.
@@ -51,8 +48,12 @@ impl Diff {
 
     /// The outcome, in a sentence, and below it why the step is not that of the summary.
     pub fn verdict(&self) -> String {
+        let latency = self.0.worst_latency().map(|one| {
+            let percent = units::percent(one.ns() as u64, one.before_ns as u64);
+            format!("The requests' {} latency is {percent} higher.", one.name)
+        });
         let note = self.note().map(|note| textwrap::fill(&note, NOTE_WIDTH));
-        Vec::from_iter([self.outcome()].into_iter().chain(note)).join("\n")
+        Vec::from_iter([self.outcome()].into_iter().chain(latency).chain(note)).join("\n")
     }
 
     fn note(&self) -> Option<String> {
@@ -64,7 +65,12 @@ impl Diff {
             let [before, after] = amounts.map(|ns| units::duration(ns as u64));
             format!("{before} before and {after} after")
         };
-        let medians = (self.0.medians_ns).filter(|ns| shows([ns[0] - times[0], ns[1] - times[1]]));
+        let idle = shows(self.0.idle_ns).then(|| {
+            let (name, times) = (&step.name, both(self.0.idle_ns));
+            format!("The {name} here is the busy time for each one. It leaves out the time with no work: {times}.")
+        });
+        let differs = |ns: &[f64; 2]| idle.is_none() && shows([ns[0] - times[0], ns[1] - times[1]]);
+        let medians = self.0.medians_ns.filter(differs);
         let medians = medians.map(|medians| {
             format!(
                 "The step here is the mean of the whole steps, without start-up. The summaries give \
@@ -79,7 +85,10 @@ impl Diff {
                 both(self.0.cpu_waits_ns)
             )
         });
-        medians.into_iter().chain(waits).reduce(|a, b| a + " " + &b)
+        [idle, medians, waits]
+            .into_iter()
+            .flatten()
+            .reduce(|a, b| a + " " + &b)
     }
 
     fn outcome(&self) -> String {
@@ -110,10 +119,12 @@ impl Diff {
     /// Without `noise`, it has only the step and the real changes that no phase's row stands for.
     pub fn report(&self, noise: bool) -> Report {
         let changes = self.0.changes.iter();
-        let changes = changes
-            .filter(|one| noise || one.kind == Kind::Step || one.is_real() && one.within.is_none());
+        let changes = changes.filter(|one| {
+            noise || one.kind <= Kind::Latency || one.is_real() && one.within.is_none()
+        });
         let kind = |change: &Change| match change.kind {
             Kind::Step => "step",
+            Kind::Latency => "latency",
             Kind::Function => "function",
             Kind::Wait => "wait",
             Kind::Operator => "operator",

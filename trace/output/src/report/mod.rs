@@ -28,6 +28,8 @@ pub enum View {
     Summary,
     /// The time of each step
     Steps,
+    /// The time of each request of a server
+    Requests,
     /// Sampled CPU time by function
     Functions,
     /// CPU and waiting time by line of your own Python code
@@ -72,6 +74,7 @@ pub fn build(
             return Ok(Report::of(Body::Summary(items)));
         }
         View::Steps => views::steps::table,
+        View::Requests => views::requests::table,
         View::Functions => views::functions::table,
         View::Lines => views::lines::table,
         View::Ops => views::ops::table,

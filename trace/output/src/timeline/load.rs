@@ -79,6 +79,7 @@ impl Load {
         let index = match reading.metric {
             Metric::PerfEvent(index) => index,
             Metric::ResidentBytes => return ("Resident bytes".into(), reading.value),
+            Metric::Tokens(_) => return ("Tokens in the batch".into(), reading.value),
             Metric::Gpu(index, gauge) => return gauge_level(index, gauge, reading.value),
         };
         let total = self.counts.entry((reading.process, index)).or_default();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use profd_analysis::occupancy::Occupancy;
 use profd_capture::model::{
-    Api, ApiCall, Call, CallKind, Collective, GpuOp, GpuWork, Range, Synchronization,
+    Api, ApiCall, Call, CallKind, Collective, GpuOp, GpuWork, Range, Request, Synchronization,
 };
 use profd_capture::names;
 use profd_capture::proto::Step;
@@ -101,6 +101,11 @@ impl Slice {
         let name = format!("ProfilerStep#{}", step.number);
         let slice = Self::new(name.into(), "user_annotation").with("cycle", step.cycle);
         slice.with_argument("partial", Argument::Flag(step.partial))
+    }
+
+    pub(super) fn request(request: &Request, tid: u32) -> Self {
+        let slice = Self::new(request.name.clone(), "request").with("thread", tid);
+        slice.with_argument("partial", Argument::Flag(request.is_partial))
     }
 
     pub(super) fn range(range: &Range) -> Self {

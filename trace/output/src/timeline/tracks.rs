@@ -27,6 +27,8 @@ pub struct Thread {
 pub enum Track {
     /// Beside the main thread of the process that counts them.
     Steps(Thread),
+    /// Beside the main thread of the process that serves them.
+    Requests(Thread),
     /// Ranges and API calls.
     Thread(Thread),
     Stacks(Thread),

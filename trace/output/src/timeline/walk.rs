@@ -172,7 +172,13 @@ impl<S: Sink> Walk<'_, '_, S> {
                     .sink
                     .counter(&process, &name, self.shifted(start_ns), value as f64);
             }
-            Event::NodeMade(_) | Event::Record(_) => return Ok(()),
+            Event::Request(request) => {
+                let process = capture.owner(event).unwrap_or(u32::MAX);
+                let thread = self.identities.thread(capture, request.thread);
+                let track = Track::Requests(self.identities.main_thread(capture, process));
+                (track, Slice::request(request, thread.tid))
+            }
+            Event::NodeMade(_) | Event::RequestPart(_) | Event::Record(_) => return Ok(()),
         };
         let times = (self.shifted(start_ns), self.shifted(end_ns));
         slice.step = capture.step_of(event).map(|step| step.number);

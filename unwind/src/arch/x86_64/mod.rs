@@ -21,6 +21,13 @@ pub const RED_ZONE: u64 = 128;
 /// The alignment of the stack pointer at a call.
 pub(crate) const STACK_ALIGNMENT: u64 = 16;
 
+/// Whether a thread that was interrupted at `address` was in a spin loop. Most of such a loop's time
+/// goes to `pause`, and an interrupt comes just before or after that.
+pub fn is_spinning(code: &impl Memory, address: u64) -> bool {
+    let bytes = code.value::<[u8; 4]>(address.wrapping_sub(2));
+    matches!(bytes, Some([0xf3, 0x90, ..] | [.., 0xf3, 0x90]))
+}
+
 /// For a frame with `size` bytes under its return address. If it has any, the caller's frame
 /// pointer is saved at their top.
 pub(crate) fn fixed_frame(size: i32) -> Option<CallerFormulas> {

@@ -14,6 +14,7 @@ use self::open_calls::{CallEnd, Ended, OpenCalls, Timestamp};
 use super::Context;
 use super::counters::Counters;
 use super::memory::{Memory, Request};
+use super::requests::{Ending, Served};
 use crate::arch::RETURN_ADDRESS_BYTES;
 use crate::lock;
 use crate::output::{Frames, LateText, Output};
@@ -33,6 +34,8 @@ pub(crate) struct CallHit<'a> {
 enum Details {
     Shapes(Arc<str>),
     Allocation(Request),
+    /// With whether it is inside another request, and so is none itself.
+    Request(bool),
 }
 
 pub(crate) struct Calls {
@@ -40,6 +43,8 @@ pub(crate) struct Calls {
     pub tracer: Option<Arc<Tracer>>,
     processes: FxHashMap<ProcessKey, ProcessCalls>,
     has_kept_traced_call: bool,
+    /// The function of a request that has just begun, for the caller to take.
+    pub arrival: Option<Arc<str>>,
 }
 
 struct ProcessCalls {
@@ -53,7 +58,7 @@ struct ThreadCalls {
     /// In the capture.
     id: u32,
     /// By purpose, since one function can serve several.
-    open: [OpenCalls<Details>; 3],
+    open: [OpenCalls<Details>; 4],
 }
 
 impl ProcessCalls {
@@ -75,6 +80,7 @@ impl Calls {
             tracer,
             processes: FxHashMap::default(),
             has_kept_traced_call: false,
+            arrival: None,
         }
     }
 
@@ -138,6 +144,10 @@ impl Calls {
                             bytes: call.value,
                             stack,
                         })
+                    } else if function.purpose == Purpose::Request {
+                        let is_nested = open[Purpose::Request as usize].encloses(call.sp);
+                        self.arrival = (!is_nested).then(|| Arc::clone(&function.name));
+                        Details::Request(is_nested)
                     } else {
                         let (shapes, unknown) = calls::shapes(function, call, layout);
                         unreadable += unknown;
@@ -194,7 +204,8 @@ impl Calls {
             for open in &mut thread.open {
                 open.unwind(u64::MAX, Timestamp { time_ns, counts }, &mut ended);
             }
-            for call in ended {
+            for mut call in ended {
+                call.how = CallEnd::Cut;
                 self.write(context, (key, thread.id), call, counters.count());
             }
         }
@@ -219,6 +230,23 @@ impl Calls {
             how,
             details,
         } = call;
+        if let Details::Request(false) = details {
+            self.has_kept_traced_call = true;
+            let request = Served {
+                id: context.output.new_id(),
+                thread,
+                start_ns: start.time_ns,
+                name: Arc::clone(&function.name),
+                function: Arc::clone(&function.name),
+                is_coroutine: false,
+            };
+            let ending = match how {
+                CallEnd::Unseen => Ending::Sampled,
+                CallEnd::Cut => Ending::Cut,
+                _ => Ending::Exact,
+            };
+            return request.write(context, key, end.time_ns, ending);
+        }
         let (Details::Shapes(shapes), Some(assignment)) =
             (details, context.assign(key, start.time_ns))
         else {
@@ -309,7 +337,7 @@ impl Calls {
         let unmet = self.unmet(has_ebpf);
         if context.plan.traces_functions() && unmet.is_empty() && !self.has_kept_traced_call {
             context.output.note("function_not_called", || {
-                "the functions that --trace-fn names were not called while the recording was \
+                "the functions that --trace-fn or --request-on names were not called while the recording was \
                  active; they may be inlined where they are used"
                     .into()
             });
@@ -333,15 +361,16 @@ impl Calls {
             }
             return unmet;
         }
-        let patterns = options.patterns.iter().zip(&results.matches);
-        for (pattern, _) in patterns.filter(|(_, matches)| **matches == 0) {
+        let patterns = options.patterns.iter().zip(&results.matches).enumerate();
+        for (index, (pattern, _)) in patterns.filter(|(_, (_, matches))| **matches == 0) {
             let (pattern, modules) = (pattern.clone(), results.modules.clone());
+            let option = options.option(index);
             let text = move || {
                 let advice = match &near_matches(&pattern, &modules)[..] {
                     [] => "`profctl report --view functions` shows the names that it has".into(),
                     names => format!("near matches: {}", names.join(", ")),
                 };
-                format!("--trace-fn {pattern} matches no function of the target; {advice}")
+                format!("{option} matches no function of the target; {advice}")
             };
             unmet.push(("function_not_found", Box::new(text)));
         }

@@ -32,10 +32,12 @@ struct Open<T> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum CallEnd {
     Returned,
-    /// By an exception, a long jump, or the end of the thread or the recording.
+    /// By an exception or a long jump.
     Left,
     /// It is over, but no one saw when. Its end is the last moment at which it was known to run.
     Unseen,
+    /// By the end of the thread or the recording.
+    Cut,
 }
 
 pub(crate) struct Ended<T> {
@@ -63,6 +65,11 @@ impl<T> Default for OpenCalls<T> {
 }
 
 impl<T> OpenCalls<T> {
+    /// Whether a call is under way above this stack pointer.
+    pub fn encloses(&self, sp: u64) -> bool {
+        self.open.first().is_some_and(|outermost| outermost.sp > sp)
+    }
+
     pub fn enter(
         &mut self,
         function: &Arc<Function>,

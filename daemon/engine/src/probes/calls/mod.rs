@@ -25,6 +25,7 @@ pub(crate) enum Purpose {
     Traced,
     Operator,
     Allocates,
+    Request,
 }
 
 pub(crate) struct Function {

@@ -31,6 +31,23 @@ pub struct TraceOptions {
     pub shapes: bool,
     /// The calls of PyTorch's CPU allocator.
     pub allocations: bool,
+    /// The index of the pattern whose calls are requests.
+    pub requests: Option<usize>,
+}
+
+impl TraceOptions {
+    pub fn add_requests(&mut self, pattern: SymbolPattern) {
+        self.requests = Some(self.patterns.len());
+        self.patterns.push(pattern);
+    }
+
+    /// A pattern as the user gave it.
+    pub(crate) fn option(&self, index: usize) -> String {
+        match self.requests == Some(index) {
+            true => format!("--request-on symbol:{}", self.patterns[index]),
+            false => format!("--trace-fn {}", self.patterns[index]),
+        }
+    }
 }
 
 /// What the searches have found so far.
@@ -225,13 +242,16 @@ impl Tracer {
             let total: usize = matches.iter().sum();
             if total > MOST_TRACED {
                 return Err(format!(
-                    "--trace-fn {pattern} brings the functions to trace to {total}, with those in {}, \
+                    "{} brings the functions to trace to {total}, with those in {}, \
                      and the limit is {MOST_TRACED}; use a narrower pattern. \
                      `profctl report --view functions` shows which take the time",
+                    self.options.option(index),
                     module.path
                 ));
             }
-            functions.extend(found.into_iter().map(|found| (found.parts[0].start, found)));
+            let is_request = self.options.requests == Some(index);
+            let key = |found: &Found| (found.parts[0].start, is_request);
+            functions.extend(found.into_iter().map(|found| (key(&found), found)));
         }
         {
             let results = &mut *lock(&self.results);
@@ -242,13 +262,14 @@ impl Tracer {
             }
         }
         let mut batch = Batch::default();
-        for found in functions.values() {
+        for (&(_, is_request), found) in &functions {
+            let purpose = if is_request {
+                Purpose::Request
+            } else {
+                Purpose::Traced
+            };
             let name = demangle(&found.symbol);
-            batch.add_function(
-                module,
-                found,
-                Function::new(&name, Purpose::Traced, Reads::Nothing),
-            );
+            batch.add_function(module, found, Function::new(&name, purpose, Reads::Nothing));
         }
         // A static program has its own.
         let tables = if functions.is_empty() {

@@ -4,7 +4,8 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use profd_unwind::python::{Entries, Layout, Objects};
+use profd_frameworks::serving;
+use profd_unwind::python::{self, Entries, Layout, Objects};
 use rustc_hash::FxHashMap;
 
 use crate::processes::{MemoryFile, Procfs};
@@ -81,6 +82,13 @@ impl Interpreter {
         self.get(&self.objects()?.attributes(object)?, name)
     }
 
+    /// Each thread's id in its own PID namespace, with its outermost frames.
+    pub fn outermost_frames(&self, count: usize) -> Vec<(u32, Vec<u64>)> {
+        (self.objects()).map_or_else(Vec::new, |objects| {
+            python::outermost_frames(objects.memory, &self.layout, self.runtime, count)
+        })
+    }
+
     /// The entries of `sys.modules`.
     pub fn modules(&self) -> Option<Entries> {
         let objects = self.objects()?;
@@ -89,5 +97,29 @@ impl Interpreter {
         let known = known.unwrap_or_else(|| (objects.modules(self.runtime), Instant::now()));
         self.modules.set(Some(known));
         objects.entries(known.0?)
+    }
+}
+
+impl serving::Objects for Interpreter {
+    fn attribute(&self, object: u64, name: &str) -> Option<u64> {
+        Interpreter::attribute(self, object, name)
+    }
+
+    fn text(&self, object: u64) -> Option<String> {
+        Some(self.objects()?.text(object)?.to_string())
+    }
+
+    fn count(&self, object: u64) -> Option<u64> {
+        Some(self.objects()?.number(object)? as u64)
+    }
+
+    fn length(&self, list: u64) -> Option<u64> {
+        let objects = self.objects()?;
+        (objects.member(list, 0)).filter(|_| objects.class_name(list).as_deref() == Some("list"))
+    }
+
+    fn values(&self, dict: u64) -> Option<Vec<u64>> {
+        let entries = self.objects()?.entries(dict)?;
+        Some(entries.into_iter().map(|(_, value)| value).collect())
     }
 }

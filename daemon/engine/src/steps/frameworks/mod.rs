@@ -27,6 +27,26 @@ pub(crate) fn step_function(row: u8) -> Option<&'static StepFunction> {
     step_functions().nth(row.into()).map(|(_, one)| one)
 }
 
+/// Whether the step function is a server's.
+pub(crate) fn serves(row: u8) -> bool {
+    (step_functions().nth(row.into())).is_some_and(|(framework, _)| framework.serves)
+}
+
+/// Whether the function at this address is one whose batch a probe can read.
+pub(crate) fn takes_batch(module: &Module, address: u64) -> bool {
+    step_functions().any(|(framework, function)| match function.lookup {
+        Lookup::Exported(name) if function.takes_batch && holds_steps(framework, module) => {
+            (SymbolPattern::new(name).find_in(module, &[Table::Dynamic])).contains(&address)
+        }
+        _ => false,
+    })
+}
+
+fn holds_steps(framework: &Framework, module: &Module) -> bool {
+    let file = module.path.rsplit('/').next().unwrap_or_default();
+    (framework.step_libraries.iter()).any(|name| file.starts_with(name))
+}
+
 /// What a call of a step function stands for. None if it is part of another's work.
 pub(crate) fn firing(
     (row, function): (u8, u8),
@@ -95,10 +115,7 @@ pub(crate) struct Sites {
 }
 
 pub(crate) fn sites(module: &Module) -> Sites {
-    let file = module.path.rsplit('/').next().unwrap_or_default();
-    let owns = |framework: &Framework| {
-        (framework.step_libraries.iter()).any(|name| file.starts_with(name))
-    };
+    let owns = |framework: &Framework| holds_steps(framework, module);
     let named = |name, table| SymbolPattern::new(name).find_in(module, &[table]);
     let mut sites = Sites::default();
     match label_sites(module) {

@@ -10,12 +10,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use profd_symbols::page_size;
 use profd_unwind::Memory;
-use profd_unwind::python::{self, Chain, Layout, Objects};
+use profd_unwind::python::{self, Chain, Coroutines, Layout, Objects};
 use rustc_hash::FxHashMap;
 
 use super::Function;
 use crate::processes::{MemoryFile, PROC, Process, procfs};
 
+/// Most searches read no more than this of any one region.
+pub(super) const QUICK_SEARCH_BYTES: u64 = 256 << 20;
 const PAGES_AT_ONCE: usize = 256;
 const MOST_OBJECTS: usize = 2_000_000;
 
@@ -103,14 +105,65 @@ impl Heap {
         found.map(named).collect()
     }
 
-    fn objects(&self) -> Objects<'_, Self> {
+    /// The object whose count of references a call of the code lowers as it ends. None in a
+    /// free-threaded build, which does not count those. `function` is the code's, if that is known.
+    pub fn released_at_return(&self, code: u64, function: Option<u64>) -> Option<u64> {
+        const USUAL_HEADER: u32 = 16;
+        if self.layout.bytes_length != USUAL_HEADER {
+            return None;
+        }
+        // From 3.12 a coroutine keeps its code until it is freed, which a task can put off.
+        if self.layout.minor <= 11 || !self.coroutines().can_suspend(code) {
+            return Some(code);
+        }
+        let only = || {
+            Some(self.functions_of(code))
+                .filter(|all| all.len() == 1)?
+                .pop()
+        };
+        function.or_else(only).or(Some(code))
+    }
+
+    /// The function objects that run the code. A nested function has one for each time it was defined.
+    fn functions_of(&self, code: u64) -> Vec<u64> {
+        let mut found = Vec::new();
+        let searched = self.each_block(QUICK_SEARCH_BYTES, |start, words| {
+            let types = (0..)
+                .zip(words)
+                .filter(|(_, word)| **word == self.function_type);
+            found.extend(
+                types.map(|(index, _)| (start + 8 * index).wrapping_sub(self.layout.object_type())),
+            );
+            found.len() < MOST_OBJECTS
+        });
+        if let Err(error) = searched {
+            tracing::debug!(pid = self.pid, %error, "cannot search for a code's functions");
+        }
+        let objects = self.objects();
+        found.retain(|&at| objects.code_of_function(at) == Some(code) && objects.is_alive(at));
+        found
+    }
+
+    /// The address of `sys.modules`, once the interpreter has started.
+    pub fn modules(&self) -> Option<u64> {
+        self.objects().modules(self.runtime)
+    }
+
+    pub fn coroutines(&self) -> Coroutines<'_, Self> {
+        Coroutines {
+            memory: self,
+            layout: &self.layout,
+        }
+    }
+
+    pub fn objects(&self) -> Objects<'_, Self> {
         Objects {
             memory: self,
             layout: &self.layout,
         }
     }
 
-    fn function_at(&self, code: u64) -> Option<Function> {
+    pub fn function_at(&self, code: u64) -> Option<Function> {
         let (objects, layout) = (self.objects(), &self.layout);
         let class = self.word(code.wrapping_add(layout.object_type()))?;
         if class != self.code_type || !objects.is_alive(code) {

@@ -2,6 +2,7 @@
 
 mod heap;
 mod searcher;
+mod servers;
 mod survey;
 mod watcher;
 mod watchpoints;
@@ -11,21 +12,21 @@ use std::sync::Arc;
 
 use profd_frameworks::code::UserCode;
 pub(crate) use searcher::SearchResults;
-pub(crate) use watcher::{PythonMarkerWatcher, Task};
+pub(crate) use watcher::{Called, PythonMarkerWatcher, Task};
 pub(crate) use watchpoints::WatchpointPool;
 use wildmatch::WildMatch;
 
 /// A function's code object.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Function {
-    code: u64,
+    pub code: u64,
     /// Qualified, as in `Engine.step`.
-    name: Arc<str>,
-    file: Arc<str>,
+    pub name: Arc<str>,
+    pub file: Arc<str>,
 }
 
 impl Function {
-    fn plain_name(&self) -> &str {
+    pub fn plain_name(&self) -> &str {
         self.name.rsplit('.').next().unwrap_or_default()
     }
 

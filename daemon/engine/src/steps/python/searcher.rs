@@ -7,20 +7,19 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use profd_ebpf::Watchpoints;
+use profd_frameworks::serving::{Server, ServerFunction};
 use profd_symbols::most_alike;
 
-use super::heap::Heap;
+use super::heap::{Heap, QUICK_SEARCH_BYTES};
 use super::watchpoints::{self, Armed};
 use super::{Function, PythonPattern, WatchpointPool};
 use crate::lock;
 use crate::processes::ProcessKey;
 
-/// Most searches read no more than this of any one region.
-pub(super) const QUICK_SEARCH_BYTES: u64 = 256 << 20;
 const SHORTEST_REST: Duration = Duration::from_millis(10);
 
 pub(super) const LONGEST_REST: Duration = Duration::from_secs(2);
-const BETWEEN_CHECKS: Duration = Duration::from_millis(100);
+pub(super) const BETWEEN_CHECKS: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub(super) struct Watched {
@@ -28,11 +27,19 @@ pub(super) struct Watched {
     pub calls: u64,
     /// None while it is being armed.
     pub armed: Option<Arc<Armed>>,
+    pub is_asynchronous: bool,
+    /// None until the ends of its calls have been wanted, and `Some(None)` if they cannot be watched.
+    pub returns: Option<Option<Arc<Armed>>>,
 }
+
+/// A function of a known server.
+pub(crate) type Known = (&'static Server, &'static ServerFunction);
 
 pub(super) struct Target {
     pub heap: Arc<Heap>,
     pub watched: Vec<Watched>,
+    /// By code object, what those are to a known server.
+    pub known: Vec<(u64, Known)>,
     pub searches: u32,
     pub next_search: Instant,
     /// The thread removes it, because closing watchpoints can be slow.
@@ -46,6 +53,8 @@ pub(crate) struct SearchResults {
     pub problem: Option<String>,
     pub has_python: bool,
     pub has_match: bool,
+    /// A function that is watched is an `async def`.
+    pub has_coroutine: bool,
     /// Other values for `--step-on`: near matches, or what a survey saw being called.
     pub suggestions: Vec<String>,
 }
@@ -62,6 +71,10 @@ pub(super) struct Searcher {
     pub results: Mutex<SearchResults>,
     pub is_cancelled: AtomicBool,
     pub pool: WatchpointPool,
+    /// The one that the user has given the pattern to.
+    pub option: &'static str,
+    /// The calls of plain functions are requests too, as those of coroutines always are.
+    pub wants_returns: AtomicBool,
 }
 
 impl Searcher {
@@ -83,7 +96,7 @@ impl Searcher {
         heaps
     }
 
-    fn with<T>(&self, key: ProcessKey, change: impl FnOnce(&mut Target) -> T) -> Option<T> {
+    pub fn with<T>(&self, key: ProcessKey, change: impl FnOnce(&mut Target) -> T) -> Option<T> {
         lock(&self.targets).get_mut(&key).map(change)
     }
 
@@ -106,6 +119,8 @@ impl Searcher {
                         function: function.clone(),
                         calls: 0,
                         armed: None,
+                        is_asynchronous: heap.coroutines().is_asynchronous(function.code),
+                        returns: None,
                     },
                     |index| old.swap_remove(index),
                 ));
@@ -113,11 +128,38 @@ impl Searcher {
             old
         });
         drop(unwanted);
+        let is_asynchronous = |one: &&Function| heap.coroutines().is_asynchronous(one.code);
+        lock(&self.results).has_coroutine |= wanted.iter().any(is_asynchronous);
         for (index, function) in wanted.iter().enumerate() {
             let armed = self.pool.arm(key, heap, function.code)?;
             self.with(key, |target| target.watched[index].armed = Some(armed));
         }
         Ok(())
+    }
+
+    /// Watches for the ends of a function's calls. If that cannot be done, stacks will show them.
+    pub fn arm_returns(&self, key: ProcessKey, heap: &Heap, code: u64, function: Option<u64>) {
+        let armed = heap.released_at_return(code, function).and_then(|object| {
+            (self.pool.arm_returns(key, heap, code, object))
+                .inspect_err(|error| tracing::debug!(heap.pid, %error, "cannot watch returns"))
+                .ok()
+        });
+        self.with(key, |target| {
+            let own = target
+                .watched
+                .iter_mut()
+                .find(|one| one.function.code == code);
+            own.map(|one| one.returns = Some(armed))
+        });
+    }
+
+    fn arm_wanted_returns(&self, key: ProcessKey, heap: &Heap) {
+        let wants_all = self.wants_returns.load(Ordering::Relaxed);
+        for one in self.watched(key) {
+            if one.returns.is_none() && (wants_all || one.is_asynchronous) {
+                self.arm_returns(key, heap, one.function.code, None);
+            }
+        }
     }
 
     pub fn fail(&self, problem: String) {
@@ -130,6 +172,7 @@ impl Searcher {
             pause = BETWEEN_CHECKS;
             let heaps = self.heaps();
             for (key, heap) in &heaps {
+                self.arm_wanted_returns(*key, heap);
                 let watched = self.watched(*key);
                 // A function can die, and a watchpoint on what takes its place would slow the job.
                 let has_died = !watched.iter().all(|one| heap.holds(&one.function));
@@ -180,15 +223,31 @@ impl Searcher {
             some.dedup();
             return self.fail(format!(
                 "py:{pattern} matches {} functions, and the processor can watch at most {}; \
-                 name the one that is called once a step, such as {}",
+                 name the one that is called once a {}, such as {}",
                 found.len(),
                 Watchpoints::PER_THREAD,
+                if self.option == "--step-on" {
+                    "step"
+                } else {
+                    "request"
+                },
                 some.join(", ")
             ));
         }
-        if let Err(error) = self.arm(key, heap, &found) {
-            return self.fail(watchpoints::explain(&error));
+        let can_suspend = |one: &&Function| heap.coroutines().can_suspend(one.code);
+        if self.option != "--step-on"
+            && heap.layout.code_copies != 0
+            && found.iter().any(can_suspend)
+        {
+            return self.fail(format!(
+                "py:{pattern} is a coroutine, and a free-threaded CPython from 3.14 does not show when \
+                 one begins; name a plain function that it calls"
+            ));
         }
+        if let Err(error) = self.arm(key, heap, &found) {
+            return self.fail(watchpoints::explain(&error, self.option));
+        }
+        self.arm_wanted_returns(key, heap);
         if !found.is_empty() {
             lock(&self.results).has_match = true;
             // A job's workers import it at about the same time.

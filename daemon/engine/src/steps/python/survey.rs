@@ -5,12 +5,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use profd_ebpf::Watchpoints;
 use rustc_hash::FxHashMap;
 
 use super::Function;
-use super::heap::Heap;
-use super::searcher::{QUICK_SEARCH_BYTES, Searcher};
+use super::heap::{Heap, QUICK_SEARCH_BYTES};
+use super::searcher::Searcher;
 use crate::lock;
 use crate::processes::ProcessKey;
 
@@ -147,7 +146,7 @@ fn count_calls(
     time: Duration,
 ) -> Result<bool, Cancelled> {
     let mut suggestions = Vec::new();
-    for group in candidates.chunks(Watchpoints::PER_THREAD) {
+    for group in candidates.chunks(searcher.pool.free(key).max(1)) {
         let end = Instant::now() + time;
         let mut uncertain = group.to_vec();
         // One that has shown itself is let go at once, as it may be called very often.

@@ -6,8 +6,9 @@ use std::thread;
 use std::time::Instant;
 
 use super::heap::Heap;
-use super::searcher::{LONGEST_REST, SearchResults, Searcher, Target, Watched};
-use super::{PythonPattern, WatchpointPool, survey};
+use super::searcher::{Known, LONGEST_REST, SearchResults, Searcher, Target, Watched};
+use super::watchpoints::key_of_returns;
+use super::{Function, PythonPattern, WatchpointPool, servers, survey};
 use crate::lock;
 use crate::processes::{Process, ProcessKey};
 
@@ -16,6 +17,17 @@ pub(crate) enum Task {
     Watch(PythonPattern),
     /// Look for functions that would make good markers.
     Survey,
+    /// Watch the functions that match, and the ends of their calls.
+    Requests(PythonPattern),
+    /// Watch the functions of known servers. Those that are requests may be left out.
+    Servers { with_requests: bool },
+}
+
+/// A watched function that has been called.
+pub(crate) struct Called {
+    pub function: Function,
+    pub is_asynchronous: bool,
+    pub known: Option<Known>,
 }
 
 /// Dropping it ends the thread, and with that the watchpoints.
@@ -26,7 +38,14 @@ pub(crate) struct PythonMarkerWatcher {
 
 impl PythonMarkerWatcher {
     pub fn start(pool: WatchpointPool, task: Task) -> std::io::Result<Self> {
+        let is_for_steps = matches!(task, Task::Watch(_) | Task::Survey);
         let shared = Arc::new(Searcher {
+            option: if is_for_steps {
+                "--step-on"
+            } else {
+                "--request-on"
+            },
+            wants_returns: AtomicBool::new(!is_for_steps),
             targets: Mutex::default(),
             results: Mutex::default(),
             is_cancelled: AtomicBool::new(false),
@@ -37,7 +56,8 @@ impl PythonMarkerWatcher {
             .name("py-markers".into())
             .spawn(move || {
                 match task {
-                    Task::Watch(pattern) => own.watch(&pattern),
+                    Task::Watch(pattern) | Task::Requests(pattern) => own.watch(&pattern),
+                    Task::Servers { with_requests } => servers::watch(&own, with_requests),
                     Task::Survey => _ = survey::run(&own),
                 }
                 let targets = std::mem::take(&mut *lock(&own.targets));
@@ -59,6 +79,7 @@ impl PythonMarkerWatcher {
                 let target = Target {
                     heap: Arc::new(heap),
                     watched: Vec::new(),
+                    known: Vec::new(),
                     searches: 0,
                     next_search: Instant::now(),
                     has_left: false,
@@ -69,8 +90,8 @@ impl PythonMarkerWatcher {
             }
             Some(Err(error)) if error.kind() == std::io::ErrorKind::PermissionDenied => {
                 self.shared.fail(format!(
-                    "--step-on py: cannot read the memory of process {} ({error}); record as root",
-                    process.info.pid
+                    "{} py: cannot read the memory of process {} ({error}); record as root",
+                    self.shared.option, process.info.pid
                 ));
             }
             _ => {}
@@ -80,12 +101,20 @@ impl PythonMarkerWatcher {
     /// Call this once `child` has been added.
     pub fn fork(&self, parent: ProcessKey, child: ProcessKey) {
         let mut targets = lock(&self.shared.targets);
-        let watched = targets.get(&parent).map(|parent| parent.watched.clone());
-        if let Some((watched, target)) = watched.zip(targets.get_mut(&child)) {
+        let watched =
+            (targets.get(&parent)).map(|parent| (parent.watched.clone(), parent.known.clone()));
+        if let Some(((watched, known), target)) = watched.zip(targets.get_mut(&child)) {
             let inherit = |one: Watched| {
-                let armed = self.shared.pool.existing(child, one.function.code);
-                armed.is_some().then_some(Watched { armed, ..one })
+                let existing = |code| self.shared.pool.existing(child, code);
+                let armed = existing(one.function.code);
+                let returns = existing(key_of_returns(one.function.code)).map(Some);
+                armed.is_some().then_some(Watched {
+                    armed,
+                    returns,
+                    ..one
+                })
             };
+            target.known = known;
             target.watched = watched.into_iter().filter_map(inherit).collect();
             if !target.watched.is_empty() {
                 target.searches = 1;
@@ -100,15 +129,30 @@ impl PythonMarkerWatcher {
         }
     }
 
-    /// Counts a call. Returns false if only other sessions watch that function.
-    pub fn called(&self, key: ProcessKey, code: u64) -> bool {
+    /// Counts a call. None if only others watch that function.
+    pub fn called(&self, key: ProcessKey, code: u64) -> Option<Called> {
         let mut targets = lock(&self.shared.targets);
-        let mut watched = targets
-            .get_mut(&key)
-            .into_iter()
-            .flat_map(|one| &mut one.watched);
-        let found = watched.find(|one| one.function.code == code);
-        found.map(|one| one.calls += 1).is_some()
+        let target = targets.get_mut(&key)?;
+        let found = target
+            .watched
+            .iter_mut()
+            .find(|one| one.function.code == code)?;
+        found.calls += 1;
+        Some(Called {
+            function: found.function.clone(),
+            is_asynchronous: found.is_asynchronous,
+            known: target
+                .known
+                .iter()
+                .find(|one| one.0 == code)
+                .map(|one| one.1),
+        })
+    }
+
+    /// From now on, also watches for the ends of all calls.
+    pub fn watch_returns(&self) {
+        self.shared.wants_returns.store(true, Ordering::Relaxed);
+        self.thread.unpark();
     }
 
     /// Whether each process has been searched at least once.

@@ -18,7 +18,7 @@ pub(super) struct Armed {
     _threads: Vec<Watchpoint>,
 }
 
-/// By process and code object.
+/// By process, and by code object or what `key_of_returns` gives.
 type ByFunction = FxHashMap<(ProcessKey, u64), Weak<Armed>>;
 
 #[derive(Clone)]
@@ -59,17 +59,46 @@ impl WatchpointPool {
     }
 
     pub(super) fn arm(&self, key: ProcessKey, heap: &Heap, code: u64) -> io::Result<Arc<Armed>> {
+        let address = heap.coroutines().read_by_each_call(code);
+        self.arm_with((key, code), heap, |tid| self.watchpoints.open(tid, address))
+    }
+
+    /// Watches for the ends of the calls of `code`, each of which releases `object`.
+    pub(super) fn arm_returns(
+        &self,
+        key: ProcessKey,
+        heap: &Heap,
+        code: u64,
+        object: u64,
+    ) -> io::Result<Arc<Armed>> {
+        let open = |tid| self.watchpoints.open_for_returns(tid, object);
+        self.arm_with((key, key_of_returns(code)), heap, open)
+    }
+
+    /// How many more watchpoints a process's threads can take.
+    pub(super) fn free(&self, key: ProcessKey) -> usize {
+        let armed = lock(&self.armed);
+        let own =
+            (armed.iter()).filter(|((owner, _), armed)| *owner == key && armed.strong_count() > 0);
+        Watchpoints::PER_THREAD.saturating_sub(own.count())
+    }
+
+    fn arm_with(
+        &self,
+        (key, code): (ProcessKey, u64),
+        heap: &Heap,
+        open: impl Fn(u32) -> io::Result<Watchpoint>,
+    ) -> io::Result<Arc<Armed>> {
         let _turn = lock(&self.arming);
         if let Some(armed) = self.existing(key, code) {
             return Ok(armed);
         }
-        let address = code.wrapping_add(heap.layout.read_by_each_call());
         let mut attempts = 0;
         let armed = loop {
             let tids: Vec<u32> = PROC.tids(heap.pid).collect();
             let (mut threads, mut since_ns) = (Vec::new(), None);
             for &tid in &tids {
-                match self.watchpoints.open(tid, address) {
+                match open(tid) {
                     Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                     opened => threads.push(opened?),
                 }
@@ -89,12 +118,24 @@ impl WatchpointPool {
     }
 }
 
-/// What to tell the user when the kernel refuses a watchpoint.
-pub(super) fn explain(error: &io::Error) -> String {
+/// No code object has an odd address.
+pub(super) fn key_of_returns(code: u64) -> u64 {
+    code | 1
+}
+
+/// What to tell the user when the kernel refuses a watchpoint that `option` needs.
+pub(super) fn explain(error: &io::Error, option: &str) -> String {
+    let (without_descriptors, otherwise) = match option {
+        "--step-on" => (
+            "--step-on label:GLOB",
+            "--step-on label:GLOB, nvtx:GLOB or symbol:GLOB, or give the schedule in time",
+        ),
+        _ => ("--request-on symbol:GLOB", "--request-on symbol:GLOB"),
+    };
     if error.raw_os_error() == Some(libc::EMFILE) {
         return format!(
-            "--step-on py: needs a descriptor for each of the job's threads ({error}); \
-             {OPEN_FILES_ADVICE}, or use --step-on label:GLOB"
+            "{option} py: needs a descriptor for each of the job's threads ({error}); \
+             {OPEN_FILES_ADVICE}, or use {without_descriptors}"
         );
     }
     let why = match error.raw_os_error() {
@@ -106,8 +147,5 @@ pub(super) fn explain(error: &io::Error) -> String {
         }
         _ => "the kernel refused one",
     };
-    format!(
-        "--step-on py: needs a hardware watchpoint, but {why} ({error}); use --step-on label:GLOB, \
-         nvtx:GLOB or symbol:GLOB, or give the schedule in time"
-    )
+    format!("{option} py: needs a hardware watchpoint, but {why} ({error}); use {otherwise}")
 }

@@ -204,9 +204,13 @@ impl<W: Write> Chrome<'_, W> {
     fn declare(&mut self, lane: &Lane) -> io::Result<Ids> {
         let spare = FIRST_SPARE_ID + lane.id;
         let (pid, process_name, tid, row_name) = match &lane.track {
-            Track::Steps(thread) | Track::Thread(thread) | Track::Stacks(thread) => {
+            Track::Steps(thread)
+            | Track::Requests(thread)
+            | Track::Thread(thread)
+            | Track::Stacks(thread) => {
                 let Thread { process, tid, name } = thread;
                 let (tid, row_name) = match lane.track {
+                    Track::Requests(_) => (spare, "requests".into()),
                     Track::Stacks(_) => (spare, format!("{name} {tid}: stacks (sampled)")),
                     _ => ((*tid).into(), name.to_string()),
                 };

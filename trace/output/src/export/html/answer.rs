@@ -29,7 +29,14 @@ const MAX_OF_A_KIND: usize = 3;
 
 pub fn write(summary: &Table, median_ns: Option<u64>, out: &mut impl Write) -> io::Result<()> {
     let of_kind = |kind: &'static str| summary.rows().filter(move |row| row.text("kind") == kind);
-    if let Some(median_ns) = median_ns {
+    let latency = of_kind("latency").find_map(|row| row.amount("p50_ns").zip(row.amount("p99_ns")));
+    if let Some((p50_ns, p99_ns)) = latency {
+        let (p50, p99) = (duration(p50_ns), duration(p99_ns));
+        writeln!(
+            out,
+            r#"<p class="lead">A request takes <b>{p50}</b>, and <b>{p99}</b> at the 99th percentile</p>"#
+        )?;
+    } else if let Some(median_ns) = median_ns {
         write!(
             out,
             r#"<p class="lead">A step takes <b>{}</b>"#,
@@ -58,7 +65,8 @@ pub fn write(summary: &Table, median_ns: Option<u64>, out: &mut impl Write) -> i
         r#"<p class="hint">{}</p>"#,
         text(&target.chain(steps).join(" "))
     )?;
-    for (kind, place) in ANATOMIES {
+    // A server has no phases, and its requests have a section of their own.
+    for (kind, place) in ANATOMIES.into_iter().skip(latency.is_some().into()) {
         write_anatomy(&Vec::from_iter(of_kind(kind)), place, out)?;
     }
     for row in VERDICTS.into_iter().flat_map(of_kind) {
@@ -145,8 +153,16 @@ fn write_anatomy(rows: &[Row<'_>], place: &str, out: &mut impl Write) -> io::Res
 /// A finding, or an opportunity in a job that has no fault.
 fn write_advice(row: Row<'_>, out: &mut impl Write) -> io::Result<()> {
     let (each, cost) = match row.amount("step_ns") {
-        Some(ns) => ("in each step", ns),
-        None => ("in all", row.amount("total_ns").unwrap_or(0.0)),
+        Some(ns) => (
+            format!(
+                "in each {}",
+                Some(row.text("per"))
+                    .filter(|per| !per.is_empty())
+                    .unwrap_or("step")
+            ),
+            ns,
+        ),
+        None => ("in all".into(), row.amount("total_ns").unwrap_or(0.0)),
     };
     let [gain_ns, low_ns, high_ns] =
         ["gain_ns", "gain_low_ns", "gain_high_ns"].map(|field| row.amount(field).unwrap_or(0.0));
@@ -155,7 +171,7 @@ fn write_advice(row: Row<'_>, out: &mut impl Write) -> io::Result<()> {
         ("No gain".into(), "by itself".into())
     } else if gain_ns < high_ns / 10.0 {
         // An opportunity has only this bound, and so has a finding whose gain the replay cannot tell.
-        (format!("Gain at most {high}"), each.into())
+        (format!("Gain at most {high}"), each)
     } else {
         (
             format!("Gain {gain}"),

@@ -12,12 +12,14 @@ mod labels;
 mod layers;
 mod path;
 mod ranks;
+mod requests;
 mod steps;
 mod tree;
 
 use std::io::{self, Write};
 use std::path::Path;
 
+use profd_analysis::requests::Latency;
 use profd_analysis::totals::layers::Layers;
 use profd_analysis::{Recording, Selection};
 use serde_json::{Value, json};
@@ -116,6 +118,11 @@ pub(super) fn write(
     sections.add(("summary", "Answer"), None, |out| {
         answer::write(&summary, selection.median_step_ns(), out)
     })?;
+    if let Some(latency) = Latency::of(selection.whole_requests()) {
+        sections.add(("requests", "Requests"), None, |out| {
+            requests::write(&aggregates, &latency, out)
+        })?;
+    }
     sections.add(("steps", "Steps"), step_table.when_empty(), |out| {
         writeln!(out, "{}", steps::CHART)?;
         html::write_closed_table("Each step as a table", &step_table, out)

@@ -136,6 +136,7 @@ impl<W: Write> Perfetto<'_, W> {
         }
         let (parent, name) = match &lane.track {
             Track::Steps(thread) => (self.thread_track(thread)?, "Profiler steps".to_owned()),
+            Track::Requests(thread) => (self.thread_track(thread)?, "Requests".to_owned()),
             Track::Thread(thread) => (
                 self.thread_track(thread)?,
                 format!("ranges, calls: {}", thread.name),

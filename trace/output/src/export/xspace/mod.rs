@@ -73,6 +73,7 @@ impl Xspace {
         let of = |Thread { process, tid, name }: &Thread| format!("{}: {name} {tid}", process.name);
         let (plane, name) = match &lane.track {
             Track::Steps(thread) => (HOST, format!("{}: steps", thread.process.name)),
+            Track::Requests(thread) => (HOST, format!("{}: requests", thread.process.name)),
             Track::Thread(thread) => (HOST, of(thread)),
             Track::Stacks(thread) => (HOST, format!("{}: stacks (sampled)", of(thread))),
             Track::Stream {

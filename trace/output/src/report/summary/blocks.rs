@@ -55,7 +55,13 @@ pub fn blocks<'a>(items: impl IntoIterator<Item = &'a Item>) -> Vec<Block> {
         let time = units::duration(step_ns.or(item.time.map(|time| time.total_ns)).unwrap_or(0));
         let percent = terminal::cell(&item.share.map_or(Value::Null, Value::share));
         if let Some((number, finding)) = &item.finding {
-            let each = step_ns.map_or("", |_| "/step");
+            let each = step_ns.map_or("", |_| {
+                if finding.unit.ends_with("step") {
+                    "/step"
+                } else {
+                    "/req"
+                }
+            });
             let mut parts = vec![Part::Headline(printable(&finding.headline()))];
             parts.extend(source(item));
             parts.extend([
@@ -83,7 +89,9 @@ pub fn blocks<'a>(items: impl IntoIterator<Item = &'a Item>) -> Vec<Block> {
         let parts = &mut blocks[at].parts;
         match parts.last_mut() {
             _ if topic == Topic::Next => parts.push(Part::Code(printable(text))),
-            _ if name.is_empty() => parts.push(Part::Sentence(printable(text))),
+            _ if name.is_empty() || topic == Topic::NameLatency => {
+                parts.push(Part::Sentence(printable(text)))
+            }
             _ if percent == "0.0%" && topic == Topic::StepLine => {}
             _ if !matches!(
                 topic,

@@ -90,7 +90,8 @@ fn marker(marker: &Marker) -> String {
 fn steps(selection: Selection<'_>) -> Vec<Item> {
     let steps: Vec<&Step> = selection.steps().map(|(_, step)| step).collect();
     if steps.is_empty() {
-        return vec![Item::new(Topic::Steps, "No steps were recorded.".into())];
+        let item = Item::new(Topic::Steps, "No steps were recorded.".into());
+        return vec![item.shown_if(selection.whole_requests().next().is_none())];
     }
     let numbers = names::number_ranges(steps.iter().map(|step| step.number));
     let noun = if steps.iter().map(|step| step.number).all_equal() {

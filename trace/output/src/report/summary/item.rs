@@ -26,6 +26,7 @@ pub struct Item {
     /// With its number, which counts from 1.
     pub finding: Option<(u64, Finding)>,
     pub opportunity: Option<Opportunity>,
+    pub percentiles: Option<Percentiles>,
     /// Of the line that it blames.
     pub source: Option<Source>,
     /// Whether a screen shows it, and what that says in place of `text`.
@@ -38,6 +39,13 @@ pub struct Time {
     pub total_ns: u64,
     pub step_ns: Option<u64>,
     pub is_sampled: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Percentiles {
+    pub count: u64,
+    /// The 50th, 90th, 99th and 100th.
+    pub lengths_ns: [u64; 4],
 }
 
 impl Item {
@@ -53,6 +61,7 @@ impl Item {
             cause: None,
             finding: None,
             opportunity: None,
+            percentiles: None,
             source: None,
             is_shown: topic.shown() != Shown::IfNotable,
             brief: None,
@@ -150,6 +159,12 @@ pub fn table(items: &[Item]) -> Table {
                 .map_or(Value::Null, |one| Value::nanos(of(one.gain)))
         }
     };
+    let percentile = |at: usize| {
+        move |item: &&Item| {
+            item.percentiles
+                .map_or(Value::Null, |one| Value::Nanos(one.lengths_ns[at]))
+        }
+    };
     Table::of("summary", items)
         .data_only("kind", |item| Value::text(&item.kind))
         .data_only("text", |item| Value::text(&item.text))
@@ -222,5 +237,16 @@ pub fn table(items: &[Item]) -> Table {
             Some(Source::Text(text)) => Value::Text(units::shorten(text, MAX_SOURCE_WIDTH)),
             _ => Value::Null,
         })
+        .data_only("per", |item| {
+            Value::some_text(item.finding().and_then(|one| one.steps.map(|_| one.unit)))
+        })
+        .data_only("count", |item| {
+            item.percentiles
+                .map_or(Value::Null, |one| Value::Count(one.count))
+        })
+        .data_only("p50_ns", percentile(0))
+        .data_only("p90_ns", percentile(1))
+        .data_only("p99_ns", percentile(2))
+        .data_only("max_ns", percentile(3))
         .finish("")
 }

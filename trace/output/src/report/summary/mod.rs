@@ -3,6 +3,7 @@
 mod blocks;
 mod context;
 mod item;
+mod latency;
 mod local;
 mod next;
 mod screen;
@@ -21,6 +22,7 @@ pub fn items(summary: &Summary<'_>) -> Vec<Item> {
     let parts = [
         why::verdict(summary),
         context::opening(summary.selection),
+        latency::items(summary.selection),
         why::anatomy(summary),
         totals::cpu(summary),
         totals::gpu(summary),

@@ -41,7 +41,8 @@ const FUNCTIONS: (&str, &str) = ("functions", "the CPU time of each function");
 fn behind(summary: &Summary<'_>, finding: &Finding) -> (&'static str, &'static str) {
     match (finding.kind, finding.cause) {
         ("straggler", _) => ("ranks", "which rank the others wait for"),
-        ("odd_step", _) => ("steps", "which steps are long"),
+        ("slow_requests", _) => ("requests --sort-by total_ns", "the slowest requests"),
+        ("odd_step" | "long_prefill", _) => ("steps", "which steps are long"),
         ("gpu_throttled", _) => ("devices", "each GPU's clock in each step"),
         (_, Cause::Compile) if summary.quality.samples > 0 => {
             ("compiles", "what was compiled, and why")

@@ -37,6 +37,9 @@ topics! {
     Steps = "steps", "Step", Always;
     StepTimes = "step_times", "  each", IfNotable;
     StartUp = "start_up", "", Always;
+    Latency = "latency", "Requests", Always;
+    NameLatency = "latency_by_name", "  by name", IfRoom;
+    NoWork = "no_work", "No work", Always;
     Anatomy = "anatomy", "Time goes to", Always;
     StepLabel = "step_label", "  in other", IfNotable;
     StepLine = "step_line", "  by line", IfNotable;

@@ -91,7 +91,19 @@ pub fn anatomy(summary: &Summary<'_>) -> Vec<Item> {
             format!("step 0 holds the start of the process ({length}), and is left out below");
         Item::new(Topic::StartUp, text).measured(ns)
     }));
-    items.extend(parts(Topic::Anatomy, &summary.by_phase));
+    items.extend(summary.no_work.map(|cost| {
+        let text = format!(
+            "For {} ({:.1}%), the job has nothing to do. Findings are about the rest.",
+            units::duration(cost.total_ns() as u64),
+            100.0 * cost.share,
+        );
+        Item::new(Topic::NoWork, text).costing(cost)
+    }));
+    // Without phases, all that it would say of a server is that its time goes to "other".
+    let is_server =
+        summary.no_work.is_some() || summary.selection.whole_requests().next().is_some();
+    let phases = parts(Topic::Anatomy, &summary.by_phase).into_iter();
+    items.extend(phases.map(|item| item.shown_if(!is_server || summary.has_phases())));
     // Where neither phases nor findings say where the time goes, lines do.
     let needs_lines = !summary.has_phases() && summary.diagnosis.findings.is_empty();
     let lines = parts(Topic::StepLine, &summary.by_line).into_iter();

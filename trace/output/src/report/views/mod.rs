@@ -16,5 +16,6 @@ mod perf_events;
 pub mod quality;
 pub mod ranks;
 mod rates;
+pub mod requests;
 pub mod steps;
 pub mod whatif;

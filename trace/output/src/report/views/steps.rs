@@ -54,7 +54,19 @@ impl Steps {
 
 pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
     let mut totals = Steps::default();
-    selection.for_each(|capture, event| totals.observe(capture, event))?;
+    let mut observe = |capture: &Capture, event: &Event| totals.observe(capture, event);
+    // An imported trace has no waits, and so no time without work.
+    let steppers = match selection.captures().all(|capture| capture.is_imported) {
+        true => selection.for_each(observe).map(|()| Vec::new())?,
+        false => selection.aggregates(&mut observe)?.steppers,
+    };
+    let idle_ns = |capture: &Capture, step: &Step| {
+        let mut steppers = steppers.iter();
+        let stepper = steppers
+            .find(|one| ptr::eq(one.capture, capture) && one.processes.contains(&step.process));
+        let period = stepper.and_then(|stepper| stepper.period_at(step.start_ns));
+        period.map(|period| period.idle_ns)
+    };
     let rank = |capture: &Capture, step: &Step| capture.processes.get(&step.process)?.rank;
     let mut steps = Vec::from_iter(selection.steps());
     steps.sort_by_key(|(capture, step)| (step.number, rank(capture, step)));
@@ -65,6 +77,9 @@ pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
             .copied()
             .unwrap_or_default()
     };
+    let batch =
+        |capture: &Capture, step: &Step| capture.batches.get(&(step.number, step.process)).copied();
+    let is_ever_idle = steppers.iter().any(|one| one.idle_ns() > 0.0);
     let table = Table::of("steps", steps)
         .shown("step", "step", |(_, step)| Value::Id(step.number))
         .shown("cycle", "cycle", |(_, step)| Value::Id(step.cycle.into()))
@@ -79,6 +94,22 @@ pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
         })
         .data_only("start_ns", |(_, step)| Value::Id(step.start_ns))
         .shown("total_ns", "total", |(_, step)| Value::Nanos(step.ns()))
+        .column(
+            "busy_ns",
+            is_ever_idle.then_some("busy"),
+            |(capture, step)| match idle_ns(capture, step) {
+                None if is_ever_idle => Value::Null,
+                idle_ns => Value::Nanos(step.ns().saturating_sub(idle_ns.unwrap_or(0))),
+            },
+        )
+        .shown("phase", "phase", |(capture, step)| {
+            Value::some_text(batch(capture, step).and_then(|one| one.0.name()))
+        })
+        .shown("tokens", "tokens", |(capture, step)| {
+            batch(capture, step)
+                .filter(|one| one.1 > 0)
+                .map_or(Value::Null, |one| Value::Count(one.1))
+        })
         .shown("kernel_ns", "kernels", |(_, step)| {
             Value::Nanos(work(step).kernel_ns.0)
         })

@@ -1,0 +1,122 @@
+//! Servers that are found with no marker, against stand-ins. `make test-servers` runs real ones.
+
+use std::collections::BTreeMap;
+
+use profd_tests::{Job, Scratch, profctl, python_workload};
+use serde_json::Value;
+
+use crate::{Summary, native, number};
+
+fn fake(scratch: &Scratch, name: &str) {
+    scratch.record_loop(
+        "",
+        &mut python_workload("python3", &format!("fake_servers.py {name}")),
+    );
+}
+
+/// Every stand-in for a model server runs these batches. One that was read too late is counted, and
+/// never wrong.
+fn assert_batches(scratch: &Scratch, processes: usize) {
+    let mut by_process = BTreeMap::<u64, Vec<Value>>::new();
+    for step in scratch.results().rows("steps") {
+        by_process
+            .entry(number(&step, "pid"))
+            .or_default()
+            .push(step);
+    }
+    assert_eq!(by_process.len(), processes);
+    let mut unread = 0;
+    for steps in by_process.values() {
+        assert_eq!(steps.len(), 18);
+        for (at, step) in steps.iter().enumerate() {
+            let (phase, tokens) = match at {
+                0 => ("prefill", 16),
+                1..9 => ("decode", 2),
+                9 => ("mixed", 502),
+                _ => ("decode", 3),
+            };
+            unread += u64::from(step["phase"].is_null());
+            assert!(
+                step["phase"].is_null() || step["phase"] == phase && step["tokens"] == tokens,
+                "{step}"
+            );
+        }
+    }
+    assert_eq!(
+        unread,
+        scratch
+            .results()
+            .quality("batches_unreadable")
+            .as_u64()
+            .unwrap_or(0)
+    );
+    assert!(unread < 9 * processes as u64);
+    let summary = Summary::of(scratch);
+    assert!(
+        summary.row("long_prefill")["headline"]
+            .to_string()
+            .contains("step 9, with 502 tokens")
+    );
+    assert!(
+        summary.0.iter().all(
+            |row| row["kind"] != "odd_step" || !row["headline"].to_string().contains("Step 9 ")
+        )
+    );
+}
+
+#[test]
+fn llama_cpps_steps_have_their_phase_and_tokens() {
+    for marker in ["", "--step-on symbol:llama_decode"] {
+        let scratch = Scratch::default();
+        scratch.record_loop(marker, &mut native(&scratch, "libllama.so", "llama"));
+        assert_eq!(scratch.results().marker(), "symbol:llama_decode");
+        assert_batches(&scratch, 1);
+    }
+}
+
+#[test]
+fn a_triton_backends_calls_are_steps() {
+    let scratch = Scratch::default();
+    scratch.record_loop("", &mut native(&scratch, "libtriton_toy.so", "triton"));
+    assert_eq!(
+        scratch.results().marker(),
+        "symbol:TRITONBACKEND_ModelInstanceExecute"
+    );
+    assert_eq!(scratch.results().step_numbers(), [0, 1, 2, 3, 4, 5]);
+}
+
+#[test]
+fn vllms_engine_and_worker_both_step_and_an_idle_spin_is_no_work() {
+    let scratch = Scratch::default();
+    fake(&scratch, "vllm");
+    assert_batches(&scratch, 2);
+    let summary = Summary::of(&scratch);
+    assert!(number(summary.row("no_work"), "total_ns") > 0);
+    assert!(
+        !summary.causes().contains(&"queue"),
+        "{:?}",
+        summary.causes()
+    );
+}
+
+#[test]
+fn sglangs_polling_is_no_work() {
+    let scratch = Scratch::default();
+    fake(&scratch, "sglang");
+    assert_eq!(scratch.results().marker(), "py:Scheduler.run_batch");
+    assert_batches(&scratch, 1);
+    assert!(number(Summary::of(&scratch).row("no_work"), "total_ns") >= 400_000_000);
+}
+
+#[test]
+fn fastapis_requests_are_named_by_their_endpoints_as_text() {
+    let scratch = Scratch::default();
+    fake(&scratch, "fastapi");
+    let rows = scratch.results().rows("requests");
+    let names = Vec::from_iter(rows.iter().map(|row| row["name"].as_str().unwrap()));
+    assert_eq!(names, ["/health (health)", "/<b>{id} (predict)"].repeat(5));
+    let mut export = profctl("export --format html -o page.html out");
+    Job::run(export.current_dir(scratch.path(""))).succeeded();
+    let page = std::fs::read_to_string(scratch.path("page.html")).unwrap();
+    assert!(page.contains("/&lt;b&gt;{id}") && !page.contains("/<b>{id}"));
+}

@@ -1,0 +1,45 @@
+//! FastAPI, Starlette and other ASGI applications, with the servers and event loops that run them.
+
+use crate::framework::{Framework, Meaning::*};
+use crate::serving::{Objects, Role::Request, Server, ServerFunction, function};
+
+#[rustfmt::skip]
+pub static FRAMEWORK: Framework = Framework {
+    packages: "fastapi starlette uvicorn hypercorn granian daphne asgiref anyio uvloop httptools",
+    files: &[(RunsEventLoop, &["uvloop/loop.*"])],
+    python: &[(AwaitsWork, &["anyio/_backends/_asyncio.py"], &["WorkerThread.run"])],
+    servers: &[
+        // Older releases of FastAPI inherit this method.
+        running(&[function("fastapi.routing", "APIRoute.handle", Request(Some(endpoint)))]),
+        running(&[function("starlette.routing", "Route.handle", Request(Some(endpoint)))]),
+        running(&[function("uvicorn.protocols.http.httptools_impl", "RequestResponseCycle.run_asgi", Request(None))]),
+        running(&[function("uvicorn.protocols.http.h11_impl", "RequestResponseCycle.run_asgi", Request(None))]),
+    ],
+    ..Framework::EMPTY
+};
+
+/// A coroutine of this name waits while another thread runs an endpoint that is a plain function.
+pub const HAND_OFF: &str = "run_sync_in_worker_thread";
+/// The class of the object that it and that thread's outermost frames then both have in a variable.
+pub const HANDED_OVER: &str = "_contextvars.Context";
+
+/// Many libraries import FastAPI, but a server loads these modules only as it starts.
+const fn running(functions: &'static [ServerFunction]) -> Server {
+    Server {
+        when: &[
+            "uvicorn.lifespan.on",
+            "uvicorn.lifespan.off",
+            "hypercorn.asyncio.run",
+            "granian.asgi",
+            "daphne.server",
+        ],
+        unless: &[],
+        functions,
+    }
+}
+
+/// Such as `/items/{id} (read_item)`. It is the route's pattern, and has nothing of the client's.
+fn endpoint(objects: &dyn Objects, route: u64) -> Option<String> {
+    let text = |name| objects.text(objects.attribute(route, name)?);
+    Some(format!("{} ({})", text("path")?, text("name")?))
+}
