@@ -69,10 +69,14 @@ pub fn outermost_frames(
     count: usize,
 ) -> Vec<(u32, Vec<u64>)> {
     let reader = Reader { memory, layout };
+    // Garbage can make each thread's chain as long as the limit.
+    let mut left = 16 * MOST_FRAMES;
     let of_thread = |state: u64| {
         let caller = |&frame: &u64| reader.field(frame, layout.frame_previous);
         let frames = std::iter::successors(reader.current_frame(state), caller);
-        let mut frames = Vec::from_iter(frames.take_while(|&at| at != 0).take(MOST_FRAMES));
+        let mut frames =
+            Vec::from_iter(frames.take_while(|&at| at != 0).take(MOST_FRAMES.min(left)));
+        left = left.checked_sub(frames.len()).filter(|&left| left > 0)?;
         frames.reverse();
         frames.truncate(count);
         Some((reader.field(state, layout.thread_id + 8)?, frames))

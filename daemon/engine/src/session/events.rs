@@ -285,10 +285,11 @@ impl Session {
             Fired::Marker => self.steps.marker_fired(members, output, key, hit.time_ns),
             Fired::Candidate(firing, is_in_update) => {
                 if firing.source.kind.closes_step() {
-                    let helpers = self.serving.saw_training().into_iter();
-                    (helpers.filter(|&other| other != key))
-                        .for_each(|other| self.steps.pending.forget(other));
+                    for helper in self.serving.saw_training(key) {
+                        self.steps.dismiss(members, helper, hit.time_ns);
+                    }
                     self.steps.pending.best_of_servers.remove(&key);
+                    self.steps.pending.patient.remove(&key);
                 }
                 (self.steps).candidate_fired(members, output, key, firing, is_in_update)
             }
@@ -332,7 +333,13 @@ impl Session {
                 );
             }
         }
-        let candidate = (self.serving).called((context!(self), &mut self.collectors), process, hit);
+        let may_train = self.markers.is_found();
+        let parts = (context!(self), &mut self.collectors);
+        let candidate = self.serving.called(parts, process, hit, may_train);
+        let is_unsure = candidate.as_ref().is_some_and(|one| !one.1);
+        if is_unsure && may_train && self.plan.request_on.is_none() {
+            self.steps.pending.patient.insert(key);
+        }
         let is_step = candidate
             .as_ref()
             .is_some_and(|(firing, _)| firing.source.identity == call.code);

@@ -1,7 +1,7 @@
 //! Firings that may or may not be step boundaries, as `--step-on auto` can tell only from what follows.
 
 use profd_frameworks::steps::MarkerKind;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::SECOND;
 use crate::members::Members;
@@ -23,6 +23,9 @@ pub(super) struct PendingBoundaries {
     pub best_by_module: FxHashMap<u64, MarkerKind>,
     /// By process: the best kind that its server has fired. No other is waited for there.
     pub best_of_servers: FxHashMap<ProcessKey, MarkerKind>,
+    /// The members whose firings may be those of a job that has yet to train, as when it generates
+    /// text first. They wait for as long as any firing does.
+    pub patient: FxHashSet<ProcessKey>,
     /// Firings before this time can no longer become boundaries.
     floor_ns: u64,
     /// The firings that have turned out to be boundaries, for the caller to take.
@@ -73,12 +76,13 @@ impl PendingBoundaries {
     pub fn forget(&mut self, key: ProcessKey) {
         self.choosers.remove(&key);
         self.best_of_servers.remove(&key);
+        self.patient.remove(&key);
         self.open.remove(&key);
     }
 
     /// Stops waiting for better markers. Firings that are a loop become boundaries, and the rest do not.
     pub fn decide_now(&mut self, members: &Members, now_ns: u64) {
-        self.decide_where(members, now_ns, u64::MAX, |chooser, _, _| {
+        self.decide_where(members, now_ns, u64::MAX, |chooser, _, _, _| {
             chooser.has_loop(true)
         });
         self.floor_ns = now_ns;
@@ -87,10 +91,18 @@ impl PendingBoundaries {
     /// Decides the firings that have been pending for long enough, and all updates before `floor_ns`.
     pub fn review(&mut self, members: &Members, now_ns: u64, floor_ns: u64) {
         let oldest_ns = now_ns.saturating_sub(LONGEST_PENDING_NS);
-        self.decide_where(members, now_ns, floor_ns, |chooser, best, is_idle| {
-            let is_old = (chooser.first_pending_ns(0)).is_some_and(|first_ns| first_ns < oldest_ns);
-            chooser.is_out_of_patience(best) || (is_idle || is_old) && chooser.has_loop(is_idle)
-        });
+        self.decide_where(
+            members,
+            now_ns,
+            floor_ns,
+            |chooser, best, is_idle, is_patient| {
+                let is_old =
+                    (chooser.first_pending_ns(0)).is_some_and(|first_ns| first_ns < oldest_ns);
+                let is_full = chooser.is_full();
+                (is_full || !is_patient) && chooser.is_out_of_patience(best)
+                    || (is_idle || is_old) && chooser.has_loop(is_idle)
+            },
+        );
     }
 
     /// Gives up the firings before this time.
@@ -102,19 +114,20 @@ impl PendingBoundaries {
         self.open.keys().filter_map(|key| self.choosers.get(key))
     }
 
-    /// `is_time` is given the best marker that the member could have, and whether it is idle.
+    /// `is_time` is given the best marker that the member could have, and whether it is idle and patient.
     fn decide_where(
         &mut self,
         members: &Members,
         now_ns: u64,
         floor_ns: u64,
-        is_time: impl Fn(&MarkerChooser, MarkerKind, bool) -> bool,
+        is_time: impl Fn(&MarkerChooser, MarkerKind, bool, bool) -> bool,
     ) {
         for key in Vec::from_iter(self.open.keys().copied()) {
             let is_idle = self.is_idle(members, key, now_ns);
+            let is_patient = self.patient.contains(&key);
             self.consult(members, key, |chooser, best| {
                 chooser.conclude_updates_before(if is_idle { u64::MAX } else { floor_ns }, best);
-                if is_time(chooser, best, is_idle) {
+                if is_time(chooser, best, is_idle, is_patient) {
                     chooser.decide(best);
                 }
             });

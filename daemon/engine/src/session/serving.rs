@@ -23,6 +23,8 @@ use crate::steps::{
 
 /// Unless `--step-timeout` is given, a server that makes no step for this long has no more traffic.
 const QUIET_NS: u64 = 10 * SECOND;
+/// One that spins when it has no work looks the same as in a long step, and so gets this long.
+const SPINNING_NS: u64 = 60 * SECOND;
 /// Only a wait this long is looked at, to see whether it is one for work.
 const LONG_WAIT_NS: u64 = SECOND / 2;
 
@@ -35,7 +37,7 @@ struct ProcessState {
     marker_thread: Option<u32>,
     /// One function is called only with the batch, so its steps' own functions need not be read.
     has_batch_function: bool,
-    calls_library: bool,
+    has_served: bool,
     /// The threads whose request has yet to make its first step.
     prefilling: Vec<u32>,
 }
@@ -99,14 +101,14 @@ impl Serving {
         Ok(())
     }
 
-    /// A job that trains is watched no further for servers. Gives, once, the processes that have
-    /// called a library which serves: those are its helpers, such as a loader's workers.
-    pub fn saw_training(&mut self) -> Vec<ProcessKey> {
+    /// A job that trains is watched no further for servers. Gives, once, the other processes that
+    /// have served: those are its helpers, such as a loader's workers.
+    pub fn saw_training(&mut self, trainer: ProcessKey) -> Vec<ProcessKey> {
         (self.trains, self.known) = (true, None);
-        let helpers = self.processes.iter_mut();
-        Vec::from_iter(
-            helpers.filter_map(|(key, one)| std::mem::take(&mut one.calls_library).then_some(*key)),
-        )
+        let all = self.processes.iter_mut();
+        let served =
+            all.filter_map(|(key, one)| std::mem::take(&mut one.has_served).then_some(*key));
+        Vec::from_iter(served.filter(|&key| key != trainer))
     }
 
     /// Passes on what the watchers have run into. An error ends the session.
@@ -118,6 +120,13 @@ impl Serving {
                 format!(
                     "the job has a known server, whose requests and steps are missing: {problem}"
                 )
+            });
+        }
+        if (self.known.as_ref()).is_some_and(|watcher| watcher.results().was_too_frequent) {
+            output.note("server_not_watched", || {
+                "a known server's function is called over 2,000 times a second, so watching it would \
+                 slow the job, and later requests are missing; to watch it anyway, give --request-on"
+                    .into()
             });
         }
         problem(&self.named).map_or(Ok(()), Err)
@@ -160,12 +169,14 @@ impl Serving {
         self.marker_serves
     }
 
-    /// Follows the call of a function that one of its own watchers may have.
+    /// Follows the call of a function that one of its own watchers may have. A job that has a
+    /// framework's marker `may_train`, and then its requests may be no more than health checks.
     pub fn called(
         &mut self,
         (context, collectors): (&mut Context, &mut Collectors),
         process: &Process,
         hit @ (tid, call, time_ns): (u32, &PythonCall, u64),
+        may_train: bool,
     ) -> Option<Candidate> {
         let key = process.key;
         let [named, known] =
@@ -184,14 +195,15 @@ impl Serving {
         }) = known
         {
             let state = self.processes.entry(key).or_default();
-            state.calls_library |= server.is_library();
+            state.has_served = true;
             let mut read = |read| {
                 (collectors.batches).called(context, process, (read, call.arguments[1]), time_ns)
             };
             match own.role {
                 Role::Request(namer) => {
                     if !server.has_steps() {
-                        arrival = self.arrival(&function.name, tid, time_ns, !server.is_library());
+                        let is_sure = !server.is_library() && !may_train;
+                        arrival = self.arrival(&function.name, tid, time_ns, is_sure);
                     } else if !state.prefilling.contains(&tid) {
                         state.prefilling.push(tid);
                     }
@@ -317,7 +329,8 @@ impl Serving {
         if !self.is_server || self.trains || now_ns < last_step_ns + patience_ns {
             return None;
         }
-        if !self.spins && is_default {
+        let has_spun_long = self.spins && now_ns >= last_step_ns + SPINNING_NS;
+        if !has_spun_long && is_default {
             if now_ns < self.cpu.0 + SECOND {
                 return None;
             }

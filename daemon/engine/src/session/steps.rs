@@ -299,6 +299,15 @@ impl Steps {
         self.apply_confirmed(members, output, time_ns);
     }
 
+    /// A member that served for a job which has turned out to train owes no more steps.
+    pub fn dismiss(&mut self, members: &Members, key: ProcessKey, time_ns: u64) {
+        self.pending.forget(key);
+        let count = self.take_count(key);
+        if let Some(member) = members.by_key.get(&key).filter(|_| count.marker.is_some()) {
+            self.leave(member.lineage.clone(), &count, time_ns);
+        }
+    }
+
     pub fn take_count(&mut self, key: ProcessKey) -> MarkerCount {
         self.counts.remove(&key).unwrap_or_default()
     }

@@ -156,13 +156,19 @@ impl FirstPass<'_, '_> {
         let Site { phase, line, .. } = &self.sites[site];
         let is_model = matches!(phase, Phase::Forward | Phase::Optimizer);
         let runs_python = line.as_ref().is_some_and(|line| line.file.ends_with(".py"));
-        let trains = matches!(phase, Phase::Backward | Phase::Optimizer | Phase::Data);
+        let (trains, loads) = (
+            matches!(phase, Phase::Backward | Phase::Optimizer),
+            *phase == Phase::Data,
+        );
         let (index, thread) = self.thread(id, times);
         thread.events += 1;
         thread.model_events += u64::from(is_model);
         thread.runs_python |= runs_python;
         let stepper = thread.stepper;
-        self.steppers[stepper].trains |= trains;
+        // A server's handler may use a loader too.
+        let has_clients =
+            !self.capture.requests.is_empty() && !self.steppers[stepper].calls_library;
+        self.steppers[stepper].trains |= trains || loads && !has_clients;
         (index, stepper)
     }
 

@@ -381,7 +381,10 @@ fn sweep_in_time_order<'a>(
         .zip(&plans)
         .zip(Vec::from_iter(of_lanes))
     {
-        entries.retain(|entry| !sites[entry.site].awaits_work);
+        // An event loop's idle time is no request's, but a handler's own event loop is.
+        if stepper.capture.requests.iter().any(|one| one.is_coroutine) {
+            entries.retain(|entry| !sites[entry.site].awaits_work);
+        }
         entries.extend(plan.awaits(&request_times, &mut pieces));
         stepper.by_request = plan.by_request.clone().map(|by_request| ByRequest {
             entries: (!plan.lanes.is_empty()).then_some(entries),

@@ -135,6 +135,8 @@ pub fn judge(
         use Cause::*;
         !awaited_works
             && !here.holds_event_loop()
+            // Between two calls, a batch job waits for its input.
+            && (here.wait == Sleep || !stepper.calls_library)
             && matches!(
                 here.wait,
                 Sleep | Pipe | Lock | Queue | Blocked | ChildProcess

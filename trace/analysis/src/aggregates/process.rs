@@ -97,6 +97,8 @@ pub struct SteppingProcess<'a> {
     pub median_ns: u64,
     /// It loads batches or updates weights, so it sets its own pace and serves nobody.
     pub trains: bool,
+    /// Its requests are calls of a library, as a batch job's may be, so no client sets its pace.
+    pub calls_library: bool,
     pub spins: Spins,
     pub by_request: Option<ByRequest>,
     /// The thread that runs the loop, and where all of its time went.
@@ -208,6 +210,7 @@ impl<'a> SteppingProcess<'a> {
             buckets: Vec::new(),
             median_ns: 0,
             trains: (capture.marker.as_ref()).is_some_and(|marker| marker.closes_step),
+            calls_library: (capture.requests.first()).is_some_and(|one| is_librarys(&one.function)),
             spins: Spins::default(),
             by_request: None,
             thread: None,
@@ -426,4 +429,9 @@ fn stretches(capture: &Capture, pooling: Pooling) -> Vec<(u64, u64, u64)> {
         (0..parts).map(move |at| (start_ns + at * part_ns, start_ns + (at + 1) * part_ns, 0))
     });
     pieces.filter(|piece| piece.0 < piece.1).collect()
+}
+
+fn is_librarys(function: &str) -> bool {
+    let libraries = profd_frameworks::known::servers().filter(|server| server.is_library());
+    (libraries.flat_map(|server| server.functions)).any(|one| one.name == function)
 }

@@ -17,11 +17,13 @@ pub const KIND: &str = "event_loop_blocked";
 
 pub struct BlockedEventLoop;
 
-/// A training loop that is a coroutine has no other tasks to keep waiting.
+/// A training loop that is a coroutine has no other tasks to keep waiting, nor has a batch job whose
+/// event loop never sleeps.
 pub fn blocks_event_loop(blocking: &BlockingTime<'_>, entry: &Entry, site: &Site) -> bool {
     use Cause::*;
     site.holds_event_loop()
         && !blocking.stepper.trains
+        && (blocking.stepper.idle_ns() > 0.0 || !blocking.stepper.capture.requests.is_empty())
         && matches!(
             entry.cause,
             Sleep | Lock | Queue | Pipe | ChildProcess | FileIo | Blocked

@@ -9,7 +9,7 @@ use crate::findings::blocking_time::BlockingTime;
 use crate::findings::hotspot::sentence;
 use crate::findings::{Analysis, Finding};
 use crate::replay::Gain;
-use crate::requests::{Activity, Profile, RequestTimes, Served, Usual};
+use crate::requests::{Activity, MOST_PROFILES, Profile, RequestTimes, Served, Usual};
 use crate::site::{Line, Site, Sites};
 use crate::units::{duration, whole_percent};
 
@@ -190,8 +190,14 @@ fn describe(
         Some(line) => format!("the extra time is under {}, where {doing}", line.label),
         None => format!("in {them}, {doing}"),
     };
+    // Only the slowest have a profile, so more than those may be slow for this reason.
+    let more = if count > MOST_PROFILES / 2 {
+        " or more"
+    } else {
+        ""
+    };
     let headline = format!(
-        "{count} of {} requests to {name} {take} {}, against a median of {}: {what}.",
+        "{count}{more} of {} requests to {name} {take} {}, against a median of {}: {what}.",
         usual.of_name,
         duration(mean_ns as u64),
         duration(usual.median_ns),

@@ -15,7 +15,7 @@ use profd_frameworks::cause::{Cause, Phase};
 use self::renames::Functions;
 use self::rows::ByPhase;
 pub use self::rows::{Change, Kind, Verdict};
-use crate::aggregates::{Aggregates, Group, OUTSIDE, Pooling, Starved};
+use crate::aggregates::{Aggregates, Group, OUTSIDE, Pooling, Starved, SteppingProcess};
 use crate::findings::blocking_time::BlockingTime;
 use crate::findings::doubts::losses;
 use crate::requests::Latency;
@@ -65,6 +65,7 @@ struct Side {
     /// The number of steps in each batch.
     steps: [f64; BATCHES],
     has_steps: bool,
+    is_batch_job: bool,
     is_gpu_bound: bool,
     busy_share: f64,
     losses: Vec<String>,
@@ -83,7 +84,8 @@ impl Side {
             steps: [0.0; BATCHES],
             has_steps: blocking_times
                 .iter()
-                .any(|blocking| blocking.count().is_some()),
+                .any(|one| one.count().is_some() && !is_batch_job(one.stepper, is_whole_run)),
+            is_batch_job: false,
             is_gpu_bound: true,
             busy_share: 0.0,
             losses: losses(&blocking_times),
@@ -151,7 +153,11 @@ impl Side {
             blocking.device.is_some() && blocking.own(|_, _| true).ns < 0.1 * blocking.own_ns;
         let busy_share = blocking.starved(Starved::OtherPrograms).ns / blocking.total_ns;
         self.busy_share = self.busy_share.max(busy_share);
-        let step = match (stepper.has_steps, &stepper.by_request) {
+        // A whole run of a batch job is judged by its length, however it divides its work.
+        let is_batch_job = is_batch_job(stepper, is_whole_run);
+        self.is_batch_job |= is_batch_job;
+        let by_request = stepper.by_request.as_ref().filter(|_| !is_batch_job);
+        let step = match (stepper.has_steps, by_request) {
             (true, _) => "step",
             (false, Some(_)) => "request",
             (false, None) => "recording",
@@ -162,13 +168,12 @@ impl Side {
             false => 1.0,
         };
         for (index, bucket) in stepper.buckets.iter().enumerate().skip(1) {
-            self.add(Kind::Step, step, index, bucket.ns - bucket.idle_ns, 0);
-            self.idle_ns += bucket.idle_ns;
+            let idle_ns = if is_batch_job { 0.0 } else { bucket.idle_ns };
+            self.add(Kind::Step, step, index, bucket.ns - idle_ns, 0);
+            self.idle_ns += idle_ns;
             self.steps[index - 1] += match (stepper.has_steps, is_whole_run) {
                 (true, _) => bucket.periods as f64,
-                _ if let Some(by_request) = &stepper.by_request => {
-                    by_request.by_bucket[index] as f64
-                }
+                _ if let Some(by_request) = by_request => by_request.by_bucket[index] as f64,
                 (false, true) => runs * bucket.ns / stepper.total_ns(),
                 (false, false) => bucket.ns / 1e9,
             };
@@ -326,6 +331,10 @@ impl Side {
     }
 }
 
+fn is_batch_job(stepper: &SteppingProcess<'_>, is_whole_run: bool) -> bool {
+    is_whole_run && !stepper.has_steps && (stepper.calls_library || stepper.by_request.is_none())
+}
+
 pub fn compare(before: &Recording, after: &Recording) -> Result<Comparison, Error> {
     let captures = || before.captures.iter().chain(&after.captures);
     let is_whole_run =
@@ -336,7 +345,9 @@ pub fn compare(before: &Recording, after: &Recording) -> Result<Comparison, Erro
     ];
     let names = renames::pair(sides.each_ref().map(|side| &side.functions));
     sides.iter_mut().for_each(|side| side.rename(&names));
-    if sides[0].has_steps != sides[1].has_steps {
+    let [unit, other_unit] = sides.each_ref().map(|side| side.series.keys().next());
+    let is_mixed = unit.zip(other_unit).is_some_and(|(a, b)| a != b);
+    if sides[0].has_steps != sides[1].has_steps || sides[0].has_steps && is_mixed {
         return Err(Error::OnlyOneHasSteps);
     }
     let batches = sides[0].batches().min(sides[1].batches());
@@ -414,7 +425,8 @@ pub fn compare(before: &Recording, after: &Recording) -> Result<Comparison, Erro
     corroborate(&mut changes);
     folding::fold(&mut changes);
     let latency = |recording| Latency::of(Selection::new(recording, None).ok()?.whole_requests());
-    if let Some(both) = latency(before).zip(latency(after)) {
+    let is_served = sides.iter().all(|side| !side.is_batch_job);
+    if let Some(both) = latency(before).zip(latency(after)).filter(|_| is_served) {
         // Latency includes the waits for CPUs that other programs hold.
         let busy_share = sides[0].busy_share.max(sides[1].busy_share).min(0.9);
         let drift = CPU_DRIFT.start() + busy_share / (1.0 - busy_share);

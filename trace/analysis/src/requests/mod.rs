@@ -9,4 +9,4 @@ mod tracker;
 
 pub use self::latency::Latency;
 pub use self::times::{Activity, Hold, Profile, RequestTimes, Served, Usual};
-pub(crate) use self::tracker::Tracker;
+pub(crate) use self::tracker::{MOST_PROFILES, Tracker};

@@ -13,7 +13,7 @@ use super::times::{Activity, Hold, Profile, RequestTimes, Served, Usual};
 use crate::capture::Capture;
 use crate::site::Sites;
 
-const MOST_PROFILES: usize = 200;
+pub const MOST_PROFILES: usize = 200;
 /// A request is usual up to this many times its name's median.
 const USUAL: f64 = 1.5;
 /// A blocking call holds an event loop from this length on, and computing does from that one.

@@ -1,7 +1,7 @@
 //! What a stack shows of a thread that waits for work, or that spins.
 
 use profd_capture::model::FrameKind;
-use profd_frameworks::cause::Cause;
+use profd_frameworks::cause::{Cause, Phase};
 use profd_frameworks::system::is_c_library;
 
 use super::Frames;
@@ -32,7 +32,8 @@ pub fn spin(stack: &Frames<'_>) -> Option<Cause> {
     let known = stack.iter().filter_map(|(_, traits)| traits.cause);
     let mut known = known.filter(|cause| matches!(cause, Cause::BusyWait | Cause::NoWork));
     known.next().or_else(|| {
-        let at = stack.iter().position(|(_, traits)| traits.spins)?;
+        let at = stack.iter().position(|(_, traits)| traits.spins);
+        let at = at.filter(|_| super::phase::of(stack) != Phase::Communication)?;
         let (frame, traits) = stack[..at].iter().rfind(|(frame, _)| match frame.kind {
             FrameKind::Native => !is_c_library(frame),
             kind => kind == FrameKind::Python,

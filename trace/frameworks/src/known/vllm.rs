@@ -45,14 +45,15 @@ fn batch(objects: &dyn Objects, output: u64) -> Option<(BatchPhase, u64)> {
         .unwrap_or_default()
         .into_iter();
     let speculated: u64 = drafts
-        .filter_map(|list| Some(objects.length(list)? + 1))
-        .sum();
-    let decoded = counts.iter().filter(|&&count| count == 1).count() as u64 + speculated;
+        .filter_map(|list| objects.length(list)?.checked_add(1))
+        .try_fold(0, u64::checked_add)?;
+    let decoded = counts.iter().filter(|&&count| count == 1).count() as u64;
+    let decoded = decoded.checked_add(speculated)?;
     let tokens = objects.count(objects.attribute(output, "total_num_scheduled_tokens")?)?;
     let phase = if tokens == 0 {
         BatchPhase::Unknown
     } else {
         BatchPhase::of(tokens, decoded)
     };
-    (counts.iter().sum::<u64>() == tokens).then_some((phase, tokens))
+    (counts.into_iter().try_fold(0, u64::checked_add)? == tokens).then_some((phase, tokens))
 }

@@ -27,6 +27,8 @@ use crate::{MILLISECOND, lock};
 const LATEST_REPORT_NS: u64 = 3 * MILLISECOND;
 /// Looking at suspended coroutines takes at most one part in this many of the engine's time.
 const LOOKING_SHARE: u64 = 20;
+/// The coroutines that one look does not get to stay due.
+const LONGEST_LOOK_NS: u64 = 50 * MILLISECOND;
 const MOST_NAMES: usize = 4096;
 /// More than this many open coroutines are not requests, and must not grow the engine without end.
 const MOST_OPEN: usize = 100_000;
@@ -260,7 +262,9 @@ impl Requests {
                     .is_some_and(|by_ns| by_ns <= now_ns)
                 {
                     finished.push(frame);
-                } else if one.awaits.is_due(one.request.start_ns, began_ns) {
+                } else if one.awaits.is_due(one.request.start_ns, began_ns)
+                    && monotonic_ns() < began_ns + LONGEST_LOOK_NS
+                {
                     let found = open.inspector.inspect(
                         interpreter,
                         (frame, one.function.code),

@@ -119,7 +119,10 @@ impl serving::Objects for Interpreter {
     }
 
     fn values(&self, dict: u64) -> Option<Vec<u64>> {
+        // The caller reads each of them, while all sessions wait.
+        const MOST_VALUES: usize = 4096;
         let entries = self.objects()?.entries(dict)?;
-        Some(entries.into_iter().map(|(_, value)| value).collect())
+        (entries.len() <= MOST_VALUES)
+            .then(|| entries.into_iter().map(|(_, value)| value).collect())
     }
 }

@@ -150,9 +150,13 @@ impl MarkerChooser {
         Some((source, count, last.time_ns - first.time_ns))
     }
 
+    pub fn is_full(&self) -> bool {
+        self.pending.len() >= MOST_PENDING
+    }
+
     /// Whether the pending firings have gone on for too long to be part of one step.
     pub fn is_out_of_patience(&self, best: MarkerKind) -> bool {
-        if self.pending.len() >= MOST_PENDING {
+        if self.is_full() {
             return true;
         }
         let Some((source, count, span_ns)) = self.likeliest() else {

@@ -55,6 +55,8 @@ pub(crate) struct SearchResults {
     pub has_match: bool,
     /// A function that is watched is an `async def`.
     pub has_coroutine: bool,
+    /// A known server's function was called so often that it is no longer watched.
+    pub was_too_frequent: bool,
     /// Other values for `--step-on`: near matches, or what a survey saw being called.
     pub suggestions: Vec<String>,
 }

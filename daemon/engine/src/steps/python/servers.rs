@@ -1,10 +1,10 @@
 //! Finds the functions of known servers by their names in `sys.modules`, which needs no search of
 //! the heap. That is cheap enough to do for every Python job, again and again as it imports more.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use profd_frameworks::known::servers;
-use profd_frameworks::serving::{Role, Server, ServerFunction};
+use profd_frameworks::serving::{Role, Server, ServerFunction, TRAINERS};
 use profd_unwind::python::Entries;
 use rustc_hash::FxHashMap;
 
@@ -18,6 +18,8 @@ use crate::processes::ProcessKey;
 const MOST_DECORATORS: usize = 8;
 /// A module is listed while it is still being run, so it is looked at this often after any import.
 const LOOKS_AFTER_IMPORT: u32 = 20;
+/// A call takes several traps. Nobody has asked for these, so they must not slow the job.
+const MOST_CALLS_A_SECOND: f64 = 2000.0;
 
 /// What is known of one process's `sys.modules`.
 #[derive(Default)]
@@ -27,9 +29,21 @@ struct Imports {
     /// By the address of each key, the name if a server speaks of it.
     names: FxHashMap<u64, Option<&'static str>>,
     looks_left: u32,
+    /// When its calls were last counted, and how many they were.
+    counted: Option<(Instant, u64)>,
+    is_given_up: bool,
 }
 
 impl Imports {
+    fn is_too_frequent(&mut self, calls: u64) -> bool {
+        let (since, before) = *self.counted.get_or_insert((Instant::now(), calls));
+        let seconds = since.elapsed().as_secs_f64();
+        if seconds > 1.0 {
+            self.counted = Some((Instant::now(), calls));
+        }
+        calls.saturating_sub(before) as f64 > MOST_CALLS_A_SECOND * seconds.max(0.25)
+    }
+
     /// The modules that servers speak of. None if nothing has been imported lately.
     fn look(&mut self, heap: &Heap) -> Option<FxHashMap<&'static str, u64>> {
         self.dict = self.dict.or_else(|| heap.modules());
@@ -62,13 +76,28 @@ fn modules_of(server: &'static Server) -> impl Iterator<Item = &'static str> {
 
 pub(super) fn watch(searcher: &Searcher, with_requests: bool) {
     let mut all = FxHashMap::<ProcessKey, Imports>::default();
-    let mut pause = Duration::ZERO;
+    let (mut pause, mut has_trainer) = (Duration::ZERO, false);
     while searcher.rest(pause) {
         pause = BETWEEN_CHECKS;
         let heaps = searcher.heaps();
         all.retain(|key, _| heaps.iter().any(|one| one.0 == *key));
         for (key, heap) in &heaps {
-            if let Some(modules) = all.entry(*key).or_default().look(heap) {
+            let (imports, watched) = (all.entry(*key).or_default(), searcher.watched(*key));
+            // A function can die, and a watchpoint on what takes its place would slow the job.
+            if !watched.iter().all(|one| heap.holds(&one.function)) {
+                imports.looks_left = LOOKS_AFTER_IMPORT;
+            }
+            let calls = watched.iter().map(|one| one.calls).max().unwrap_or(0);
+            drop(watched);
+            if imports.is_too_frequent(calls) {
+                imports.is_given_up = true;
+                lock(&searcher.results).was_too_frequent = true;
+                arm(searcher, (*key, heap), &FxHashMap::default(), with_requests);
+            }
+            if let Some(mut modules) = imports.look(heap).filter(|_| !imports.is_given_up) {
+                // A trainer's helpers, such as the engine that it generates with, serve nobody either.
+                has_trainer |= TRAINERS.iter().any(|name| modules.contains_key(name));
+                modules.extend(has_trainer.then_some((TRAINERS[0], 0)));
                 arm(searcher, (*key, heap), &modules, with_requests);
             }
             searcher.with(*key, |target| target.searches = 1);

@@ -30,6 +30,10 @@ const MAX_OF_A_KIND: usize = 3;
 pub fn write(summary: &Table, median_ns: Option<u64>, out: &mut impl Write) -> io::Result<()> {
     let of_kind = |kind: &'static str| summary.rows().filter(move |row| row.text("kind") == kind);
     let latency = of_kind("latency").find_map(|row| row.amount("p50_ns").zip(row.amount("p99_ns")));
+    // A job that trains may have called a library that serves.
+    let trains = of_kind("anatomy")
+        .any(|row| row.text("name") == "backward" && row.amount("total_ns") > Some(0.0));
+    let latency = latency.filter(|_| !trains);
     if let Some((p50_ns, p99_ns)) = latency {
         let (p50, p99) = (duration(p50_ns), duration(p99_ns));
         writeln!(
