@@ -121,3 +121,20 @@ fn fastapis_requests_are_named_by_their_endpoints_as_text() {
     let page = std::fs::read_to_string(scratch.path("page.html")).unwrap();
     assert!(page.contains("/&lt;b&gt;{id}") && !page.contains("/<b>{id}"));
 }
+
+#[test]
+fn a_batch_job_that_calls_a_library_still_waits_for_its_input() {
+    let scratch = Scratch::default();
+    fake(&scratch, "batch_job");
+    let summary = Summary::of(&scratch);
+    assert_eq!(summary.row("latency")["count"], 12);
+    assert_eq!(summary.causes()[0], "pipe");
+}
+
+#[test]
+fn a_function_that_is_called_too_often_is_left_alone() {
+    let scratch = Scratch::default();
+    fake(&scratch, "tiny_model");
+    let note = Summary::of(&scratch).row("server_not_watched")["text"].to_string();
+    assert!(note.contains("2,000 times a second"), "{note}");
+}
