@@ -13,11 +13,11 @@ PROFCTL, HOME, TRAINING = sys.argv[1], pathlib.Path(sys.argv[2]), pathlib.Path(s
 
 
 def assert_lengths(requests, lengths):
-    """A busy machine can delay a caller before or after any one call, but not at all of them."""
+    """A busy machine can delay a caller before or after any one call, but not at most of them."""
     assert len(requests) == len(lengths), requests
     apart = sorted(abs(row["total_ns"] - ns) for row, ns in zip(requests, lengths))
     print(f"the caller's clock differs by {apart[len(apart) // 2] / 1e6:.2f} ms in the median")
-    assert apart[len(apart) // 10] < 3e6, apart
+    assert apart[len(apart) // 2] < 3e6, apart
 
 
 def fastapi(loop):

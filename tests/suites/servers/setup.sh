@@ -13,7 +13,7 @@ if [ "$(cat "$home/installed" 2>/dev/null)" != "$packages" ]; then
     "$home/py/bin/pip" install --quiet --no-compile $packages >&2
     "$home/py/bin/python" -c 'import sys, huggingface_hub as hub
 hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", local_dir=sys.argv[1])' "$home/minilm" >&2
-    micromamba create --quiet --yes --prefix "$home/llama" --channel conda-forge 'llama.cpp=9222=cpu*' >&2
+    micromamba create --quiet --yes --prefix "$home/llama" --override-channels --channel conda-forge 'llama.cpp=9222=cpu*' >&2
     echo "$packages" >"$home/installed"
 fi
 echo "$home"
