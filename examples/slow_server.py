@@ -51,7 +51,7 @@ def client(port, numbers, end):
         for path in "/features", f"/predict/{next(numbers)}":
             connection.request("GET", path)
             connection.getresponse().read()
-        time.sleep(0.03)
+        time.sleep(0.1)
 
 
 if __name__ == "__main__":

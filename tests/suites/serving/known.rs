@@ -136,5 +136,5 @@ fn a_function_that_is_called_too_often_is_left_alone() {
     let scratch = Scratch::default();
     fake(&scratch, "tiny_model");
     let note = Summary::of(&scratch).row("server_not_watched")["text"].to_string();
-    assert!(note.contains("2,000 times a second"), "{note}");
+    assert!(note.contains("would slow it"), "{note}");
 }

@@ -124,8 +124,8 @@ impl Serving {
         }
         if (self.known.as_ref()).is_some_and(|watcher| watcher.results().was_too_frequent) {
             output.note("server_not_watched", || {
-                "a known server's function is called over 2,000 times a second, so watching it would \
-                 slow the job, and later requests are missing; to watch it anyway, give --request-on"
+                "the server gets so many calls that watching them would slow it, so later requests \
+                 are missing; to watch them anyway, give --request-on py:HANDLER"
                     .into()
             });
         }

@@ -20,6 +20,9 @@ const MOST_DECORATORS: usize = 8;
 const LOOKS_AFTER_IMPORT: u32 = 20;
 /// A call takes several traps. Nobody has asked for these, so they must not slow the job.
 const MOST_CALLS_A_SECOND: f64 = 2000.0;
+/// A web server switches threads about ten times in a request. Each switch loads the watchpoints,
+/// which in a virtual machine can take 0.1 ms.
+const MOST_WEB_REQUESTS_A_SECOND: f64 = 50.0;
 
 /// What is known of one process's `sys.modules`.
 #[derive(Default)]
@@ -35,13 +38,13 @@ struct Imports {
 }
 
 impl Imports {
-    fn is_too_frequent(&mut self, calls: u64) -> bool {
+    fn is_too_frequent(&mut self, calls: u64, limit: f64) -> bool {
         let (since, before) = *self.counted.get_or_insert((Instant::now(), calls));
         let seconds = since.elapsed().as_secs_f64();
         if seconds > 1.0 {
             self.counted = Some((Instant::now(), calls));
         }
-        calls.saturating_sub(before) as f64 > MOST_CALLS_A_SECOND * seconds.max(0.25)
+        calls.saturating_sub(before) as f64 > limit * seconds.max(0.5)
     }
 
     /// The modules that servers speak of. None if nothing has been imported lately.
@@ -88,8 +91,12 @@ pub(super) fn watch(searcher: &Searcher, with_requests: bool) {
                 imports.looks_left = LOOKS_AFTER_IMPORT;
             }
             let calls = watched.iter().map(|one| one.calls).max().unwrap_or(0);
+            let limit = match watched.iter().any(|one| one.is_asynchronous) {
+                true => MOST_WEB_REQUESTS_A_SECOND,
+                false => MOST_CALLS_A_SECOND,
+            };
             drop(watched);
-            if imports.is_too_frequent(calls) {
+            if imports.is_too_frequent(calls, limit) {
                 imports.is_given_up = true;
                 lock(&searcher.results).was_too_frequent = true;
                 arm(searcher, (*key, heap), &FxHashMap::default(), with_requests);
