@@ -289,7 +289,10 @@ impl Session {
                         self.steps.dismiss(members, helper, hit.time_ns);
                     }
                     self.steps.pending.best_of_servers.remove(&key);
-                    self.steps.pending.patient.remove(&key);
+                    // What it generated or served before it trained was no loop of its own.
+                    if self.steps.pending.patient.contains(&key) {
+                        self.steps.pending.forget(key);
+                    }
                 }
                 (self.steps).candidate_fired(members, output, key, firing, is_in_update)
             }
