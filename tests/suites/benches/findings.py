@@ -146,8 +146,9 @@ def typical(profctl, rounds, name, blamed):
     return abs(one.error), one.holds, one.is_named
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def parser_of(description):
+    """The arguments of a benchmark that records jobs and their twins."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("profctl")
     parser.add_argument("python")
     parser.add_argument("names", nargs="*")
@@ -155,6 +156,11 @@ def main():
         "--keep", type=pathlib.Path, help="keep the captures here, and use those that are here"
     )
     parser.add_argument("--rounds", type=int, default=3)
+    return parser
+
+
+def main():
+    parser = parser_of(__doc__)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the size of the batches")
     options = parser.parse_intermixed_args()
     ENVIRONMENT["SCALE"] = str(options.scale)

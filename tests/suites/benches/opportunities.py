@@ -6,7 +6,6 @@ several times, and medians are compared.
 Times are those of `profctl diff`, which leaves out the waits for CPUs that other programs hold.
 """
 
-import argparse
 import json
 import pathlib
 import statistics
@@ -14,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 
-from findings import WORKLOADS, Recorder, mean_step_ns, rows
+from findings import WORKLOADS, Recorder, mean_step_ns, parser_of, rows
 
 
 def bound_ns(profctl: str, capture: pathlib.Path, cause: str) -> int:
@@ -48,15 +47,7 @@ def check(profctl: str, rounds: list[pathlib.Path], name: str, cause: str) -> bo
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("profctl")
-    parser.add_argument("python")
-    parser.add_argument("names", nargs="*")
-    parser.add_argument(
-        "--keep", type=pathlib.Path, help="keep the captures here, and use those that are here"
-    )
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_intermixed_args()
+    options = parser_of(__doc__).parse_intermixed_args()
     recorder = Recorder(options.profctl, options.python)
     recorder.command[-1] = WORKLOADS / "wasteful.py"
     jobs = json.loads(recorder.start("--list").communicate()[0])
