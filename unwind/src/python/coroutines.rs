@@ -69,7 +69,11 @@ impl<M: Memory> Coroutines<'_, M> {
         let (is_suspended, is_running) = match self.layout.minor {
             ..=10 => {
                 let is_alive = self.object_of(frame)? != 0;
-                let is_suspended = self.top_of_stack(frame).is_some();
+                // In 3.10 a frame that has returned has an empty stack, but its `f_state` tells.
+                let is_suspended = match self.layout.minor {
+                    10 => self.field::<i8>(frame, self.layout.frame_instruction + 12)? < 0,
+                    _ => self.top_of_stack(frame).is_some(),
+                };
                 (is_alive && is_suspended, is_alive)
             }
             minor => {
@@ -123,25 +127,30 @@ impl<M: Memory> Coroutines<'_, M> {
         top.filter(|&top| top != 0)
     }
 
-    /// A suspended coroutine's frame, and then those of the coroutines that it awaits in turn.
-    pub fn awaits(&self, frame: u64) -> Vec<Frame> {
+    /// A suspended coroutine's frame, and then those of the coroutines that it awaits in turn. None
+    /// if any of them turns out not to be suspended.
+    pub fn awaits(&self, frame: u64) -> Option<Vec<Frame>> {
         let type_of = |object: u64| {
             self.memory
                 .word(object.wrapping_add(self.layout.object_type()))
         };
-        let class = self.object_of(frame).and_then(type_of);
-        let awaited = |&frame: &u64| {
-            // From 3.15, an index lies above what is awaited.
-            let depth = if self.layout.minor >= 15 { 16 } else { 8 };
-            let object = self
-                .memory
-                .word(self.top_of_stack(frame)?.wrapping_sub(depth))?
-                & !POINTER_TAGS;
-            let inner = self.frame_of(object).filter(|_| type_of(object) == class)?;
-            (self.state(inner)? == Progress::Suspended).then_some(inner)
-        };
-        let frames = std::iter::successors(Some(frame), awaited).take(MOST_AWAITS);
-        (frames.map_while(|frame| read_frame(self.memory, self.layout, frame))).collect()
+        let class = self.object_of(frame).and_then(type_of)?;
+        // From 3.15, an index lies above what is awaited.
+        let depth = if self.layout.minor >= 15 { 16 } else { 8 };
+        let (mut frames, mut next) = (Vec::new(), Some(frame));
+        while let Some(frame) = next.filter(|_| frames.len() < MOST_AWAITS) {
+            frames.push(read_frame(self.memory, self.layout, frame)?);
+            let top = self.top_of_stack(frame)?.wrapping_sub(depth);
+            let awaited = self.memory.word(top)? & !POINTER_TAGS;
+            next = match type_of(awaited) == Some(class) {
+                true => Some(self.frame_of(awaited)?),
+                false => None,
+            };
+            if self.state(frame)? != Progress::Suspended {
+                return None;
+            }
+        }
+        Some(frames)
     }
 
     /// The addresses of a frame's variables, from 3.11.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use profd_ebpf::monotonic_ns;
 use profd_frameworks::known::asgi::{HAND_OFF, HANDED_OVER};
-use profd_unwind::python::{Code, Coroutines, Progress};
+use profd_unwind::python::{Code, Coroutines, Frame, Progress};
 use rustc_hash::FxHashMap;
 
 use super::served::Served;
@@ -66,12 +66,18 @@ impl Inspector {
             Progress::Finished => return Some(Found::Finished),
             Progress::Suspended => {}
         }
-        let frames = coroutines.awaits(frame);
-        if frames.is_empty() || coroutines.progress(frame, code) != Progress::Suspended {
+        let frames = coroutines.awaits(frame)?;
+        let place_of =
+            |frames: &[Frame]| Vec::from_iter(frames.iter().map(|one| (one.code, one.offset)));
+        let place = place_of(&frames);
+        if coroutines.progress(frame, code) != Progress::Suspended {
             return None;
         }
-        let place = Vec::from_iter(frames.iter().map(|one| (one.code, one.offset)));
         if !self.stacks.contains_key(&place) {
+            // It may have gone on to another await meanwhile, and the frames be a mix of the two.
+            if place_of(&coroutines.awaits(frame)?) != place {
+                return None;
+            }
             let read = |&(code, offset): &(u64, i64)| {
                 Some((Arc::new(Code::read(memory, layout, code)?), offset))
             };
