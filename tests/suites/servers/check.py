@@ -43,6 +43,35 @@ def fastapi(loop):
     return recording
 
 
+def loaded():
+    """Under a full load each request is seen, and the endpoint's own work leads."""
+
+    def client(port):
+        connection = rig.connect(port)
+        for _ in range(200):
+            rig.ask(connection, "/predict/1")
+
+    with rig.fastapi("--fixed") as (server, port), concurrent.futures.ThreadPoolExecutor() as pool:
+        with rig.Recording(PROFCTL, server.pid) as recording:
+            list(pool.map(client, [port] * 4))
+    assert recording.row("latency")["count"] == 800
+    usual = [row for row in recording.rows("summary") if row.get("per") == "request"]
+    assert usual[0]["name"].startswith("score") and usual[0]["percent"] > 30, recording.summary
+    return recording
+
+
+def asgi(app, name):
+    options = *app.split(), "--app-dir", rig.HERE, "--log-level", "warning"
+    with rig.listening("/a", sys.executable, "-m", "uvicorn", *options) as (server, port):
+        with rig.Recording(PROFCTL, server.pid) as recording:
+            connection = rig.connect(port)
+            for _ in range(20):
+                rig.ask(connection, "/a")
+    assert [row["name"] for row in recording.rows("requests")] == [name] * 20, recording.summary
+    assert recording.row("await")["name"].startswith("fetch "), recording.summary
+    return recording
+
+
 def llama():
     with rig.llama(HOME) as (server, port), concurrent.futures.ThreadPoolExecutor() as clients:
         with rig.Recording(PROFCTL, server.pid, "--active", "100000") as recording:
@@ -85,14 +114,17 @@ def onnx():
 
 def generate():
     recording = library(TRAINING, "generate", TRAINING.parents[1] / "distilgpt2")
-    phases = collections.Counter(step["phase"] for step in recording.rows("steps"))
-    assert phases == {"prefill": 12, "decode": 48}, phases
+    steps = collections.Counter((step["phase"], step["tokens"]) for step in recording.rows("steps"))
+    assert steps == {("prefill", 32): 12, ("decode", 1): 48}, steps
     return recording
 
 
 CHECKS = {
     "asyncio": lambda: fastapi("asyncio"),
     "uvloop": lambda: fastapi("uvloop"),
+    "loaded": loaded,
+    "starlette": lambda: asgi("--factory apps:starlette", "/{key} (look_up)"),
+    "asgi": lambda: asgi("apps:bare", "RequestResponseCycle.run_asgi"),
     "llama": llama,
     "onnx": onnx,
     "generate": generate,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use profd_tests::{Job, Scratch, profctl, python_workload};
+use profd_tests::{Job, Scratch, profctl, python_workload, torch_python};
 use serde_json::Value;
 
 use crate::{Summary, native, number};
@@ -137,4 +137,30 @@ fn a_function_that_is_called_too_often_is_left_alone() {
     fake(&scratch, "tiny_model");
     let note = Summary::of(&scratch).row("server_not_watched")["text"].to_string();
     assert!(note.contains("would slow it"), "{note}");
+}
+
+#[test]
+fn the_passes_of_generate_are_steps_unless_the_job_goes_on_to_train() {
+    let record = |job: &str| {
+        let scratch = Scratch::default();
+        let mut job = python_workload(torch_python(), &format!("fake_servers.py {job}"));
+        scratch.record_loop("", &mut job);
+        scratch
+    };
+    let served = record("generate");
+    let steps = served.results().rows("steps");
+    let expected = [("prefill", 21), ("decode", 3), ("decode", 3)].repeat(4);
+    assert_eq!(steps.len(), expected.len());
+    let read = Vec::from_iter((steps.iter().zip(expected)).filter(|one| !one.0["phase"].is_null()));
+    for (step, (phase, tokens)) in &read {
+        assert!(
+            step["phase"] == *phase && step["tokens"] == *tokens,
+            "{step}"
+        );
+    }
+    let unread = served.results().count("batches_unreadable") as usize;
+    assert!(read.len() + unread == 12 && unread < 6, "{steps:?}");
+
+    let marker = record("generate_then_train").results().marker();
+    assert!(marker.contains("Optimizer.step"), "{marker}");
 }

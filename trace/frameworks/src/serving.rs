@@ -18,20 +18,20 @@ pub const TRAINERS: &[&str] = &[
 pub struct Server {
     /// The process must also have one of these modules, unless there are none.
     pub when: &'static [&'static str],
-    pub unless: &'static [&'static str],
+    /// It is no server in a job that has one of [`TRAINERS`].
+    pub helps_trainers: bool,
     /// A thread has four watchpoints. A request takes two of them, and any other function one.
     pub functions: &'static [ServerFunction],
 }
 
 impl Server {
     pub fn has_steps(&self) -> bool {
-        (self.functions.iter()).any(|one| matches!(one.role, Role::Step(..)))
+        (self.functions.iter()).any(|one| matches!(one.role, Role::Step(..) | Role::Pass))
     }
 
     /// Whether it is a library, which a job that trains may call too.
     pub fn is_library(&self) -> bool {
-        let mut roles = self.functions.iter().map(|one| &one.role);
-        self.when.is_empty() && roles.any(|role| matches!(role, Role::Request(_)))
+        self.when.is_empty() && self.functions.iter().any(ServerFunction::is_request)
     }
 }
 
@@ -40,6 +40,12 @@ pub struct ServerFunction {
     /// Such as `Scheduler.schedule`. Decorators are looked through.
     pub name: &'static str,
     pub role: Role,
+}
+
+impl ServerFunction {
+    pub fn is_request(&self) -> bool {
+        matches!(self.role, Role::Request(_))
+    }
 }
 
 pub const fn function(module: &'static str, name: &'static str, role: Role) -> ServerFunction {
@@ -51,8 +57,22 @@ pub enum Role {
     Request(Option<ReadName>),
     /// It starts a step. With what reads its batch, from the method's first argument.
     Step(MarkerKind, Option<ReadBatch>),
+    /// It starts a forward pass for the request on its thread. Its first argument is a tensor of the
+    /// tokens so far, with a row for each sequence.
+    Pass,
     /// It is called once in each step, with the batch.
     Batch(ReadBatch),
+}
+
+/// A request's first pass reads its prompts.
+pub fn first_pass(objects: &dyn Objects, tokens: u64) -> Option<(BatchPhase, u64)> {
+    let (rows, columns) = objects.matrix(tokens)?;
+    Some((BatchPhase::Prefill, rows * columns))
+}
+
+/// Each later one adds a token to each sequence.
+pub fn later_pass(objects: &dyn Objects, tokens: u64) -> Option<(BatchPhase, u64)> {
+    Some((BatchPhase::Decode, objects.matrix(tokens)?.0))
 }
 
 pub type ReadName = fn(&dyn Objects, u64) -> Option<String>;
@@ -67,4 +87,6 @@ pub trait Objects {
     /// The length of a list.
     fn length(&self, list: u64) -> Option<u64>;
     fn values(&self, dict: u64) -> Option<Vec<u64>>;
+    /// The rows and columns of a PyTorch tensor that has two dimensions.
+    fn matrix(&self, tensor: u64) -> Option<(u64, u64)>;
 }

@@ -13,6 +13,7 @@ mod range_map;
 pub(crate) mod rank;
 mod space;
 mod table;
+pub(crate) mod tensors;
 
 pub(crate) use codes::Codes;
 pub use groups::{Group, GroupFinder};

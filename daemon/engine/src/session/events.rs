@@ -343,13 +343,7 @@ impl Session {
         if is_unsure && may_train && self.plan.request_on.is_none() {
             self.steps.pending.patient.insert(key);
         }
-        let is_step = candidate
-            .as_ref()
-            .is_some_and(|(firing, _)| firing.source.identity == call.code);
         self.server_fired(key, candidate);
-        if is_step {
-            (self.serving).stepped((context!(self), &self.collectors), (key, tid), time_ns);
-        }
     }
 
     fn server_fired(&mut self, key: ProcessKey, candidate: Option<Candidate>) {

@@ -3,16 +3,16 @@
 
 use std::sync::Arc;
 
-use profd_capture::model::{BatchPhase, Frame, FrameKind};
+use profd_capture::model::{Frame, FrameKind};
 use profd_ebpf::PythonCall;
 use profd_frameworks::FrameTraits;
 use profd_frameworks::code::UserCode;
-use profd_frameworks::serving::Role;
+use profd_frameworks::serving::{Role, first_pass, later_pass};
 use profd_frameworks::steps::MarkerKind;
 use rustc_hash::FxHashMap;
 
 use crate::SECOND;
-use crate::collectors::{Batches, Collectors, Context, Span};
+use crate::collectors::{Collectors, Context, Span};
 use crate::members::Members;
 use crate::output::Output;
 use crate::plan::{DEFAULT_STEP_TIMEOUT_NS, Plan};
@@ -199,7 +199,7 @@ impl Serving {
             let mut read = |read| {
                 (collectors.batches).called(context, process, (read, call.arguments[1]), time_ns)
             };
-            match own.role {
+            let kind = match own.role {
                 Role::Request(namer) => {
                     if !server.has_steps() {
                         let is_sure = !server.is_library() && !may_train;
@@ -207,63 +207,44 @@ impl Serving {
                     } else if !state.prefilling.contains(&tid) {
                         state.prefilling.push(tid);
                     }
-                    collectors
-                        .requests
-                        .begin(context, process, hit, (function, namer));
+                    (collectors.requests).begin(context, process, hit, (function.clone(), namer));
+                    None
                 }
                 Role::Batch(batch) => {
                     state.has_batch_function = true;
                     read(batch);
+                    None
                 }
                 Role::Step(kind, batch) => {
                     if let Some(batch) = batch.filter(|_| !state.has_batch_function) {
                         read(batch);
                     }
-                    let name = format!("py:{}", function.name).into();
-                    let source = MarkerSource {
-                        kind,
-                        identity: function.code,
-                    };
-                    step = Some((
-                        Firing {
-                            source,
-                            time_ns,
-                            tid,
-                            name,
-                        },
-                        !server.is_library(),
-                    ));
-                    self.is_server = true;
-                    self.spins |= !server.is_library();
+                    Some(kind)
                 }
+                Role::Pass => {
+                    let is_first = state.prefilling.extract_if(.., |one| *one == tid).count() > 0;
+                    // Only a request that was seen to begin shows which pass is its first.
+                    if self.named.is_none() && collectors.requests.follows(key, tid) {
+                        read(if is_first { first_pass } else { later_pass });
+                    }
+                    // A loop over a loader's batches keeps those as its steps.
+                    Some(MarkerKind::Operator)
+                }
+            };
+            if let Some(kind) = kind {
+                let identity = function.code;
+                let firing = Firing {
+                    source: MarkerSource { kind, identity },
+                    time_ns,
+                    tid,
+                    name: format!("py:{}", function.name).into(),
+                };
+                step = Some((firing, !server.is_library()));
+                self.is_server = true;
+                self.spins |= !server.is_library();
             }
         }
         step.or(arrival.filter(|_| !call.is_nested))
-    }
-
-    /// Writes the phase of a step that a request makes on its own thread. Its first reads the prompt.
-    pub fn stepped(
-        &mut self,
-        (context, collectors): (&mut Context, &Collectors),
-        (key, tid): (ProcessKey, u32),
-        time_ns: u64,
-    ) {
-        let Some(state) = self
-            .processes
-            .get_mut(&key)
-            .filter(|_| self.named.is_none())
-        else {
-            return;
-        };
-        if collectors.requests.follows(key, tid) {
-            let is_first = state.prefilling.extract_if(.., |one| *one == tid).count() > 0;
-            let phase = if is_first {
-                BatchPhase::Prefill
-            } else {
-                BatchPhase::Decode
-            };
-            Batches::write(context, key, (phase, 0), time_ns);
-        }
     }
 
     /// A schedule in steps counts a server's requests if it has no better marker.

@@ -385,7 +385,7 @@ fn sweep_in_time_order<'a>(
         if stepper.capture.requests.iter().any(|one| one.is_coroutine) {
             entries.retain(|entry| !sites[entry.site].awaits_work);
         }
-        entries.extend(plan.awaits(&request_times, &mut pieces));
+        entries.extend(plan.awaits((stepper, &request_times), &mut pieces));
         stepper.by_request = plan.by_request.clone().map(|by_request| ByRequest {
             entries: (!plan.lanes.is_empty()).then_some(entries),
             ..by_request

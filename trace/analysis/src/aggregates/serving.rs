@@ -4,7 +4,7 @@
 //! one thread sets the pace, so each thread is watched while it works for a request.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap};
 
 use profd_capture::model::Request;
 use profd_frameworks::cause::Cause;
@@ -40,7 +40,9 @@ impl Plan {
         tracker: &Tracker<'_>,
     ) -> Self {
         let capture = stepper.capture;
-        if stepper.trains || capture.requests.is_empty() {
+        // Costs cannot be shared out among requests of which an unknown number are missing.
+        let is_partly_seen = (capture.notes.iter()).any(|note| note.kind == "server_not_watched");
+        if stepper.trains || capture.requests.is_empty() || is_partly_seen {
             return Self::default();
         }
         // A model server's requests come to another process than the one that makes its steps.
@@ -74,30 +76,22 @@ impl Plan {
         };
         let is_loops =
             |one: &&Request| !one.is_coroutine && own.get(&one.thread) == loop_thread.as_ref();
-        let mut shifts = Vec::new();
-        let runs = tracker
-            .runs
-            .iter()
-            .filter(|_| !requests.iter().all(is_loops));
-        for (id, runs) in runs {
-            match own.get(id) {
-                Some(&at) if tracker.is_event_loop(*id) => {
-                    shifts.extend(threads.list[at as usize].life.map(|life| (at, life)))
-                }
-                Some(&at) => {
-                    let nexts = runs
-                        .iter()
-                        .skip(1)
-                        .map(|run| run.start_ns)
-                        .chain([u64::MAX]);
-                    shifts.extend(
-                        runs.iter()
-                            .zip(nexts)
-                            .map(|(run, next_ns)| (at, (run.start_ns, run.end_ns.min(next_ns)))),
-                    );
-                }
-                None => {}
-            }
+        let dedicated = tracker.dedicated_threads();
+        let whole_life = |id| {
+            let at = *own.get(id)?;
+            Some((at, threads.list[at as usize].life?))
+        };
+        let mut shifts = Vec::from_iter(dedicated.iter().filter_map(whole_life));
+        let is_one_loop = requests.iter().all(is_loops);
+        for (id, runs) in (tracker.runs.iter()).filter(|_| !is_one_loop) {
+            let Some(&at) = own.get(id).filter(|_| !dedicated.contains(id)) else {
+                continue;
+            };
+            let nexts = runs.iter().skip(1).map(|run| run.start_ns);
+            shifts.extend(
+                (runs.iter().zip(nexts.chain([u64::MAX])))
+                    .map(|(run, next_ns)| (at, (run.start_ns, run.end_ns.min(next_ns)))),
+            );
         }
         Self {
             busy,
@@ -110,23 +104,31 @@ impl Plan {
     /// The time in which its coroutines are suspended, as entries.
     pub fn awaits(
         &self,
-        times: &RequestTimes<'_>,
+        (stepper, times): (&SteppingProcess<'_>, &RequestTimes<'_>),
         pieces: &mut impl Iterator<Item = Piece>,
     ) -> Vec<Entry> {
-        let own = times
-            .awaits
-            .iter()
-            .filter(|(key, _)| self.threads.contains(&key.0));
-        let entry = |((&(_, site), &ns), piece)| Entry {
+        let mut sums = BTreeMap::<_, f64>::new();
+        for one in (times.awaits.iter()).filter(|one| self.threads.contains(&one.thread)) {
+            if let Some(bucket) = bucket_of(stepper, one.request_start_ns) {
+                *sums.entry((bucket, one.site)).or_default() += one.ns;
+            }
+        }
+        let entry = |(((bucket, site), ns), piece)| Entry {
             piece,
-            bucket: 1,
+            bucket,
             site,
             cause: Cause::Await,
             ns,
             ..Entry::default()
         };
-        own.zip(pieces).map(entry).collect()
+        sums.into_iter().zip(pieces).map(entry).collect()
     }
+}
+
+fn bucket_of(stepper: &SteppingProcess<'_>, request_start_ns: u64) -> Option<usize> {
+    // Its own step may start just after it.
+    let period = stepper.period_at(request_start_ns.saturating_add(SAME_CALL_NS))?;
+    Some(period.bucket)
 }
 
 /// None if it has no requests, or has steps of its own. `requests` are in order.
@@ -144,9 +146,8 @@ fn by_request(stepper: &SteppingProcess<'_>, requests: &[&Request]) -> Option<By
         .count();
     let mut by_bucket = vec![0; stepper.buckets.len()];
     for request in requests {
-        // Its own step may start just after it.
-        if let Some(period) = stepper.period_at(request.start_ns.saturating_add(SAME_CALL_NS)) {
-            by_bucket[period.bucket] += 1;
+        if let Some(bucket) = bucket_of(stepper, request.start_ns) {
+            by_bucket[bucket] += 1;
         }
     }
     let count = by_bucket.iter().sum();

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use profd_frameworks::cause::Cause;
+use profd_frameworks::known::asgi::HAND_OFF;
 
 use crate::aggregates::{Aggregates, Group};
 use crate::findings::blocking_time::BlockingTime;
@@ -31,6 +33,8 @@ pub struct SlowRequests;
 /// Activities that have one fix: their cause, their function, and whether they are another task's.
 type Kind<'a> = (Cause, &'a str, bool);
 
+const QUEUED: Kind<'_> = (Cause::Await, "", false);
+
 /// The slow requests of one name that have one cause.
 #[derive(Default)]
 struct Tail<'a> {
@@ -53,8 +57,8 @@ impl Analysis for SlowRequests {
             let Some(blocking) = own.filter(|one| !one.stepper.trains) else {
                 continue;
             };
-            for ((name, _), tail) in tails(&aggregates.sites, times) {
-                findings.extend(describe(blocking, times, name, &tail));
+            for ((name, kind), tail) in tails(&aggregates.sites, times) {
+                findings.extend(describe(blocking, times, (name, kind == QUEUED), &tail));
             }
         }
         findings.sort_by(|a, b| b.cost().total_ns().total_cmp(&a.cost().total_ns()));
@@ -119,7 +123,16 @@ fn tails<'a>(
             .max(0.0);
         let extra_ns = (ns - usual.median_ns) as f64 - starved_ns;
         let least_ns = (MAIN_PART * extra_ns).max(MIN_EXCESS_NS.max(usual.median_ns) as f64 / 2.0);
-        let main = excesses.into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
+        // On a busy event loop, any await lasts until the other tasks have had their turns.
+        let is_queued = served.loop_busy_share > BUSY_LOOP;
+        let merged = |kind: Kind<'a>| match kind {
+            (Cause::Await, ..) if is_queued => QUEUED,
+            _ => kind,
+        };
+        let excesses = (excesses.into_iter().map(|(kind, ns)| (merged(kind), ns)))
+            .into_grouping_map()
+            .sum();
+        let main = (excesses.into_iter()).max_by(|a, b| a.1.total_cmp(&b.1).then(a.0.cmp(&b.0)));
         let is_slow = extra_ns >= MIN_EXCESS_NS.max(usual.median_ns) as f64;
         let Some((main, excess_ns)) = main.filter(|one| is_slow && one.1 >= least_ns) else {
             continue;
@@ -127,7 +140,10 @@ fn tails<'a>(
         let tail = tails.entry((name, main)).or_default();
         tail.requests.push(served);
         tail.excess_ns += excess_ns.min(extra_ns);
-        for (activity, amount) in profile.iter().filter(|one| kind(sites, one.0) == main) {
+        for (activity, amount) in profile
+            .iter()
+            .filter(|one| merged(kind(sites, one.0)) == main)
+        {
             let sum = tail.profile.entry(*activity).or_default();
             *sum = (sum.0 + amount.0, sum.1 + amount.1);
         }
@@ -155,7 +171,7 @@ fn departure<'a>(times: &'a RequestTimes<'_>, usual: &Usual, path: usize) -> Opt
 fn describe(
     blocking: &BlockingTime<'_>,
     times: &RequestTimes<'_>,
-    name: &str,
+    (name, is_queued): (&str, bool),
     tail: &Tail<'_>,
 ) -> Option<Finding> {
     let (&main, _) = tail
@@ -174,7 +190,9 @@ fn describe(
         mean(|one| one.request.ns() as f64),
         tail.excess_ns / count as f64,
     );
-    let is_anywhere = kind(blocking.sites, &main).1.is_empty();
+    let is_handed_off = main.cause == Cause::Await
+        && (times.paths[main.path].iter()).any(|line| line.bare_function() == HAND_OFF);
+    let is_anywhere = is_queued || is_handed_off || kind(blocking.sites, &main).1.is_empty();
     let departure = departure(times, usual, main.path).filter(|_| !is_anywhere);
     let (take, them) = match count {
         1 => ("takes", "it"),
@@ -182,6 +200,8 @@ fn describe(
     };
     let doing = sentence(leaf, main.cause);
     let what = match departure.filter(|line| *line.function != *leaf.function()) {
+        _ if is_queued => "the extra time goes to waiting for a turn on the event loop".into(),
+        _ if is_handed_off => "the extra time goes to waiting for the thread pool".into(),
         Some(line) if main.is_others => format!(
             "another task holds the event loop in {}, where {doing}",
             line.label
@@ -212,12 +232,17 @@ fn describe(
                 .cloned(),
             ..Site::default()
         },
+        None if is_queued || is_handed_off => Site::default(),
         None => leaf.clone(),
     };
     let samples = Some(tail.profile.values().map(|one| one.1).sum()).filter(|&samples| samples > 0);
     let mut finding = Finding {
         kind: "slow_requests",
-        function: leaf.function().into(),
+        function: match is_queued || is_handed_off {
+            true => "",
+            false => leaf.function(),
+        }
+        .into(),
         unit: "slow request",
         steps: Some(count as f64),
         step_ns: excess_ns,
@@ -233,6 +258,14 @@ fn describe(
         ),
         ..Finding::new(blocking, main.cause, &Group::default(), &site, headline)
     };
+    if is_queued || is_handed_off {
+        let share = whole_percent(mean(|one| one.loop_busy_share), 1.0);
+        finding.remark(format!(
+            "For {share} of their time the loop runs other tasks."
+        ));
+        finding.advice = "run more worker processes, or admit fewer requests at once";
+        return Some(finding);
+    }
     let usual_ns = by_kind(blocking.sites, &usual.profile)
         .get(&kind(blocking.sites, &main))
         .copied();
@@ -243,13 +276,8 @@ fn describe(
         ),
         None => "Usual requests do next to none of that.".into(),
     });
-    let busy_share = mean(|one| one.loop_busy_share);
     if main.is_others {
         finding.advice = "move that call off the event loop, with asyncio.to_thread, or await an asynchronous form of it";
-    } else if main.cause == Cause::Await && busy_share > BUSY_LOOP {
-        let share = whole_percent(busy_share, 1.0);
-        finding.remark(format!("For {share} of their time the event loop runs other tasks, so they may be waiting their turn."));
-        finding.advice = "run more worker processes, or admit fewer requests at once";
     }
     Some(finding)
 }

@@ -64,6 +64,13 @@ pub struct RequestTimes<'a> {
     /// The lines from a request's handler on.
     pub paths: IndexSet<Vec<Line>>,
     pub holds: Vec<Hold>,
-    /// By thread and site, the time in which requests awaited something other than a busy event loop.
-    pub awaits: FxHashMap<(u32, SiteId), f64>,
+    pub awaits: Vec<Await>,
+}
+
+/// A request awaits something other than a busy event loop, or a thread that is watched itself.
+pub struct Await {
+    pub request_start_ns: u64,
+    pub thread: u32,
+    pub site: SiteId,
+    pub ns: f64,
 }

@@ -1,15 +1,16 @@
 //! Gives each sample and wait to the request that its thread was working for.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use profd_capture::model::{Event, Request, RequestPart, Stack, Wait, WaitState};
 use profd_capture::stack_cache::StackCache;
 use profd_frameworks::cause::Cause;
+use profd_frameworks::known::asgi::{HAND_OFF, POOL};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::latency::Latency;
-use super::times::{Activity, Hold, Profile, RequestTimes, Served, Usual};
+use super::times::{Activity, Await, Hold, Profile, RequestTimes, Served, Usual};
 use crate::capture::Capture;
 use crate::site::Sites;
 
@@ -53,6 +54,8 @@ pub struct Tracker<'a> {
     paths: StackCache<usize>,
     /// By the thread of each event loop, when it was idle.
     idle: FxHashMap<u32, Vec<(u64, u64)>>,
+    /// The threads that an event loop hands endpoints to.
+    pool: BTreeSet<u32>,
     /// By thread and span, the samples of a coroutine that ran for long without a break.
     long_runs: FxHashMap<(u32, u64, u64), FxHashMap<Activity, u64>>,
     has_waits: bool,
@@ -113,13 +116,16 @@ impl<'a> Tracker<'a> {
                 .collect(),
             paths: StackCache::default(),
             idle: loops.map(|one| (one.thread, Vec::new())).collect(),
+            pool: BTreeSet::new(),
             long_runs: FxHashMap::default(),
             has_waits: false,
         }
     }
 
-    pub fn is_event_loop(&self, thread: u32) -> bool {
-        self.idle.contains_key(&thread)
+    /// The event loops and their pools. All that these threads do is for some request, though it is
+    /// not always known for which.
+    pub fn dedicated_threads(&self) -> BTreeSet<u32> {
+        self.idle.keys().chain(&self.pool).copied().collect()
     }
 
     pub fn observe(&mut self, event: &Event, sites: &mut Sites) {
@@ -168,6 +174,10 @@ impl<'a> Tracker<'a> {
             }
         }
         let is_blocked = wait.state == WaitState::Blocked;
+        let is_of_pool = || wait.stack.iter().any(|frame| frame.file.ends_with(POOL));
+        if awaits_work && !self.idle.is_empty() && is_of_pool() {
+            self.pool.insert(wait.thread);
+        }
         match self.idle.get_mut(&wait.thread) {
             Some(idle) if is_blocked && awaits_work => idle.push(times),
             Some(_) if is_blocked && holds_loop && times.1 - times.0 >= BLOCKING_NS => {
@@ -337,12 +347,14 @@ impl<'a> Tracker<'a> {
         self.charge(index, activity, (own_ns, 0));
         let busy_ns = (own_ns - idle.map_or(0, |idle| idle.within(span)) as f64).max(0.0);
         self.times.all[index].loop_busy_share += busy_ns / request.ns().max(1) as f64;
-        if busy_ns < BUSY_LOOP * own_ns {
-            *self
-                .times
-                .awaits
-                .entry((part.thread, activity.site))
-                .or_default() += own_ns;
+        let is_handed_off = (part.awaits.iter()).any(|frame| frame.function.ends_with(HAND_OFF));
+        if busy_ns < BUSY_LOOP * own_ns && !is_handed_off {
+            self.times.awaits.push(Await {
+                request_start_ns: request.start_ns,
+                thread: part.thread,
+                site: activity.site,
+                ns: own_ns,
+            });
         }
     }
 }
@@ -398,7 +410,7 @@ fn choose<'a>(capture: &'a Capture, tallies: &mut [Tally]) -> RequestTimes<'a> {
         usual,
         paths: Default::default(),
         holds: Vec::new(),
-        awaits: FxHashMap::default(),
+        awaits: Vec::new(),
     }
 }
 

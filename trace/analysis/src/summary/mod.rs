@@ -15,7 +15,7 @@ pub use self::busy_machine::BusyMachine;
 pub use self::gpu_remarks::GpuRemark;
 pub use self::labels::LabelTime;
 pub use self::phases::{LabelCost, PhaseDetails};
-use crate::aggregates::SteppingProcess;
+use crate::aggregates::{Aggregates, SteppingProcess};
 use crate::anatomy::{self, Anatomy};
 use crate::diagnosis::Diagnosis;
 use crate::findings::Cost;
@@ -42,6 +42,8 @@ pub struct Summary<'a> {
     pub busy_machine: Option<BusyMachine>,
     /// The time in which a server had nothing to do.
     pub no_work: Option<Cost>,
+    /// That is an idle event loop with no known requests, which may be a batch job that awaits something.
+    pub may_await: bool,
     /// The length of a first step that began with its process, and so is left out of the means.
     pub start_up_ns: Option<u64>,
     /// The mean step: on the loop's thread by phase and by line, and on the GPU.
@@ -118,6 +120,7 @@ impl<'a> Summary<'a> {
             nothing_recorded: nothing_recorded::explain(&aggregates),
             busy_machine: busy_machine::busy_machine(&aggregates),
             no_work: no_work(&aggregates.steppers),
+            may_await: may_await(&aggregates),
             start_up_ns: start_ups.map(|step| step.ns()).max(),
             phase_details: (by_phase.as_ref()).map_or_else(Default::default, |whole| {
                 PhaseDetails::of(&aggregates, whole)
@@ -156,6 +159,13 @@ fn no_work(steppers: &[SteppingProcess<'_>]) -> Option<Cost> {
         is_sampled: false,
     });
     (costs.min_by(|a, b| a.share.total_cmp(&b.share))).filter(|cost| cost.share >= 0.001)
+}
+
+fn may_await(aggregates: &Aggregates<'_>) -> bool {
+    let steppers = aggregates.steppers.iter();
+    let unknown = steppers.filter(|one| one.capture.requests.is_empty() && !one.has_steps);
+    let mut entries = unknown.flat_map(|one| &one.entries);
+    entries.any(|one| one.cause == Cause::NoWork && aggregates.sites[one.site].is_in_event_loop)
 }
 
 fn some_ranks(steppers: &[SteppingProcess<'_>]) -> Option<(usize, u32)> {

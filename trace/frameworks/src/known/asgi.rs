@@ -7,7 +7,7 @@ use crate::serving::{Objects, Role::Request, Server, ServerFunction, function};
 pub static FRAMEWORK: Framework = Framework {
     packages: "fastapi starlette uvicorn hypercorn granian daphne asgiref anyio uvloop httptools",
     files: &[(RunsEventLoop, &["uvloop/loop.*"])],
-    python: &[(AwaitsWork, &["anyio/_backends/_asyncio.py"], &["WorkerThread.run"])],
+    python: &[(AwaitsWork, &[POOL], &["WorkerThread.run"])],
     servers: &[
         // Older releases of FastAPI inherit this method.
         running(&[function("fastapi.routing", "APIRoute.handle", Request(Some(endpoint)))]),
@@ -18,7 +18,9 @@ pub static FRAMEWORK: Framework = Framework {
     ..Framework::EMPTY
 };
 
-/// A coroutine of this name waits while another thread runs an endpoint that is a plain function.
+/// The file of the threads that run the endpoints that are plain functions.
+pub const POOL: &str = "anyio/_backends/_asyncio.py";
+/// A coroutine of this name waits while one of those threads works.
 pub const HAND_OFF: &str = "run_sync_in_worker_thread";
 /// The class of the object that it and that thread's outermost frames then both have in a variable.
 pub const HANDED_OVER: &str = "_contextvars.Context";
@@ -33,7 +35,7 @@ const fn running(functions: &'static [ServerFunction]) -> Server {
             "granian.asgi",
             "daphne.server",
         ],
-        unless: &[],
+        helps_trainers: false,
         functions,
     }
 }

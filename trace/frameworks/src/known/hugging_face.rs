@@ -2,8 +2,7 @@
 
 use crate::cause::{Cause, Phase};
 use crate::framework::{Framework, Meaning::*};
-use crate::serving::{Role, Server, TRAINERS, function};
-use crate::steps::MarkerKind;
+use crate::serving::{Role, Server, function};
 use crate::waste::{Remedy, Sign::Under};
 
 #[rustfmt::skip]
@@ -39,11 +38,10 @@ pub static FRAMEWORK: Framework = Framework {
     ],
     servers: &[Server {
         when: &[],
-        unless: TRAINERS,
+        helps_trainers: true,
         functions: &[
             function("transformers.generation.utils", "GenerationMixin.generate", Role::Request(None)),
-            // A loop over a loader's batches keeps those as its steps.
-            function("transformers.generation.utils", "GenerationMixin.prepare_inputs_for_generation", Role::Step(MarkerKind::Operator, None)),
+            function("transformers.generation.utils", "GenerationMixin.prepare_inputs_for_generation", Role::Pass),
         ],
     }],
     remedies: &[

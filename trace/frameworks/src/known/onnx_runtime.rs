@@ -1,7 +1,7 @@
 //! ONNX Runtime. Its wheels have no symbols.
 
 use crate::framework::{Framework, Meaning::*};
-use crate::serving::{Role::Request, Server, TRAINERS, function};
+use crate::serving::{Role::Request, Server, function};
 
 #[rustfmt::skip]
 pub static FRAMEWORK: Framework = Framework {
@@ -9,7 +9,7 @@ pub static FRAMEWORK: Framework = Framework {
     files: &[(Computes, &["*onnxruntime*"]), (HasThreadPool, &["*onnxruntime*"])],
     servers: &[Server {
         when: &[],
-        unless: TRAINERS,
+        helps_trainers: true,
         functions: &[function("onnxruntime.capi.onnxruntime_inference_collection", "Session.run", Request(None))],
     }],
     ..Framework::EMPTY

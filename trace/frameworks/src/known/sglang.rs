@@ -4,7 +4,7 @@ use profd_capture::model::BatchPhase;
 
 use crate::cause::Cause;
 use crate::framework::{Framework, Meaning::*};
-use crate::serving::{Objects, Role, Server, TRAINERS, function};
+use crate::serving::{Objects, Role, Server, function};
 use crate::steps::MarkerKind;
 
 #[rustfmt::skip]
@@ -14,7 +14,7 @@ pub static FRAMEWORK: Framework = Framework {
     python: &[(Does(Cause::NoWork), &["sglang/srt/managers/scheduler*"], &["on_idle", "self_check_during_idle"])],
     servers: &[Server {
         when: &[],
-        unless: TRAINERS,
+        helps_trainers: true,
         functions: &[function("sglang.srt.managers.scheduler", "Scheduler.run_batch", Role::Step(MarkerKind::ModelCall, Some(batch)))],
     }],
     ..Framework::EMPTY

@@ -4,7 +4,7 @@ use profd_capture::model::BatchPhase;
 
 use crate::cause::Cause;
 use crate::framework::{Framework, Meaning::*};
-use crate::serving::{Objects, Role, Server, TRAINERS, function};
+use crate::serving::{Objects, Role, Server, function};
 use crate::steps::MarkerKind;
 
 const QUEUE: &str = "vllm/distributed/device_communicators/shm_broadcast.py";
@@ -23,7 +23,7 @@ pub static FRAMEWORK: Framework = Framework {
     ],
     servers: &[Server {
         when: &[],
-        unless: TRAINERS,
+        helps_trainers: true,
         functions: &[
             function("vllm.v1.core.sched.scheduler", "Scheduler.schedule", Role::Step(MarkerKind::ModelCall, None)),
             function("vllm.v1.core.sched.scheduler", "Scheduler._update_after_schedule", Role::Batch(batch)),

@@ -31,7 +31,7 @@ fn job(parts: &[(Frame, u64)], wait_ms: u64) -> Vec<Event> {
     events
 }
 
-fn diff(before: Vec<Event>, after: Vec<Event>) -> (Diff, Vec<Value>) {
+pub fn diff(before: Vec<Event>, after: Vec<Event>) -> (Diff, Vec<Value>) {
     let [before, after] = [before, after].map(|events| Results::of(&[events]));
     let diff = Diff::new(&before.open(), &after.open()).unwrap();
     let mut json = Vec::new();

@@ -29,6 +29,7 @@ mod phases;
 mod processes;
 mod readers;
 mod reports;
+mod requests;
 mod screen;
 mod sums;
 mod timelines;

@@ -5,12 +5,7 @@ use profd_unwind::Memory;
 
 use super::Function;
 use super::arguments::Argument;
-
-// Words of `c10::TensorImpl`, from its count of dimensions.
-const INLINE_SIZES: usize = 5;
-const FIRST_STRIDE: usize = 6;
-const STORAGE_OFFSET: usize = 11;
-const ELEMENTS: usize = 12;
+use crate::processes::tensors::{self, ELEMENTS, FIRST_STRIDE, INLINE_SIZES, STORAGE_OFFSET};
 
 /// TVM's codes for a bare `DLTensor`, for its older arrays, and for its tensor objects.
 const TVM_DL_TENSOR: u32 = 7;
@@ -30,8 +25,7 @@ impl TensorLayout {
     /// Finds the layout from the undefined tensor, which has one dimension, of size 0 and stride 1, in
     /// every version.
     pub fn read(memory: &impl Memory, undefined: u64) -> Option<Self> {
-        let words: [u64; 17] = memory.value(undefined.wrapping_add(Tensor::WINDOW))?;
-        let dimensions = words.windows(ELEMENTS + 1).position(|words| {
+        let (dimensions, _) = tensors::find(memory, undefined, |words| {
             (
                 words[0],
                 words[1],

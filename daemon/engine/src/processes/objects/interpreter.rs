@@ -8,7 +8,7 @@ use profd_frameworks::serving;
 use profd_unwind::python::{self, Entries, Layout, Objects};
 use rustc_hash::FxHashMap;
 
-use crate::processes::{MemoryFile, Procfs};
+use crate::processes::{MemoryFile, Procfs, tensors};
 
 /// A string's address can be reused, so what has been read is trusted only for this long.
 const MEMORY: Duration = Duration::from_secs(10);
@@ -116,6 +116,18 @@ impl serving::Objects for Interpreter {
     fn length(&self, list: u64) -> Option<u64> {
         let objects = self.objects()?;
         (objects.member(list, 0)).filter(|_| objects.class_name(list).as_deref() == Some("list"))
+    }
+
+    fn matrix(&self, tensor: u64) -> Option<(u64, u64)> {
+        let objects = self.objects()?;
+        if !objects.class_name(tensor)?.ends_with("Tensor") {
+            return None;
+        }
+        // Some releases have a flag before the pointer to the `TensorImpl`.
+        [0, 8].into_iter().find_map(|offset| {
+            let pointer = objects.member(tensor, offset)?;
+            tensors::matrix(objects.memory, pointer)
+        })
     }
 
     fn values(&self, dict: u64) -> Option<Vec<u64>> {

@@ -112,8 +112,9 @@ impl Heap {
         if self.layout.bytes_length != USUAL_HEADER {
             return None;
         }
-        // From 3.12 a coroutine keeps its code until it is freed, which a task can put off.
-        if self.layout.minor <= 11 || !self.coroutines().can_suspend(code) {
+        // A coroutine holds its code too, so that count changes twice as often, and from 3.12 only
+        // falls when the coroutine is freed. Before 3.11 a frame does not hold its function.
+        if self.layout.minor <= 10 || !self.coroutines().can_suspend(code) {
             return Some(code);
         }
         let only = || {

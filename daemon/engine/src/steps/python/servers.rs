@@ -4,13 +4,13 @@
 use std::time::{Duration, Instant};
 
 use profd_frameworks::known::servers;
-use profd_frameworks::serving::{Role, Server, ServerFunction, TRAINERS};
+use profd_frameworks::serving::{Server, TRAINERS};
 use profd_unwind::python::Entries;
 use rustc_hash::FxHashMap;
 
 use super::Function;
 use super::heap::Heap;
-use super::searcher::{BETWEEN_CHECKS, Searcher};
+use super::searcher::{BETWEEN_CHECKS, Known, Searcher};
 use super::watchpoints;
 use crate::lock;
 use crate::processes::ProcessKey;
@@ -18,11 +18,8 @@ use crate::processes::ProcessKey;
 const MOST_DECORATORS: usize = 8;
 /// A module is listed while it is still being run, so it is looked at this often after any import.
 const LOOKS_AFTER_IMPORT: u32 = 20;
-/// A call takes several traps. Nobody has asked for these, so they must not slow the job.
-const MOST_CALLS_A_SECOND: f64 = 2000.0;
-/// A web server switches threads about ten times in a request. Each switch loads the watchpoints,
-/// which in a virtual machine can take 0.1 ms.
-const MOST_WEB_REQUESTS_A_SECOND: f64 = 50.0;
+/// A call takes three traps, each of 15 µs in a virtual machine. Nobody has asked for these.
+const MOST_CALLS_A_SECOND: f64 = 1000.0;
 
 /// What is known of one process's `sys.modules`.
 #[derive(Default)]
@@ -38,13 +35,13 @@ struct Imports {
 }
 
 impl Imports {
-    fn is_too_frequent(&mut self, calls: u64, limit: f64) -> bool {
+    fn is_too_frequent(&mut self, calls: u64) -> bool {
         let (since, before) = *self.counted.get_or_insert((Instant::now(), calls));
         let seconds = since.elapsed().as_secs_f64();
         if seconds > 1.0 {
             self.counted = Some((Instant::now(), calls));
         }
-        calls.saturating_sub(before) as f64 > limit * seconds.max(0.5)
+        calls.saturating_sub(before) as f64 > MOST_CALLS_A_SECOND * seconds.max(0.5)
     }
 
     /// The modules that servers speak of. None if nothing has been imported lately.
@@ -74,7 +71,7 @@ impl Imports {
 
 fn modules_of(server: &'static Server) -> impl Iterator<Item = &'static str> {
     let own = server.functions.iter().map(|one| one.module);
-    own.chain(server.when.iter().chain(server.unless).copied())
+    own.chain(server.when.iter().chain(TRAINERS).copied())
 }
 
 pub(super) fn watch(searcher: &Searcher, with_requests: bool) {
@@ -91,42 +88,44 @@ pub(super) fn watch(searcher: &Searcher, with_requests: bool) {
                 imports.looks_left = LOOKS_AFTER_IMPORT;
             }
             let calls = watched.iter().map(|one| one.calls).max().unwrap_or(0);
-            let limit = match watched.iter().any(|one| one.is_asynchronous) {
-                true => MOST_WEB_REQUESTS_A_SECOND,
-                false => MOST_CALLS_A_SECOND,
-            };
             drop(watched);
-            if imports.is_too_frequent(calls, limit) {
+            if imports.is_too_frequent(calls) {
                 imports.is_given_up = true;
                 lock(&searcher.results).was_too_frequent = true;
-                arm(searcher, (*key, heap), &FxHashMap::default(), with_requests);
+                arm(searcher, (*key, heap), &[]);
             }
-            if let Some(mut modules) = imports.look(heap).filter(|_| !imports.is_given_up) {
+            if !imports.is_given_up
+                && let Some(modules) = imports.look(heap)
+            {
                 // A trainer's helpers, such as the engine that it generates with, serve nobody either.
                 has_trainer |= TRAINERS.iter().any(|name| modules.contains_key(name));
-                modules.extend(has_trainer.then_some((TRAINERS[0], 0)));
-                arm(searcher, (*key, heap), &modules, with_requests);
+                let found = find(heap, &modules, has_trainer, with_requests);
+                arm(searcher, (*key, heap), &found);
             }
             searcher.with(*key, |target| target.searches = 1);
         }
     }
 }
 
-fn arm(
-    searcher: &Searcher,
-    (key, heap): (ProcessKey, &Heap),
+/// What a function is to its server, its object, and its code.
+type Found = (Known, u64, Function);
+
+/// The functions of the first server that fits the modules.
+fn find(
+    heap: &Heap,
     modules: &FxHashMap<&str, u64>,
+    has_trainer: bool,
     with_requests: bool,
-) {
-    let has_any = |names: &[&str]| names.iter().any(|name| modules.contains_key(name));
-    let is_request = |one: &ServerFunction| matches!(one.role, Role::Request(_));
-    let fitting =
-        servers().filter(|one| (one.when.is_empty() || has_any(one.when)) && !has_any(one.unless));
+) -> Vec<Found> {
+    let fitting = servers().filter(|one| {
+        let is_running = one.when.iter().any(|name| modules.contains_key(name));
+        (one.when.is_empty() || is_running) && !(one.helps_trainers && has_trainer)
+    });
     let mut found = fitting.map(|server| {
         let wanted = server
             .functions
             .iter()
-            .filter(|one| with_requests || !is_request(one));
+            .filter(|one| with_requests || !one.is_request());
         Vec::from_iter(wanted.filter_map(|one| {
             let (object, function) = resolve(heap, *modules.get(one.module)?, one.name)?;
             // Such a build does not show when a coroutine begins.
@@ -135,7 +134,10 @@ fn arm(
             (!is_hidden).then_some(((server, one), object, function))
         }))
     });
-    let found = found.find(|found| !found.is_empty()).unwrap_or_default();
+    found.find(|found| !found.is_empty()).unwrap_or_default()
+}
+
+fn arm(searcher: &Searcher, (key, heap): (ProcessKey, &Heap), found: &[Found]) {
     let functions = Vec::from_iter(found.iter().map(|one| &one.2));
     let watched = searcher.watched(key);
     let armed = watched.iter().filter(|one| one.armed.is_some());
@@ -153,7 +155,7 @@ fn arm(
     if let Err(error) = searcher.arm(key, heap, &functions) {
         return searcher.fail(watchpoints::explain(&error, searcher.option));
     }
-    for (_, object, function) in found.iter().filter(|one| is_request(one.0.1)) {
+    for (_, object, function) in found.iter().filter(|one| one.0.1.is_request()) {
         searcher.arm_returns(key, heap, function.code, Some(*object));
     }
     lock(&searcher.results).has_match |= !found.is_empty();

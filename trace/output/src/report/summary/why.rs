@@ -92,8 +92,15 @@ pub fn anatomy(summary: &Summary<'_>) -> Vec<Item> {
         Item::new(Topic::StartUp, text).measured(ns)
     }));
     items.extend(summary.no_work.map(|cost| {
+        let what = match summary.may_await {
+            true => {
+                "its event loop is idle. Findings are about the rest. If the job is no server, \
+                     --request-on py:COROUTINE shows what it awaits meanwhile"
+            }
+            false => "the job has nothing to do. Findings are about the rest",
+        };
         let text = format!(
-            "For {} ({:.1}%), the job has nothing to do. Findings are about the rest.",
+            "For {} ({:.1}%), {what}.",
             units::duration(cost.total_ns() as u64),
             100.0 * cost.share,
         );
