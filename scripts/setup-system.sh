@@ -5,7 +5,7 @@ set -eu
 
 build="build-essential clang"
 demo="$build python3 python3-venv"
-test="$demo python3-dev nodejs npm shellcheck gdb golang-go xz-utils iproute2 openssl sudo"
+test="$demo python3-dev nodejs npm shellcheck gdb golang-go xz-utils iproute2 openssl sudo tmux"
 test="$test fuse3 squashfuse squashfs-tools"
 
 case ${1:-} in

@@ -6,7 +6,7 @@ use clap::Args;
 use profd_analysis::Recording;
 use profd_frameworks::code::{Package, UserCode};
 
-#[derive(Args, Debug)]
+#[derive(Args, Clone, Debug)]
 pub struct CodeArgs {
     /// Count these Python packages or folders as your own code, even if they are known libraries
     #[arg(long, value_name = "PACKAGE", value_delimiter = ',')]

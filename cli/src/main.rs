@@ -11,6 +11,7 @@ mod input;
 mod list_item;
 mod print;
 mod results;
+mod target;
 mod terminal;
 
 use std::path::PathBuf;
@@ -20,7 +21,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::commands::sessions::{self, Id, Verb};
 use self::commands::{
-    diff, doctor, env, export, fetch, manuals, open, ps, record, report, run, whatif,
+    diff, doctor, env, export, fetch, manuals, open, ps, record, report, run, top, whatif,
 };
 use self::terminal::say;
 
@@ -44,6 +45,8 @@ enum Command {
     Env(env::EnvArgs),
     /// List the processes that are worth recording
     Ps(ps::PsArgs),
+    /// Show a live view of the jobs: their steps, where those go, and their first findings
+    Top(top::TopArgs),
     /// Print a table from captures
     Report(report::ReportArgs),
     /// Show what changed in a step between two captures
@@ -93,6 +96,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args, engine),
         Command::Env(args) => env::run(&args).map(done),
         Command::Ps(args) => ps::run(&args).map(done),
+        Command::Top(args) => top::run(&args, engine).map(done),
         Command::Report(args) => report::run(args, &engine).map(done),
         Command::Diff(args) => diff::run(args).map(done),
         Command::Whatif(args) => whatif::run(&args).map(done),

@@ -6,30 +6,36 @@ use profd_api::proto::RecordRequest;
 use profd_engine::{Caller, Control, Engine};
 use tonic::Status;
 
+use crate::armed;
 use crate::wire::{Client, RecordStream, status};
 
-/// An engine for one session, with the rights of this process. Dropping it stops it.
-pub struct Embedded(Engine);
+/// An engine with the rights of this process. Dropping it stops it.
+pub struct Embedded {
+    engine: Engine,
+    sessions: u64,
+}
 
 impl Embedded {
-    const SESSION: u64 = 1;
-
     pub fn start() -> std::io::Result<Self> {
-        Engine::start().map(Self)
+        Engine::start().map(|engine| Self {
+            engine,
+            sessions: 0,
+        })
     }
 
-    pub async fn record(&self, request: RecordRequest) -> Result<RecordStream, Status> {
-        let mut plan = crate::plan(request).map_err(Status::invalid_argument)?;
+    pub async fn record(&mut self, request: RecordRequest) -> Result<RecordStream, Status> {
+        let mut plan = crate::plan(request.clone()).map_err(Status::invalid_argument)?;
         plan.bystander_hits = Some(crate::config::Limits::default().bystander_hits);
         let (client, stream) = Client::new();
-        let (caller, sink) = (Caller::embedded(), Arc::new(client));
-        let started = self.0.record(Self::SESSION, plan, caller, sink).await;
+        let (caller, sink) = (Caller::embedded(), armed::wrap(&request, Arc::new(client)));
+        self.sessions += 1;
+        let started = self.engine.record(self.sessions, plan, caller, sink).await;
         started.map(|()| stream).map_err(status)
     }
 
-    pub async fn stop(&self) -> Result<(), Status> {
-        self.0
-            .control(Self::SESSION, Control::Stop)
+    pub async fn stop(&self, session: u64) -> Result<(), Status> {
+        self.engine
+            .control(session, Control::Stop)
             .await
             .map_err(status)
     }

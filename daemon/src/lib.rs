@@ -8,7 +8,7 @@
 //! use tokio_stream::StreamExt;
 //!
 //! async fn record(pid: u32) -> anyhow::Result<()> {
-//!     let engine = profd::Embedded::start()?;
+//!     let mut engine = profd::Embedded::start()?;
 //!     let request = RecordRequest { pids: vec![pid], duration_ns: 1_000_000_000, ..Default::default() };
 //!     let mut responses = engine.record(request).await?;
 //!     while let Some(response) = responses.next().await {
@@ -21,6 +21,7 @@
 //! Only the programs, the gRPC messages and the capture are stable. These Rust items are not.
 
 mod always_on;
+mod armed;
 mod autostart;
 mod buffer;
 mod config;
@@ -31,10 +32,11 @@ mod grpc;
 mod metrics;
 mod request;
 mod service;
+mod step_times;
 mod wire;
 
 pub use embedded::Embedded;
-pub use profd_engine::{gpu, survey};
+pub use profd_engine::{Candidate, ancestors, gpu, survey};
 pub use request::plan;
 use tracing_subscriber::EnvFilter;
 

@@ -6,6 +6,8 @@ use nix::time::ClockId;
 use profd_engine::metrics::{self as engine, Metric};
 use profd_engine::processes::PROC;
 
+use crate::step_times;
+
 pub(crate) const SESSIONS_EXPIRED: Metric = Metric::new(
     "sessions_expired",
     "Detached sessions that were deleted by age or size",
@@ -42,7 +44,7 @@ pub(crate) type Gauge = (&'static str, &'static str, f64);
 pub(crate) fn render(gauges: impl IntoIterator<Item = Gauge>) -> String {
     ALWAYS.into_iter().for_each(|metric| metric.add(0));
     let (mut text, mut last_name) = (String::new(), String::new());
-    let mut write = |name: &str, label: Option<(&str, &str)>, help: &str, value: f64| {
+    let mut write = |name: &str, labels: &[(&str, &str)], help: &str, value: f64| {
         if std::mem::replace(&mut last_name, name.into()) != name {
             let kind = if name.ends_with("_total") {
                 "counter"
@@ -51,16 +53,30 @@ pub(crate) fn render(gauges: impl IntoIterator<Item = Gauge>) -> String {
             };
             let _ = writeln!(text, "# HELP {name} {help}.\n# TYPE {name} {kind}");
         }
-        let label = label.map(|(key, value)| format!("{{{key}=\"{value}\"}}"));
-        let _ = writeln!(text, "{name}{} {value}", label.unwrap_or_default());
+        let labels = Vec::from_iter(
+            labels
+                .iter()
+                .map(|(key, value)| format!("{key}=\"{value}\"")),
+        );
+        let labels = (!labels.is_empty()).then(|| format!("{{{}}}", labels.join(",")));
+        let _ = writeln!(text, "{name}{} {value}", labels.unwrap_or_default());
     };
-    let version = Some(("version", env!("CARGO_PKG_VERSION")));
+    let version = &[("version", env!("CARGO_PKG_VERSION"))];
     write("profd_build_info", version, "Always 1", 1.0);
     for (Metric { name, label, help }, count) in engine::totals() {
-        write(&format!("profd_{name}_total"), label, help, count as f64);
+        write(
+            &format!("profd_{name}_total"),
+            label.as_slice(),
+            help,
+            count as f64,
+        );
     }
     for (name, help, value) in gauges.into_iter().chain(own_cost().into_iter().flatten()) {
-        write(name, None, help, value);
+        write(name, &[], help, value);
+    }
+    for ((name, help, value), labels) in step_times::gauges() {
+        let labels = labels.each_ref().map(|(key, value)| (*key, &**value));
+        write(name, &labels, help, value);
     }
     text
 }

@@ -78,7 +78,7 @@ struct cred { kuid_t uid, suid, euid; kgid_t gid, sgid, egid; } RELOCATED;
 struct task_struct {
 	u32 __state;
 	u32 flags;
-	int pid, tgid;
+	int pid, tgid, exit_code;
 	char comm[16];
 	void *stack;
 	struct task_struct *group_leader;

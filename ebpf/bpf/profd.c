@@ -268,15 +268,15 @@ SEC("tp_btf/sched_process_exit")
 int thread_exit(u64 *ctx)
 {
 	struct task_struct *task = (void *)ctx[0];
-	struct header record;
+	struct exit_record record = { .status = task->exit_code };
 	unmark_newborn(task);
-	if (!begin(&record, task, KIND_EXIT, 0))
+	if (!begin(&record.header, task, KIND_EXIT, 0))
 		return 0;
-	send_counters(&record);
+	send_counters(&record.header);
 	// Two threads can both see the count at zero, but only one can delete the entry.
-	if (!task->signal->live.counter && !map_delete(&targets, &record.pid)) {
-		map_delete(&pythons, &record.pid);
-		record.flags = FLAG_LAST_THREAD;
+	if (!task->signal->live.counter && !map_delete(&targets, &record.header.pid)) {
+		map_delete(&pythons, &record.header.pid);
+		record.header.flags = FLAG_LAST_THREAD;
 	}
 	send_event(&record, sizeof record);
 	return 0;

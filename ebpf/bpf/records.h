@@ -164,6 +164,12 @@ struct exec_record {
 	u32 uids[3], gids[3];
 };
 
+struct exit_record {
+	struct header header;
+	// As `wait` gives it.
+	u64 status;
+};
+
 struct probe_record {
 	struct header header;
 	struct identity identity;

@@ -1,5 +1,8 @@
 //! Turns the programs' records into events.
 
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
 use profd_unwind::python::{self, Chain, decode_string};
 use profd_unwind::{Registers, StackCopy};
 use rustc_hash::FxHashMap;
@@ -103,6 +106,9 @@ impl Decoder {
             }
             records::KIND_EXIT => EventKind::Exit {
                 last_thread: flag(records::FLAG_LAST_THREAD),
+                status: Some(ExitStatus::from_raw(
+                    split::<records::Exit>(bytes)?.0.status as i32,
+                )),
             },
             records::KIND_PROBE => {
                 let (record, _) = split::<records::Probe>(bytes)?;

@@ -55,6 +55,8 @@ pub enum EventKind {
     },
     Exit {
         last_thread: bool,
+        /// None if it is not known.
+        status: Option<std::process::ExitStatus>,
     },
     /// Executable memory was mapped.
     Map(Box<Mapping>),

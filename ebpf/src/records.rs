@@ -148,6 +148,7 @@ shared! {
     struct Fork = fork_record { header: Header, child_pid: u32, child_inner_pid: u32, }
     struct Hold = hold_record { header: Header, parent_pid: u32, padding: u32, }
     struct Exec = exec_record { header: Header, uids: [u32; 3], gids: [u32; 3], }
+    struct Exit = exit_record { header: Header, status: u64, }
     struct Probe = probe_record {
         header: Header,
         identity: Identity,

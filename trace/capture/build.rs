@@ -3,6 +3,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let schemas = ["capture.proto", "chunk.proto"];
     // Unboxed, these rare records would set the size of every event.
     prost_build::Config::new()
+        .boxed(".profd.capture.v1.Record.kind.trigger")
         .boxed(".profd.capture.v1.Record.kind.process")
         .boxed(".profd.capture.v1.Record.kind.compile")
         .compile_fds(protox::compile(schemas, ["proto"])?)?;

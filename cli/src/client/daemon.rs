@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::anyhow;
+use profd_api::proto::DescribeRequest;
 use profd_api::proto::profd_client::ProfdClient;
 use profd_api::root_cause;
 use tonic::transport::{Channel, Endpoint};
@@ -59,6 +60,19 @@ impl Daemon {
 
     pub fn name(&self) -> String {
         format!("the daemon at {}", self.address)
+    }
+
+    /// An older daemon would ignore the fields that it does not know, and record something else.
+    pub async fn check_revision(&mut self, needed: u32) -> anyhow::Result<()> {
+        if needed > 0 {
+            let described = self.client.describe(DescribeRequest {}).await;
+            anyhow::ensure!(
+                self.answer(described)?.revision >= needed,
+                "{} is too old for this command or one of its options; upgrade and restart it, or use --embedded as root",
+                self.name()
+            );
+        }
+        Ok(())
     }
 
     pub fn answer<T>(&self, result: Result<Response<T>, Status>) -> anyhow::Result<T> {

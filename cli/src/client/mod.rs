@@ -81,7 +81,9 @@ impl EngineOptions {
 
 /// The option that keeps this request from an engine that goes when `profctl` does.
 fn needs_daemon(request: &RecordRequest) -> Option<&'static str> {
-    (request.detach.then_some("--detach")).or((request.last_ns > 0).then_some("--last"))
+    (request.detach.then_some("--detach"))
+        .or((request.last_ns > 0).then_some("--last"))
+        .or(request.metrics.then_some("--metrics"))
 }
 
 pub enum Engine {
@@ -107,6 +109,7 @@ impl Engine {
     pub async fn record(&mut self, request: RecordRequest) -> anyhow::Result<Responses> {
         match self {
             Self::Daemon(daemon) => {
+                daemon.check_revision(request.revision()).await?;
                 let responses = daemon.client.record(request).await;
                 Ok(Box::pin(daemon.answer(responses)?))
             }
@@ -121,7 +124,7 @@ impl Engine {
     pub async fn stop(&mut self, session: u64) {
         match self {
             Self::Daemon(daemon) => drop(daemon.client.stop(StopRequest { session }).await),
-            Self::Embedded(engine) => drop(engine.stop().await),
+            Self::Embedded(engine) => drop(engine.stop(session).await),
         }
     }
 

@@ -1,7 +1,7 @@
 //! `profctl fetch`, and the copy that `report --session` reads.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{BufReader, Seek, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -9,11 +9,12 @@ use anyhow::{Context, bail};
 use clap::Args;
 use profd_api::proto::{FetchResponse, Finished, SessionInfo, SessionRequest};
 use profd_api::proto::{fetch_response::Kind, finished::Outcome};
+use profd_capture::Reader;
 use tempfile::NamedTempFile;
 use tonic::Streaming;
 
 use super::sessions::{Id, elapsed_ns};
-use crate::client::recording::{self, Ending, Options};
+use crate::client::recording::{self, Ending, Options, TriggerFolders};
 use crate::client::{Daemon, EngineOptions};
 use crate::results::TargetName;
 use crate::terminal::say;
@@ -104,7 +105,12 @@ pub async fn run(args: &FetchArgs, engine: &EngineOptions) -> anyhow::Result<Exi
         pid: target.pid,
     };
     let mut directory = args.options.directory(&subject)?;
-    let file = directory.create_capture()?;
+    let folders = (info.armed).then(|| TriggerFolders::new(&directory, &args.options));
+    let folders = folders.transpose()?;
+    let mut file = match folders {
+        Some(_) => tempfile::tempfile_in(&directory.path)?,
+        None => directory.create_capture()?,
+    };
     let fault = download.write(&file).await;
     let fault = fault.or_else(|| file.sync_data().err().map(Ending::WriteFailed));
     info.messages.iter().for_each(say);
@@ -114,6 +120,13 @@ pub async fn run(args: &FetchArgs, engine: &EngineOptions) -> anyhow::Result<Exi
         ..Finished::default()
     };
     let ending = fault.unwrap_or(Ending::Finished(info.finished.unwrap_or(so_far)));
+    if let Some(mut folders) = folders {
+        file.rewind()?;
+        let (events, show) = (Reader::new(BufReader::new(file))?, recording::print_summary);
+        let written = folders.write(events, &mut directory, &args.options, show);
+        let ending = written.map_or_else(Ending::WriteFailed, |()| ending);
+        return Ok((folders.conclude(ending, &mut directory, &args.options, show)).into());
+    }
     Ok(recording::conclude(
         &mut directory,
         ending,

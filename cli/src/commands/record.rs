@@ -94,5 +94,5 @@ async fn record(
     let interruptions = recording::interruptions()?;
     let mut session = Session::start(engine, options, &subject, request).await?;
     let ending = session.follow(interruptions, || {}, true).await;
-    Ok(session.conclude(ending, false, options, recording::print_summary))
+    Ok(session.conclude(ending, false))
 }

@@ -33,6 +33,21 @@ pub mod proto {
     tonic::include_proto!("profd.v1");
 }
 
+/// This release's `Description.revision`.
+pub const REVISION: u32 = 1;
+
+impl proto::RecordRequest {
+    /// Whether only what triggers catch is kept.
+    pub fn is_armed(&self) -> bool {
+        !self.triggers.is_empty() || self.metrics
+    }
+
+    /// The oldest revision that knows all of its fields.
+    pub fn revision(&self) -> u32 {
+        u32::from(self.is_armed() || self.live || !self.request_on.is_empty())
+    }
+}
+
 pub const DEFAULT_SOCKET: &str = "/run/profd/profd.sock";
 pub const DEFAULT_PORT: u16 = 7463;
 

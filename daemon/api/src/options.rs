@@ -7,6 +7,7 @@ use clap::{Args, value_parser};
 use crate::proto::{Amount, RecordRequest, Schedule, amount::Unit};
 
 const SCHEDULE: &str = "Schedule (each N is a count of steps, such as 6, or a time, such as 2s)";
+const TRIGGERS: &str = "Watching for long";
 const HIGHEST_RANK: u32 = 1 << 20;
 
 #[derive(Args)]
@@ -20,7 +21,7 @@ pub struct Options {
     /// Leave the session with the daemon, and print its id for `fetch` and the like
     #[arg(long)]
     detach: bool,
-    /// Samples per CPU-second [default: 499; 19 for --all]
+    /// Samples per CPU-second [default: 499; 99 with --trigger; 19 for --all]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = value_parser!(u32).range(1..))]
     frequency: Option<u32>,
     /// Leave out descendants, present and future
@@ -56,6 +57,16 @@ pub struct Options {
     /// Store command lines whole, with any secret in their arguments
     #[arg(long)]
     keep_arguments: bool,
+
+    /// Stay armed, and keep only what surrounds these events: slow[:FACTOR], stall[:TIME], memory[:PERCENT] or exit
+    #[arg(long, value_name = "T", value_delimiter = ',', help_heading = TRIGGERS)]
+    trigger: Vec<String>,
+    /// End after this many events; 0 goes on [default: 1]
+    #[arg(long, value_name = "N", requires = "trigger", help_heading = TRIGGERS)]
+    max_triggers: Option<u32>,
+    /// Give the job's step times to Prometheus through the daemon, and keep nothing but what --trigger catches
+    #[arg(long, help_heading = TRIGGERS)]
+    metrics: bool,
 
     /// Ignore this much before the first cycle
     #[arg(long, value_name = "N", value_parser = amount, help_heading = SCHEDULE)]
@@ -116,6 +127,9 @@ impl Options {
             trace_fn: self.trace_fn.clone(),
             record_shapes: self.record_shapes,
             counters: self.counters.clone(),
+            triggers: self.trigger.clone(),
+            max_triggers: (self.max_triggers).unwrap_or(u32::from(!self.trigger.is_empty())),
+            metrics: self.metrics,
             ..target
         }
     }

@@ -90,10 +90,10 @@ pub use plan::{CollectorOptions, Plan, Retention, Scope, WHOLE_MACHINE_HZ};
 pub use probes::calls::TraceOptions;
 pub use profd_symbols::{Detail, SymbolPattern, lock};
 pub use runtime::{Control, Engine};
-pub use sink::{Finished, Outcome, Progress, Sink, Update};
+pub use sink::{Finished, Outcome, Progress, Sink, Update, Wish};
 pub use sources::gpu;
 pub use steps::{Marker, RequestMarker, schedule};
-pub use survey::{Candidate, survey};
+pub use survey::{Candidate, ancestors, survey};
 
 /// Times are in nanoseconds throughout.
 pub const MILLISECOND: u64 = 1_000_000;

@@ -1,5 +1,8 @@
 //! The processes in a session. Each enters the capture, with its threads, when something of theirs does.
 
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use profd_capture::proto::{self, record::Kind};
@@ -192,6 +195,18 @@ impl Member {
             self.name_pod();
             self.record.born_realtime_ns = self.procfs.born_realtime_ns(self.pid()).unwrap_or(0);
             output.record(Kind::Process(Box::new(self.record.clone())));
+        }
+    }
+
+    /// A process that the capture does not have needs no end in it.
+    pub fn write_exit(&self, output: &mut Output, status: ExitStatus, time_ns: u64) {
+        if self.is_declared {
+            output.record(Kind::Exit(proto::Exit {
+                process: self.id(),
+                time_ns,
+                signal: status.signal().unwrap_or(0) as u32,
+                exit_code: status.code().unwrap_or(0) as u32,
+            }));
         }
     }
 

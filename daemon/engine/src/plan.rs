@@ -67,6 +67,8 @@ pub struct CollectorOptions {
     pub counters: Vec<(String, PerfEvent)>,
     /// Resident memory, and CUDA's allocations.
     pub memory: bool,
+    /// Resident memory alone, a few times a second.
+    pub resident: bool,
     pub gpu: bool,
     /// Whether to load the injection library into running CUDA processes that lack it.
     pub attach: bool,
@@ -130,6 +132,7 @@ impl Plan {
                 calls: is_job.then(TraceOptions::default),
                 counters: Vec::new(),
                 memory: false,
+                resident: false,
                 gpu: true,
                 attach: false,
             },

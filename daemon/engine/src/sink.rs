@@ -16,6 +16,21 @@ pub trait Sink: Send + Sync {
     fn failure(&self) -> Option<&str> {
         None
     }
+
+    /// What it wants of the session now. The engine asks at each turn, so it must not block.
+    fn take_wish(&self) -> Option<Wish> {
+        None
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wish {
+    /// All that has happened so far, with the waits that are still open, and then [`Update::Flushed`].
+    Flush,
+    /// The same, with pending boundaries decided, and with a dump of the threads.
+    Dump,
+    /// It has all that it wanted.
+    End,
 }
 
 #[derive(Clone, Debug, PartialEq)]

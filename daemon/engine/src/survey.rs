@@ -42,6 +42,11 @@ pub fn survey(keeps_arguments: bool) -> std::io::Result<Vec<Candidate>> {
         .collect())
 }
 
+/// The pids of a process and its ancestors, nearest first.
+pub fn ancestors(pid: u32) -> Vec<u32> {
+    PROC.lineage(pid).map(|(pid, _)| pid).collect()
+}
+
 fn describe(process: &Process, keeps_arguments: bool) -> Option<Candidate> {
     let maps = |start: &str| {
         let mut names = process

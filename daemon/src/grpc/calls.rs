@@ -143,6 +143,7 @@ impl Profd for Api {
             privileged: caller.is_privileged(),
             always_on: lock(&self.service.buffer).is_some(),
             autostart: self.service.config().autostart,
+            revision: profd_api::REVISION,
         }))
     }
 }

@@ -13,8 +13,11 @@ use profd_engine::schedule::Schedule;
 use profd_engine::{Plan, RequestMarker, Scope, SymbolPattern, TraceOptions, parse_perf_event};
 
 use self::schedule::schedule;
+use crate::armed::Triggers;
 
 pub(crate) const HIGHEST_HZ: u32 = 10_000;
+/// For a session that may run for as long as the job does.
+const WATCHING_HZ: u32 = 99;
 const MOST_PATTERNS: usize = 64;
 const LONGEST_POD_NAME: usize = 63 + 1 + 253;
 
@@ -22,6 +25,7 @@ const LONGEST_POD_NAME: usize = 63 + 1 + 253;
 pub fn plan(mut request: proto::RecordRequest) -> Result<Plan, String> {
     timing::check_look_back(&mut request)?;
     let start_ns = timing::start(&mut request)?;
+    let is_armed = Triggers::of(&request)?.is_some();
     if !request.job.bytes().all(|byte| byte.is_ascii_digit()) {
         return Err("--job takes a job's number, as `squeue -o %A` gives it".into());
     }
@@ -68,6 +72,15 @@ pub fn plan(mut request: proto::RecordRequest) -> Result<Plan, String> {
     }
     let mut plan = Plan::new(scope);
     let collectors = &mut plan.collectors;
+    if is_armed || request.live {
+        collectors.frequency_hz = collectors.frequency_hz.min(WATCHING_HZ);
+        collectors.resident = true;
+    }
+    // Only the steps' times are wanted.
+    if request.metrics && request.triggers.is_empty() {
+        (collectors.frequency_hz, collectors.calls) = (1, None);
+        (collectors.waits, collectors.resident) = (false, false);
+    }
     collectors.counters = counters(&request.counters)?;
     match request.frequency_hz {
         0 => {}

@@ -21,8 +21,8 @@ use self::session_sink::SessionSink;
 use self::throttle::Throttle;
 use crate::buffer::{Buffer, LookBack};
 use crate::config::{Config, Limits, Time};
-use crate::metrics;
 use crate::wire::{Client, RecordStream, status};
+use crate::{armed, metrics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Autostarted {
@@ -107,6 +107,7 @@ impl Service {
             container: caller.tenant.container.clone(),
             origin: origin.into(),
             scope: plan.scope.to_string(),
+            armed: request.is_armed(),
             ..SessionInfo::default()
         };
         let (client, stream) = Client::new();
@@ -116,7 +117,11 @@ impl Service {
             let buffer = lock(&self.buffer).clone();
             let look = LookBack::new(buffer, request, plan, caller)?;
             look.start(&self.engine, id, sink).await;
-        } else if let Err(refusal) = self.engine.record(id, plan, caller, sink).await {
+        } else if let Err(refusal) = self
+            .engine
+            .record(id, plan, caller, armed::wrap(request, sink))
+            .await
+        {
             lock(&self.registry).remove(id);
             return Err(status(refusal));
         }

@@ -1,4 +1,4 @@
-//! A cgroup of the test's own, in whichever hierarchy has the CPU controller.
+//! A cgroup of the test's own, in whichever hierarchy has the controller that it needs.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,20 @@ pub struct Cgroup(PathBuf);
 
 impl Cgroup {
     pub fn new(name: &str) -> Self {
-        let older = Path::new("/sys/fs/cgroup/cpu");
+        Self::with_controller("cpu", name)
+    }
+
+    pub fn with_memory(name: &str, limit_bytes: u64) -> Self {
+        let cgroup = Self::with_controller("memory", name);
+        let files = ["memory.max", "memory.limit_in_bytes"].map(|name| cgroup.0.join(name));
+        let limit = files.iter().find(|file| file.exists());
+        let limit = limit.expect("the memory controller is enabled");
+        fs::write(limit, limit_bytes.to_string()).unwrap();
+        cgroup
+    }
+
+    fn with_controller(controller: &str, name: &str) -> Self {
+        let older = &Path::new("/sys/fs/cgroup").join(controller);
         let root = if older.exists() {
             older
         } else {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use profd_capture::model::{BatchPhase, Event, Metric, Request, RequestPart, StepPosition};
 use profd_capture::proto::record::Kind;
 use profd_capture::proto::{
-    Compile, Device, End, Gpu, Header, Marker, Note, Process, Step, Thread, Window,
+    Compile, Device, End, Gpu, Header, Marker, Note, Process, Step, Thread, Trigger, Window,
 };
 use profd_capture::{CounterTotals, Encoder, Reader};
 use profd_frameworks::code::UserCode;
@@ -53,6 +53,8 @@ pub struct Capture {
     pub notes: Vec<Note>,
     pub compiles: Vec<Compile>,
     pub end: Option<End>,
+    /// The events that it was saved for.
+    pub triggers: Vec<Trigger>,
     pub cycles: BTreeSet<u32>,
     /// The first start and the last end of its events and steps.
     pub extent: Option<(u64, u64)>,
@@ -161,7 +163,8 @@ impl Capture {
             Kind::Note(note) => self.notes.push(note),
             Kind::Compile(compile) => self.compiles.push(*compile),
             Kind::End(end) => self.end = Some(end),
-            Kind::Watermark(_) => {}
+            Kind::Trigger(trigger) => self.triggers.push(*trigger),
+            Kind::Watermark(_) | Kind::Exit(_) => {}
         }
     }
 

@@ -66,7 +66,7 @@ pub enum Piece {
 
 /// Splits a file into its chunks.
 pub struct Deframer<R> {
-    input: R,
+    pub input: R,
     /// Of the next byte of `input`.
     offset: u64,
     /// The last bytes read, while they may still be an envelope.

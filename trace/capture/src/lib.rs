@@ -36,7 +36,7 @@ mod table;
 pub use counter::{Counter, CounterTotals};
 pub use encoder::Encoder;
 pub use framing::Error;
-pub use reader::Reader;
+pub use reader::{Decoder, Reader};
 
 /// The records of `proto/capture.proto`: processes, threads, steps, notes and the like.
 pub mod proto {

@@ -81,6 +81,12 @@ pub fn names_evaluation(name: &str) -> bool {
     last == "estimate_loss" || named_phase(last) == Some(Phase::Evaluation)
 }
 
+/// Whether a function has the name of one that saves the job's state.
+pub fn names_checkpoint(name: &str) -> bool {
+    let is_telling = |word: &str| ["checkpoint", "ckpt", "save"].contains(&word);
+    name.to_lowercase().split('_').any(is_telling)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

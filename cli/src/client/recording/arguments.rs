@@ -10,7 +10,7 @@ use crate::results::exports::Format;
 use crate::results::{self, Directory, TargetName};
 use crate::terminal::{say, usage_error};
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[group(skip)]
 pub struct Options {
     /// Where the results go; %h, %p and %q{VAR} stand for the host, the pid and a variable

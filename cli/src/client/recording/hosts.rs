@@ -36,6 +36,7 @@ pub async fn record(
     let work = async {
         let ready = prepare(choice, &request).await;
         match directory {
+            Some(top) if request.is_armed() => armed(ready, hosts, top, options).await,
             Some(directory) => attached(ready, hosts, directory, options).await,
             None => detached(ready, hosts.len()).await,
         }
@@ -122,6 +123,7 @@ fn folder(top: &Directory, host: &Host) -> PathBuf {
 async fn follow(
     ready: Vec<Ready>,
     mut directories: Vec<(&Host, Directory)>,
+    options: &Options,
 ) -> Vec<(Host, (Directory, Verdict))> {
     let may_redraw = directories.len() == 1;
     directories.retain(|(host, _)| ready.iter().any(|(other, ..)| other == *host));
@@ -130,10 +132,10 @@ async fn follow(
             .into_iter()
             .zip(directories)
             .map(|((host, engine, request), (_, directory))| {
-                let prefix = format!("{host}: ");
+                let (prefix, options) = (format!("{host}: "), options.clone());
                 let follow = async move {
                     let interruptions = interruptions()?;
-                    let mut session = Session::on(engine, request, Ok(directory)).await?;
+                    let mut session = Session::on(engine, request, Ok(directory), &options).await?;
                     session.prefix = prefix;
                     let ending = session.follow(interruptions, || {}, may_redraw).await;
                     let (verdict, problem) = ending.judge(&mut session.directory, true);
@@ -147,6 +149,37 @@ async fn follow(
     gather(tasks.collect()).await
 }
 
+/// Each host's triggers fire by themselves, so their results are not joined.
+async fn armed(
+    ready: Vec<Ready>,
+    hosts: &[Host],
+    top: Directory,
+    options: &Options,
+) -> anyhow::Result<Verdict> {
+    let mut top = Some(top);
+    let tasks = ready.into_iter().map(|(host, engine, request)| {
+        let directory = match top.take_if(|_| hosts.len() == 1) {
+            Some(top) => Ok(top),
+            None => Directory::at(
+                folder(top.as_ref().expect("it is shared"), &host),
+                options.force,
+            ),
+        };
+        let (prefix, options) = (format!("{host}: "), options.clone());
+        let follow = async move {
+            let interruptions = interruptions()?;
+            let mut session = Session::on(engine, request, directory, &options).await?;
+            session.prefix = prefix;
+            let ending = session.follow(interruptions, || {}, false).await;
+            Ok(session.conclude(ending, false))
+        };
+        (host, spawn_local(follow))
+    });
+    let results = gather(tasks.collect()).await;
+    let verdicts = Vec::from_iter(results.into_iter().map(|(_, verdict)| verdict));
+    Ok(combine(&verdicts, hosts.len()).0)
+}
+
 async fn attached(
     ready: Vec<Ready>,
     hosts: &[Host],
@@ -154,7 +187,8 @@ async fn attached(
     options: &Options,
 ) -> anyhow::Result<Verdict> {
     if let [host] = hosts {
-        let Some((_, (mut top, verdict))) = follow(ready, vec![(host, top)]).await.pop() else {
+        let Some((_, (mut top, verdict))) = follow(ready, vec![(host, top)], options).await.pop()
+        else {
             return Ok(Verdict::Failed);
         };
         if !top.is_current() {
@@ -182,7 +216,7 @@ async fn attached(
     top.find_exports_of(&earlier);
     let has_earlier = !earlier.is_empty() || top.usual_capture().exists();
 
-    let mut results = follow(ready, directories).await;
+    let mut results = follow(ready, directories, options).await;
     let verdicts = Vec::from_iter(results.iter().map(|(_, (_, verdict))| *verdict));
     let (verdict, failed) = combine(&verdicts, hosts.len());
     results.retain(|(_, (directory, _))| directory.is_current());

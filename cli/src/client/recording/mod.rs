@@ -4,6 +4,7 @@ mod arguments;
 mod conclusion;
 pub mod hosts;
 mod progress;
+mod triggers;
 
 use std::fs::File;
 use std::io::Write;
@@ -11,6 +12,7 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use profd_api::proto::{RecordRequest, record_response::Kind};
+use profd_capture::Decoder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_stream::wrappers::SignalStream;
 use tokio_stream::{Stream, StreamExt};
@@ -19,6 +21,7 @@ pub use self::arguments::{Arguments, Options};
 pub use self::conclusion::{Ending, Verdict, conclude, print_summary};
 use self::progress::ProgressLine;
 pub use self::progress::describe;
+pub use self::triggers::TriggerFolders;
 use super::{Engine, EngineOptions, Responses};
 use crate::results::{Directory, TargetName};
 use crate::terminal::say;
@@ -30,12 +33,20 @@ pub struct Session {
     // Dropped before the engine, which waits for its sessions to end.
     responses: Responses,
     engine: Engine,
-    capture: File,
     directory: Directory,
+    destination: Destination,
+    options: Options,
+    /// Takes each summary.
+    pub show: fn(&str),
     /// Printed before each of the engine's messages, to name the host.
     prefix: String,
     /// Earlier results are not replaced before this time, whatever the new capture holds.
     pub replaces_from: Instant,
+}
+
+enum Destination {
+    Capture(File),
+    Triggers(Box<(Decoder, TriggerFolders)>),
 }
 
 pub fn interruptions() -> std::io::Result<impl Stream<Item = ()>> {
@@ -75,22 +86,33 @@ impl Session {
         survive_file_limit();
         let directory = options.directory(subject);
         let engine = Engine::reach(choice, &request).await?;
-        Self::on(engine, request, directory).await
+        Self::on(engine, request, directory, options).await
     }
 
     async fn on(
         mut engine: Engine,
         request: RecordRequest,
         directory: anyhow::Result<Directory>,
+        options: &Options,
     ) -> anyhow::Result<Self> {
+        let is_armed = request.is_armed();
         // If both fail, the engine's error about the target matters more than the directory's.
         let responses = engine.record(request).await?;
         let mut directory = directory?;
+        let destination = match is_armed {
+            true => {
+                let folders = TriggerFolders::new(&directory, options)?;
+                Destination::Triggers(Box::new((Decoder::default(), folders)))
+            }
+            false => Destination::Capture(directory.create_capture()?),
+        };
         Ok(Self {
             responses,
             engine,
-            capture: directory.create_capture()?,
             directory,
+            destination,
+            options: options.clone(),
+            show: print_summary,
             prefix: String::new(),
             replaces_from: Instant::now(),
         })
@@ -128,7 +150,10 @@ impl Session {
                 Some(Kind::Accepted(session)) => id = Some(session),
                 Some(Kind::Ready(_)) => on_ready(),
                 Some(Kind::Chunk(bytes)) => {
-                    if let Err(error) = self.capture.write_all(&bytes) {
+                    if matches!(self.destination, Destination::Triggers(_)) {
+                        progress.clear();
+                    }
+                    if let Err(error) = self.write(bytes) {
                         break Ending::WriteFailed(error);
                     }
                     if has_kept && can_replace && Instant::now() >= self.replaces_from {
@@ -144,9 +169,11 @@ impl Session {
                     progress.clear();
                     say(format_args!("{}{text}", self.prefix));
                 }
-                Some(Kind::Finished(finished)) => match self.capture.sync_data() {
-                    Ok(()) => break Ending::Finished(finished),
-                    Err(error) => break Ending::WriteFailed(error),
+                Some(Kind::Finished(finished)) => match &self.destination {
+                    Destination::Capture(file) if let Err(error) = file.sync_data() => {
+                        break Ending::WriteFailed(error);
+                    }
+                    _ => break Ending::Finished(finished),
                 },
                 // `None` is a kind of message that only a newer daemon knows.
                 Some(Kind::Detached(_) | Kind::Target(_)) | None => {}
@@ -157,17 +184,25 @@ impl Session {
         ending
     }
 
+    fn write(&mut self, chunks: Vec<u8>) -> std::io::Result<()> {
+        match &mut self.destination {
+            Destination::Capture(file) => file.write_all(&chunks),
+            Destination::Triggers(both) => {
+                let events = both.0.decode(chunks).map_err(std::io::Error::other)?;
+                (both.1).write(events, &mut self.directory, &self.options, self.show)
+            }
+        }
+    }
+
     /// `is_false_start` says that COMMAND failed at once. Unless it has stepped, its capture then
     /// replaces no earlier one.
-    pub fn conclude(
-        mut self,
-        ending: Ending,
-        is_false_start: bool,
-        options: &Options,
-        show: impl FnOnce(&str),
-    ) -> Verdict {
-        let may_replace = !is_false_start || self.directory.has_steps();
-        conclude(&mut self.directory, ending, may_replace, options, show)
+    pub fn conclude(mut self, ending: Ending, is_false_start: bool) -> Verdict {
+        let (directory, options) = (&mut self.directory, &self.options);
+        if let Destination::Triggers(both) = self.destination {
+            return both.1.conclude(ending, directory, options, self.show);
+        }
+        let may_replace = !is_false_start || directory.has_steps();
+        conclude(directory, ending, may_replace, options, self.show)
     }
 
     /// Leaves no results, when there was nothing to record.

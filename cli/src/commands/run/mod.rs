@@ -118,6 +118,7 @@ async fn record(
     };
     let mut session = Session::start(engine, &args.arguments.results, &subject, request).await?;
     session.replaces_from = Instant::now() + FALSE_START;
+    session.show = |summary| drop(std::io::stderr().write_all(summary.as_bytes()));
     // The terminal is COMMAND's too, so progress is not redrawn in place.
     let ending = session
         .follow(tokio_stream::pending(), || child.start(), false)
@@ -129,9 +130,5 @@ async fn record(
     }
     let has_exited = matches!(&ending, Ending::Finished(end) if end.reason == "target_exited");
     let is_false_start = has_exited && Instant::now() < session.replaces_from && child.has_failed();
-    Ok(
-        session.conclude(ending, is_false_start, &args.arguments.results, |summary| {
-            let _ = std::io::stderr().write_all(summary.as_bytes());
-        }),
-    )
+    Ok(session.conclude(ending, is_false_start))
 }

@@ -13,6 +13,7 @@ use crate::processes::ProcessKey;
 use crate::stacks::RawStack;
 
 const BETWEEN_READINGS_NS: u64 = 10 * MILLISECOND;
+const BETWEEN_RARE_READINGS_NS: u64 = 250 * MILLISECOND;
 const MOST_LIVE: usize = 1 << 20;
 
 /// A call of the allocator, at its entry.
@@ -72,9 +73,13 @@ impl Memory {
 
     /// Reads the members' resident memory when that is due. With many, it reads each less often.
     pub fn tick(&mut self, context: &mut Context, now_ns: u64) {
-        let interval_ns =
-            BETWEEN_READINGS_NS.max(context.members.by_key.len() as u64 * MILLISECOND);
-        if context.plan.collectors.memory && now_ns >= self.last_reading_ns + interval_ns {
+        let least_ns = match &context.plan.collectors {
+            options if options.memory => BETWEEN_READINGS_NS,
+            options if options.resident => BETWEEN_RARE_READINGS_NS,
+            _ => return,
+        };
+        let interval_ns = least_ns.max(context.members.by_key.len() as u64 * MILLISECOND);
+        if now_ns >= self.last_reading_ns + interval_ns {
             self.last_reading_ns = now_ns;
             for key in context.members.keys() {
                 Self::read_resident(context, key, now_ns);
@@ -82,10 +87,15 @@ impl Memory {
         }
     }
 
+    pub fn step_ended(context: &mut Context, key: ProcessKey, end_ns: u64) {
+        if context.plan.collectors.memory {
+            Self::read_resident(context, key, end_ns);
+        }
+    }
+
     /// Reads a member's resident memory now, as what it was at `time_ns`.
-    pub fn read_resident(context: &mut Context, key: ProcessKey, time_ns: u64) {
-        if context.plan.collectors.memory
-            && let Some(assignment) = context.assign(key, time_ns)
+    fn read_resident(context: &mut Context, key: ProcessKey, time_ns: u64) {
+        if let Some(assignment) = context.assign(key, time_ns)
             && let Some(member) = context.members.recorded(key)
             && let Some(value) = member.procfs.resident_bytes(member.pid())
         {

@@ -171,7 +171,13 @@ impl EventLoop {
             }
             EventKind::Exec(credentials) => self.exec(pid, credentials, time_ns),
             // An older exit is that of an earlier process with the same pid.
-            EventKind::Exit { last_thread: true } if time_ns > process.found_ns => {
+            EventKind::Exit {
+                last_thread: true,
+                status,
+            } if time_ns > process.found_ns => {
+                if let Some(status) = status {
+                    (sessions.iter_mut()).for_each(|session| session.exited(key, status, time_ns));
+                }
                 self.exit(pid, time_ns)
             }
             EventKind::Exit { .. } => {

@@ -85,6 +85,7 @@ impl EventLoop {
         for message in messages {
             self.handle(message, now_ns);
         }
+        self.grant_wishes(now_ns);
         self.do_periodic_work(now_ns);
         self.apply_needs(now_ns);
         self.finish_sessions(now_ns);
@@ -254,6 +255,15 @@ impl EventLoop {
             Control::Flush => session.output.flush(),
         }
         Ok(())
+    }
+
+    fn grant_wishes(&mut self, now_ns: u64) {
+        for index in 0..self.sessions.len() {
+            if self.sessions[index].take_wish(now_ns) {
+                self.cut_open_waits(now_ns, now_ns);
+                self.sessions[index].output.flush();
+            }
+        }
     }
 
     fn fail_all(&mut self, now_ns: u64, message: &str) {

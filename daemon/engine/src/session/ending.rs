@@ -20,6 +20,8 @@ pub(crate) enum Reason {
     Stopped,
     /// A server's clients have gone quiet.
     TrafficStopped,
+    /// As many triggers have fired as were asked for.
+    TriggersDone,
     /// CUPTI has quit, or has been left to the job's own profiler.
     GpuTracingLost,
     /// With the process that was waited for.
@@ -35,6 +37,7 @@ impl Reason {
             Self::TargetExited => "target_exited",
             Self::Stopped => "stopped",
             Self::TrafficStopped => "traffic_stopped",
+            Self::TriggersDone => "triggers_done",
             Self::GpuTracingLost => "gpu_tracing_lost",
             Self::StepTimeout(_) => "step_timeout",
             Self::Error(_) => "error",

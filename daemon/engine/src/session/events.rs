@@ -1,6 +1,7 @@
 //! What a session does with each event of a process: it picks the part that the event is for.
 
 use std::collections::HashSet;
+use std::process::ExitStatus;
 use std::sync::Arc;
 
 use profd_capture::Counter;
@@ -120,6 +121,13 @@ impl Session {
                 self.steps_moved(time_ns);
             }
             _ => self.end_process(before, (old, count), time_ns),
+        }
+    }
+
+    /// Call this before the member leaves.
+    pub fn exited(&mut self, key: ProcessKey, status: ExitStatus, time_ns: u64) {
+        if let Some(member) = self.members.by_key.get(&key).filter(|_| !self.has_ended()) {
+            member.write_exit(&mut self.output, status, time_ns);
         }
     }
 

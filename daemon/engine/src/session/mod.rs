@@ -42,7 +42,7 @@ use crate::members::{Member, Members};
 use crate::output::Output;
 use crate::plan::Plan;
 use crate::processes::GroupFinder;
-use crate::sink::{Finished, Progress, Sink, Update};
+use crate::sink::{Finished, Progress, Sink, Update, Wish};
 use crate::sources::Source;
 use crate::steps::{Marker, StepAssigner, WatchpointPool};
 use crate::{MILLISECOND, metrics};
@@ -242,7 +242,7 @@ impl Session {
     /// Passes on all that follows from a change of [`Self::steps`]. Each change is followed by this.
     fn steps_moved(&mut self, time_ns: u64) {
         for (key, end_ns) in std::mem::take(&mut self.steps.step_ends) {
-            Memory::read_resident(context!(self), key, end_ns);
+            Memory::step_ended(context!(self), key, end_ns);
             self.collectors
                 .gauges
                 .step_ended(context!(self), key, end_ns);
@@ -296,6 +296,20 @@ impl Session {
             self.members.by_key.values_mut().for_each(Member::undeclare);
         }
         self.report_progress(now_ns);
+    }
+
+    /// Does its part of what the sink wishes. Returns whether the output should then be flushed.
+    pub fn take_wish(&mut self, now_ns: u64) -> bool {
+        let wish = self.output.sink().take_wish().filter(|_| !self.has_ended());
+        match wish {
+            Some(Wish::End) => self.end(now_ns, Reason::TriggersDone),
+            Some(Wish::Dump) => {
+                (self.steps).decide_pending(&self.members, &mut self.output, now_ns);
+                self.steps_moved(now_ns);
+            }
+            Some(Wish::Flush) | None => {}
+        }
+        matches!(wish, Some(Wish::Flush | Wish::Dump))
     }
 
     /// Decides pending boundaries whose time has come, and starts or ends the watcher of Python

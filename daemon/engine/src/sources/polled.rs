@@ -41,7 +41,13 @@ impl Seen {
     /// Returns false once the process has gone.
     fn look(&mut self, pid: u32, mut report: impl FnMut(u32, EventKind)) -> bool {
         let Some((tid, status)) = PROC.live_thread(pid) else {
-            report(pid, EventKind::Exit { last_thread: true });
+            report(
+                pid,
+                EventKind::Exit {
+                    last_thread: true,
+                    status: None,
+                },
+            );
             return false;
         };
         if let Some(program) = program(tid).filter(|program| *program != self.program) {

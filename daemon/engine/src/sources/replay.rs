@@ -37,7 +37,9 @@ impl Kernel {
                     .extend(watch.children.then_some((child, watch)));
                 watch.children || watch.probes
             }
-            EventKind::Exit { last_thread: true } => self.watches.remove(&pid).is_some(),
+            EventKind::Exit {
+                last_thread: true, ..
+            } => self.watches.remove(&pid).is_some(),
             _ => true,
         };
         let (time_ns, tid) = (self.now_ns, pid);

@@ -292,6 +292,12 @@ impl<'a> SteppingProcess<'a> {
             .copied()
     }
 
+    /// Whether a trigger fired on this step.
+    pub fn was_caught(&self, period: &Period) -> bool {
+        let (process, step) = (self.process.map(|one| one.id), Some(period.number));
+        (self.capture.triggers.iter()).any(|one| Some(one.process) == process && one.step == step)
+    }
+
     pub fn idle_ns(&self) -> f64 {
         self.buckets.iter().map(|bucket| bucket.idle_ns).sum()
     }

@@ -105,10 +105,14 @@ fn oddities<'a>(blocking: &BlockingTime<'a>) -> BTreeMap<(Cause, &'a str), Oddit
         else {
             continue;
         };
+        // A trigger has shown that step to be odd, and few samples are taken while one is armed.
+        let is_caught = (blocking.stepper.periods.iter())
+            .any(|period| period.bucket == index && blocking.stepper.was_caught(period));
         let is_odd = bucket.is_odd
             && excess_ns / periods >= (MIN_EXCESS * usual_step_ns).max(MIN_EXCESS_NS)
-            && part.ns >= MIN_RATIO * (part.ns - excess_ns)
-            && part.samples().is_none_or(|samples| samples >= MIN_SAMPLES);
+            && (is_caught
+                || part.ns >= MIN_RATIO * (part.ns - excess_ns)
+                    && part.samples().is_none_or(|samples| samples >= MIN_SAMPLES));
         // Communication and waits for a CPU are as long as other ranks or programs make them.
         if is_odd
             && !matches!(

@@ -254,7 +254,13 @@ impl Machine {
 
     pub fn exit(&mut self, pid: u32) -> &mut Self {
         fs::remove_dir_all(self.procfs.directory(pid)).unwrap();
-        self.happen(pid, EventKind::Exit { last_thread: true })
+        self.happen(
+            pid,
+            EventKind::Exit {
+                last_thread: true,
+                status: None,
+            },
+        )
     }
 
     /// The process's injection library reports.

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use profd_analysis::capture::Capture;
 use profd_analysis::{Selection, units};
 use profd_capture::names;
-use profd_capture::proto::{Marker, Step};
+use profd_capture::proto::{Marker, Step, Trigger};
 
 use super::item::Item;
 use super::topic::Topic;
@@ -21,6 +21,15 @@ pub fn opening(selection: Selection<'_>) -> Vec<Item> {
         let text = format!("and {}", units::counted(more as u64, "more capture"));
         items.push(Item::new(Topic::Target, text));
     }
+    let triggers = selection.captures().flat_map(|capture| {
+        let item = |trigger: &Trigger| Item {
+            trigger: Some(trigger.clone()),
+            rank: (capture.processes.get(&trigger.process)).and_then(|process| process.rank),
+            ..Item::new(Topic::Trigger, trigger.text.clone()).named(&trigger.name)
+        };
+        capture.triggers.iter().map(item)
+    });
+    items.extend(triggers);
     let markers = selection.captures().flat_map(|capture| &capture.marker);
     let markers = markers.map(marker).sorted().dedup();
     items.extend(markers.map(|text| Item::new(Topic::Marker, text)));
@@ -32,7 +41,7 @@ pub fn closing(selection: Selection<'_>) -> Vec<Item> {
     let ends = selection.captures().map(|capture| {
         let is_planned = matches!(
             capture.end_reason(),
-            "schedule_done" | "duration" | "imported" | ""
+            "schedule_done" | "duration" | "imported" | "trigger" | ""
         );
         let has_message = capture
             .end

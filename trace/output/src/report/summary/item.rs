@@ -8,6 +8,7 @@ use profd_analysis::replay::Gain;
 use profd_analysis::site::Line;
 use profd_analysis::source::Source;
 use profd_analysis::units;
+use profd_capture::proto::Trigger;
 
 use super::topic::{Shown, Topic};
 use crate::report::table::{Table, Value};
@@ -27,6 +28,8 @@ pub struct Item {
     pub finding: Option<(u64, Finding)>,
     pub opportunity: Option<Opportunity>,
     pub percentiles: Option<Percentiles>,
+    pub trigger: Option<Trigger>,
+    pub rank: Option<u32>,
     /// Of the line that it blames.
     pub source: Option<Source>,
     /// Whether a screen shows it, and what that says in place of `text`.
@@ -62,6 +65,8 @@ impl Item {
             finding: None,
             opportunity: None,
             percentiles: None,
+            trigger: None,
+            rank: None,
             source: None,
             is_shown: topic.shown() != Shown::IfNotable,
             brief: None,
@@ -82,6 +87,7 @@ impl Item {
             name: Some(finding.name.clone()),
             cause: Some(finding.cause.wording().name),
             finding: Some((number, finding.clone())),
+            rank: finding.rank,
             ..Self::new(Topic::Finding, finding.text()).costing(finding.cost())
         }
     }
@@ -143,7 +149,10 @@ impl Item {
 
 /// The summary as JSON and CSV give it.
 pub fn table(items: &[Item]) -> Table {
-    let line = |item: &Item| item.place().map(|(_, line)| line.clone());
+    let line = |item: &Item| match &item.trigger {
+        Some(one) => (one.line > 0).then(|| (one.file.clone(), one.line)),
+        None => (item.place()).map(|(_, line)| (line.file.to_string(), line.number)),
+    };
     let words = |of_finding: fn(&Finding) -> String, of_other: fn(&Opportunity) -> String| {
         move |item: &&Item| {
             let other = || item.opportunity.as_ref().map(of_other);
@@ -187,10 +196,10 @@ pub fn table(items: &[Item]) -> Table {
         })
         .data_only("cause", |item| Value::some_text(item.cause))
         .data_only("file", |item| {
-            Value::some_text(line(item).map(|line| line.file.to_string()))
+            Value::some_text(line(item).map(|(file, _)| file))
         })
         .data_only("line", |item| {
-            Value::some_id(line(item).map(|line| line.number))
+            Value::some_id(line(item).map(|(_, number)| number))
         })
         .data_only(
             "confidence",
@@ -214,9 +223,7 @@ pub fn table(items: &[Item]) -> Table {
             Some(one) => Value::nanos(one.gain_high_ns),
             None => gain(|gain| gain.high_ns)(item),
         })
-        .data_only("rank", |item| {
-            Value::some_id(item.finding().and_then(|one| one.rank))
-        })
+        .data_only("rank", |item| Value::some_id(item.rank))
         .data_only("group", |item| {
             Value::some_text(item.finding().and_then(|one| one.group.clone()))
         })
@@ -248,5 +255,8 @@ pub fn table(items: &[Item]) -> Table {
         .data_only("p90_ns", percentile(1))
         .data_only("p99_ns", percentile(2))
         .data_only("max_ns", percentile(3))
+        .data_only("step", |item| {
+            Value::some_id(item.trigger.as_ref().and_then(|one| one.step))
+        })
         .finish("")
 }

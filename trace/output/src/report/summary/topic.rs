@@ -33,6 +33,7 @@ macro_rules! topics {
 
 topics! {
     Target = "target", "Target", Always;
+    Trigger = "trigger", "Trigger", Always;
     Marker = "marker", "Marker", Always;
     Steps = "steps", "Step", Always;
     StepTimes = "step_times", "  each", IfNotable;
