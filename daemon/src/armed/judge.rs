@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use profd_analysis::long_steps::{Chore, LongStep};
 use profd_engine::{MILLISECOND, SECOND};
 
-/// Less extra time is within a scheduler's noise, and would hold no sample.
-pub(super) const LEAST_EXTRA_NS: u64 = 10 * MILLISECOND;
+/// Less extra time is within a scheduler's noise, and holds too few samples to explain it.
+pub(super) const LEAST_EXTRA_NS: u64 = 20 * MILLISECOND;
 /// Other programs may take the job's CPU for this long before that is news.
 const MOST_STARVED_NS: f64 = (250 * MILLISECOND) as f64;
+/// A busy host can add this much without a trace in the job's own code.
+const MOST_UNEXPLAINED_NS: f64 = (100 * MILLISECOND) as f64;
 /// A chore explains a step if it has this share of the extra time. It is low, as samples are few.
 const CHORES_SHARE: f64 = 0.3;
 
@@ -16,7 +18,8 @@ pub(super) enum Verdict<'a> {
     /// With the step that shows why, and whether that is the first chore of its kind.
     Fault(&'a LongStep, bool),
     Routine,
-    Starved,
+    /// A brief delay that is not the job's doing.
+    Noise,
     /// Without its time with no work, or for its batch, no step is slow.
     Usual,
 }
@@ -64,8 +67,10 @@ impl Judge {
                 _ => Verdict::Fault(step, known_ns.is_none()),
             };
         }
-        match starved_ns < MOST_STARVED_NS && !self.is_slow(culprit, own_ns) {
-            true => Verdict::Starved,
+        let is_explained = culprit.doing.is_some() && !culprit.communicates;
+        let is_own = self.is_slow(culprit, own_ns) && (is_explained || own_ns > MOST_UNEXPLAINED_NS);
+        match starved_ns < MOST_STARVED_NS && !is_own {
+            true => Verdict::Noise,
             false => Verdict::Fault(culprit, false),
         }
     }

@@ -48,7 +48,7 @@ pub(super) struct Firing {
 #[derive(Default)]
 struct PassedOver {
     routine: u64,
-    starved: u64,
+    noise: u64,
     too_soon: u64,
 }
 
@@ -366,7 +366,7 @@ impl Watch {
                     found.push((span.start, firing));
                 }
                 Verdict::Routine => self.passed_over.routine += 1,
-                Verdict::Starved => self.passed_over.starved += 1,
+                Verdict::Noise => self.passed_over.noise += 1,
                 Verdict::Usual => {}
             }
         }
@@ -458,7 +458,7 @@ impl Watch {
                 all.routine,
                 "for an evaluation or a checkpoint like an earlier one",
             ),
-            (all.starved, "as other programs had the CPU for a moment"),
+            (all.noise, "for a moment that was not its own doing"),
             (all.too_soon, "just after one that was saved"),
         ];
         let reasons = reasons.into_iter().filter(|(count, _)| *count > 0);

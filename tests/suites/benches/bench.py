@@ -16,6 +16,7 @@ import sample_cost
 import scaling
 import service
 import slowdown
+import triggers
 from rig import Rig
 from table import HEADING
 
@@ -34,6 +35,9 @@ ROWS = {
     "operators": slowdown.operators,
     "idle": service.idle,
     "sessions": service.sessions,
+    "catches": triggers.catches,
+    "armed-cost": triggers.cost,
+    "armed-memory": triggers.memory,
     "threads": scaling.threads,
     "processes": scaling.processes,
     "libraries": scaling.libraries,

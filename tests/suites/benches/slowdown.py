@@ -51,11 +51,11 @@ class Trials:
         self.ended[name].append(100 * (after_s / before_s - 1))
 
 
-def switched(rig: Rig, job: Training) -> Figure:
+def switched(rig: Rig, job: Training, options: str = "") -> Figure:
     """A session pauses and resumes every few steps, faster than the machine's speed drifts."""
     with rig.daemon() as daemon:
         profctl = [rig.profctl, "--socket", daemon.socket]
-        session = run([*profctl, "record", "--pid", job.pid, "--detach"]).strip()
+        session = run([*profctl, "record", "--pid", job.pid, "--detach", *options.split()]).strip()
         time.sleep(1)
 
         def steps_s(verb: str) -> float:
