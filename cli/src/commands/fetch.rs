@@ -141,6 +141,11 @@ pub async fn run(args: &FetchArgs, engine: &EngineOptions) -> anyhow::Result<Exi
 pub async fn copy(engine: &EngineOptions, session: u64) -> anyhow::Result<NamedTempFile> {
     const NO_ROOM: &str = "cannot write a temporary file; set TMPDIR to a folder with room";
     let mut download = Download::begin(engine, session).await?;
+    if download.info.armed {
+        bail!(
+            "session {session} has a capture for each trigger; `profctl fetch {session}` writes them"
+        );
+    }
     let file = NamedTempFile::with_prefix(format!("profd-session-{session}-")).context(NO_ROOM)?;
     match download.write(file.as_file()).await {
         Some(Ending::WriteFailed(error)) => return Err(error).context(NO_ROOM),

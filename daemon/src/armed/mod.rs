@@ -3,7 +3,11 @@
 //! The engine records everything, as for any session. This sink takes that into a short history, and
 //! passes on a section of it for each event.
 
+mod failures;
+mod firing;
 mod judge;
+mod requests;
+mod steps;
 mod triggers;
 mod watch;
 
@@ -17,8 +21,9 @@ use profd_capture::{Decoder, Encoder};
 use profd_ebpf::monotonic_ns;
 use profd_engine::{Finished, Outcome, SECOND, Sink, Update, Wish, lock};
 
+use self::firing::Firing;
 pub(crate) use self::triggers::Triggers;
-use self::watch::{Firing, Watch};
+use self::watch::Watch;
 use crate::step_times::StepTimes;
 
 /// One session saves no more than this, however many events it is to wait for.
@@ -120,7 +125,7 @@ impl State {
         let mut wish = None;
         match &update {
             Update::Accepted(id) => self.step_times.iter_mut().for_each(|one| one.session = *id),
-            Update::Target { pid, .. } => _ = self.watch.targets.insert(*pid),
+            Update::Target { pid, .. } => _ = self.watch.failures.targets.insert(*pid),
             Update::Progress(progress) => wish = self.tick(progress.is_paused),
             _ => {}
         }
@@ -157,12 +162,14 @@ impl State {
     fn tick(&mut self, is_paused: bool) -> Option<Wish> {
         let now_ns = monotonic_ns();
         if is_paused {
-            self.watch.paused_until_ns = now_ns;
+            self.watch.steps.paused_until_ns = now_ns;
         }
         if self.hint_ns.take_if(|at| *at <= now_ns).is_some() && self.watch.lacks_steps() {
             self.sink.deliver(Update::Message(NO_STEPS.into()));
         }
-        self.watch.check_memory(now_ns);
+        self.watch
+            .failures
+            .check_memory(&self.watch.history, now_ns);
         if self.asked.is_some() || self.is_done() || now_ns < self.asked_ns + BETWEEN_WISHES_NS {
             return None;
         }
@@ -201,7 +208,7 @@ impl State {
         };
         self.record(Kind::Trigger(Box::new(trigger)));
         let excerpt = Excerpt {
-            span: firing.span,
+            span: firing.from_ns..firing.span.end,
             unfinished: firing.unfinished,
             processes: None,
             cycle: number,
@@ -252,15 +259,21 @@ impl State {
                 finished.message = format!("cannot judge the job's last steps: {error:#}");
             }
             Ok(()) if finished.outcome == Outcome::Failed => {}
-            Ok(()) => (finished.outcome, finished.message) = (Outcome::Whole, String::new()),
+            Ok(()) if finished.reason == "step_timeout" => finished.outcome = Outcome::Failed,
+            Ok(()) => {
+                let why = std::mem::take(&mut finished.message);
+                if std::mem::replace(&mut finished.outcome, Outcome::Whole) == Outcome::NoBoundary {
+                    self.sink.deliver(Update::Message(why));
+                }
+            }
         }
-        let reasons = self.watch.passed_over().join(", ");
         let remarks = [
             (self.has_triggers && self.saved.events == 0)
                 .then(|| "no trigger fired, so nothing was saved".into()),
             (self.saved.events == 0 && self.watch.lacks_steps()).then(|| NO_STEPS.into()),
-            (!reasons.is_empty())
-                .then(|| format!("the job was slow and nothing was saved {reasons}")),
+            self.watch.passed_over.sentence(),
+            (finished.reason == "triggers_done" && !self.is_full())
+                .then(|| "the job is watched no further; --max-triggers 0 would go on".into()),
             self.is_full()
                 .then(|| format!("an armed session ends at {MOST_EVENTS} events or 1 GiB")),
         ];

@@ -1,4 +1,4 @@
-//! Health checks and metrics. They say nothing of any user or job, so anyone may ask.
+//! Health checks and metrics. They name only the jobs that have asked for it, so anyone may ask.
 
 use std::convert::Infallible;
 use std::sync::Arc;

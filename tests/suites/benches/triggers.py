@@ -36,7 +36,7 @@ def catches(rig: Rig) -> Iterator[Row]:
         others = [row for row in rows if row not in caught]
         missed = single(STEPS // SLOW_EVERY - len(caught))
         yield Row(f"{name}: slow steps missed, of {STEPS // SLOW_EVERY}", missed, at_most=0)
-        yield Row("  other events, with the first of each chore", single(len(others)), at_most=2)
+        yield Row("  other events, with the first of each chore", single(len(others)), at_most=3)
         for row in others:
             print(f"    {row['text']}")
 

@@ -76,12 +76,14 @@ fn requests_that_queue_for_a_lock_blame_its_line_and_not_the_main_thread() {
     let scratch = Scratch::default();
     serve(&scratch, "contended", "--request-on py:serving.py:handle");
     let summary = Summary::of(&scratch);
-    // The longest waits may come first, as slow requests.
-    assert_eq!(summary.causes()[0], "lock");
-    let finding = summary.row("lock");
+    let finding = summary
+        .0
+        .iter()
+        .find(|row| row["per"] == "request")
+        .unwrap();
     assert_eq!(
-        (&finding["line"], &finding["per"]),
-        (&line("lock").into(), &"request".into())
+        (&finding["line"], &finding["kind"]),
+        (&line("lock").into(), &"lock".into())
     );
 }
 

@@ -42,7 +42,7 @@ fn each_slow_step_is_saved_with_its_line_and_a_chore_only_once() {
     );
     let recorder = scratch.start_recording(
         &job,
-        &format!("{ON_STEP} --trigger slow:35 --max-triggers 0"),
+        &format!("{ON_STEP} --trigger slow:20 --max-triggers 0"),
     );
     job.go();
     job.finish().succeeded();
@@ -73,7 +73,7 @@ fn each_slow_step_is_saved_with_its_line_and_a_chore_only_once() {
 fn all_ranks_are_saved_for_the_same_steps_and_the_job_goes_on() {
     let scratch = Scratch::default();
     let mut command = scratch.run_command(
-        &format!("--strict {ON_STEP} --trigger slow:35"),
+        &format!("--strict {ON_STEP} --trigger slow:20"),
         "python3",
         "",
     );
@@ -152,7 +152,6 @@ fn memory_fires_near_the_limit_of_a_cgroup() {
     recorder.finish().succeeded().said("of its cgroup's 2");
     let row = &fired(&scratch)[0];
     assert_eq!(row["name"], "memory");
-    // The step that grows may be too recent to have been counted.
     assert!(
         results(&scratch, 1).step_numbers().last() >= Some(&60),
         "{row}"
@@ -162,18 +161,18 @@ fn memory_fires_near_the_limit_of_a_cgroup() {
 #[test]
 fn a_slow_request_is_saved_with_those_before_it() {
     let scratch = Scratch::default();
-    let options = "--request-on py:serving.py:serve --trigger slow:30";
-    scratch.record_loop(options, &mut python_workload("python3", "serving.py tail"));
+    let options = "--request-on py:serving.py:answer --trigger slow:20";
+    scratch.record_loop(
+        options,
+        &mut python_workload("python3", "serving.py one_long_wait"),
+    );
     assert_eq!(events(&scratch), ["slow null"]);
     let rows = results(&scratch, 1).rows("summary");
     let finding = rows
         .iter()
         .find(|row| row["kind"] == "slow_requests")
         .unwrap();
-    assert!(
-        finding["name"].to_string().contains("rare_path"),
-        "{finding}"
-    );
+    assert!(finding["name"].to_string().contains("fetch"), "{finding}");
 }
 
 #[test]
@@ -210,24 +209,23 @@ fn an_autostarted_job_has_its_events_kept_and_its_steps_among_the_metrics() {
     let daemon = Daemon::with_config(&scratch, "http = '127.0.0.1:0'");
     let mut command = python_workload("python3", "eventful.py 0 90 30:fetch 60:fetch");
     let options =
-        format!("{ON_STEP} --trigger slow:35 --max-triggers 0 --metrics --worker-name 'a\"b'");
-    let mut job = Job::start(command.env("PROFD_AUTOSTART", options));
-    job.expect("ready");
-    job.go();
-    job.expect("done");
+        format!("{ON_STEP} --trigger slow:20 --max-triggers 0 --metrics --worker-name 'a\"b'");
+    let mut job = Job::start(command.env("PROFD_AUTOSTART", options).env("WARM_UP", "1"));
     let labels = format!(
         "{{session=\"1\",name=\"a_b\",pid=\"{}\",rank=\"\"}}",
         job.pid()
     );
-    eventually(|| {
-        daemon
-            .get("/metrics")
-            .contains(&format!("profd_job_steps_total{labels} 8"))
-    });
+    let total = format!("profd_job_steps_total{labels}");
+    eventually(|| daemon.get("/metrics").contains(&total));
+    job.go();
+    job.expect("done");
+    eventually(|| daemon.metric(&total) >= 90.0);
     let seconds = daemon.metric(&format!("profd_job_step_seconds{labels}"));
     assert!((0.01..0.5).contains(&seconds), "{seconds}");
     job.end(Signal::SIGKILL);
-    eventually(|| !daemon.get("/metrics").contains("profd_job_"));
+    let sessions = || Job::run(&mut daemon.profctl("sessions --format json")).succeeded();
+    eventually(|| sessions().stdout.contains("target_exited"));
+    assert!(!daemon.get("/metrics").contains("profd_job_"));
     Job::run(&mut daemon.profctl("fetch 1 -o out")).succeeded();
     let lines = Vec::from_iter(fired(&scratch).into_iter().map(|row| row["line"].clone()));
     assert_eq!(lines, [line("fetches"); 2]);

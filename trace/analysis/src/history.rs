@@ -109,6 +109,8 @@ pub struct History {
     /// By process.
     pub paces: BTreeMap<u32, Pace>,
     pub exits: BTreeMap<u32, Exit>,
+    /// The processes that have had requests.
+    pub servers: BTreeSet<u32>,
     /// The other records that hold for the whole recording.
     remarks: VecDeque<Kind>,
     marker: Option<Kind>,
@@ -129,6 +131,9 @@ impl History {
             self.latest_ns = self.latest_ns.max(start_ns);
             if let Some(thread) = event.thread().and_then(|id| self.threads.get_mut(&id)) {
                 thread.1 = thread.1.max(end_ns);
+            }
+            if matches!(event, Event::Request(_)) {
+                self.servers.extend(self.owner(&event));
             }
             return self.encode(&event, start_ns..end_ns);
         }
@@ -198,8 +203,7 @@ impl History {
     fn forget(&mut self) {
         let old_ns = self.latest_ns.saturating_sub(KEPT_NS);
         (self.paces).retain(|_, pace| pace.ended_ns.is_none_or(|ended_ns| ended_ns > old_ns));
-        let starts = self.paces.values().map(|pace| pace.steps[0].start_ns);
-        let old_ns = starts.fold(old_ns, u64::min);
+        let old_ns = old_ns.min(self.start_before(self.latest_ns, usize::MAX));
         let mut bytes: usize = self.closed.iter().map(|one| one.bytes.len()).sum();
         while let Some(end_ns) = (self.closed.front()).and_then(|one| Some(one.times.as_ref()?.end))
             && (end_ns < old_ns || bytes > MOST_BYTES)
@@ -222,11 +226,24 @@ impl History {
             (self.processes).retain(|id, one| !gone.contains(&one.pid) || active.contains(id));
             (self.threads).retain(|_, (thread, _)| self.processes.contains_key(&thread.process));
         }
+        self.servers.retain(|id| self.processes.contains_key(id));
         if self.threads.len() > MOST_THREADS {
             let mut times = Vec::from_iter(self.threads.values().map(|one| one.1));
             let oldest_ns = old_ns.min(*times.select_nth_unstable(MOST_THREADS / 2).1);
             self.threads.retain(|_, (_, seen_ns)| *seen_ns >= oldest_ns);
         }
+    }
+
+    /// From when each process has this many steps before the time. One that stopped stepping long
+    /// before the others does not count.
+    pub fn start_before(&self, time_ns: u64, steps: usize) -> u64 {
+        let ends = self.paces.values().map(|pace| pace.last().end_ns);
+        let latest_ns = ends.fold(0, u64::max).min(time_ns);
+        let is_active = |pace: &&Pace| {
+            pace.last().end_ns + pace.patience_ns().unwrap_or(0) + KEPT_STEPS_NS >= latest_ns
+        };
+        let paces = self.paces.values().filter(is_active);
+        (paces.map(|pace| pace.start_before(time_ns, steps))).fold(time_ns, u64::min)
     }
 
     /// The events that lie at least partly in the span, and some around it.
@@ -255,10 +272,16 @@ impl History {
         let is_wanted = |id: &u32| excerpt.processes.is_none_or(|ids| ids.contains(id));
         for (_, pace) in self.paces.iter().filter(|(id, _)| is_wanted(id)) {
             let is_inside = |step: &&Step| {
-                span.contains(&step.start_ns.midpoint(step.end_ns))
-                    && step.start_ns >= self.whole_from_ns
+                let is_under_way = (step.start_ns..step.end_ns).contains(&span.end);
+                step.end_ns > self.whole_from_ns
+                    && (span.contains(&step.start_ns.midpoint(step.end_ns))
+                        || is_under_way && excerpt.unfinished == Unfinished::Partial)
             };
-            kept.extend(pace.steps.iter().filter(is_inside));
+            kept.extend(pace.steps.iter().filter(is_inside).map(|&step| Step {
+                start_ns: step.start_ns.max(self.whole_from_ns),
+                partial: step.partial || step.start_ns < self.whole_from_ns,
+                ..step
+            }));
             let last = pace.last();
             let next = Step {
                 number: last.number + 1,

@@ -246,7 +246,12 @@ pub fn jobs(history: &mut History, whole_ns: u64, now_ns: u64) -> Result<Vec<Job
 
 fn workers(history: &mut History, now_ns: u64) -> Vec<Worker> {
     let mut requests = BTreeMap::<_, Vec<_>>::new();
-    for event in history.events_around(0..now_ns) {
+    let span = 0..if history.servers.is_empty() {
+        0
+    } else {
+        now_ns
+    };
+    for event in history.events_around(span) {
         if let (Some(id), Event::Request(request)) = (history.owner(&event), event) {
             requests.entry(id).or_default().push(request);
         }

@@ -26,6 +26,7 @@ const MOST_SESSIONS: usize = 16;
 /// The engine passes on a step after this long, and a wait that goes on after that long.
 const STEP_DELAY: Duration = Duration::from_millis(300);
 const WAIT_DELAY: Duration = Duration::from_millis(1700);
+const MOST_PROBLEMS: usize = 4;
 const ENOUGH_STEPS: usize = 3;
 const LONGEST_TREND: usize = 30;
 
@@ -160,25 +161,30 @@ impl Feeds {
         let roots = roots(tokio::task::spawn_blocking(|| profd::survey(false)).await??);
         self.all.retain(|_, feed| !feed.has_ended);
         self.tried.retain(|pid| roots.contains(pid));
-        let mut refusal = None;
         for pid in roots {
             if self.all.len() == MOST_SESSIONS && !self.tried.contains(&pid) {
                 self.complain(format!(
                     "only {MOST_SESSIONS} jobs are watched; name others with --pid"
                 ));
             } else if self.tried.insert(pid) && self.all.values().all(|one| one.root != Some(pid)) {
-                // It may have ended meanwhile, or be another user's.
-                refusal = refusal.or(self.add(0, Some(pid)).await.err());
+                match self.add(0, Some(pid)).await {
+                    // It has ended meanwhile.
+                    Err(_) if profd::ancestors(pid).is_empty() => {}
+                    Err(error) => self.complain(format!("{error:#}")),
+                    Ok(()) => {}
+                }
             }
         }
-        match refusal {
-            Some(error) if self.count == 0 => Err(error),
+        match self.problems.first() {
+            Some(problem) if self.count == 0 => Err(anyhow::anyhow!("{problem}")),
             _ => Ok(()),
         }
     }
 
     fn complain(&mut self, problem: String) {
         if !self.problems.contains(&problem) {
+            self.problems
+                .drain(..self.problems.len().saturating_sub(MOST_PROBLEMS - 1));
             self.problems.push(problem);
         }
     }

@@ -123,8 +123,15 @@ fn tails<'a>(
             .max(0.0);
         let extra_ns = (ns - usual.median_ns) as f64 - starved_ns;
         let least_ns = (MAIN_PART * extra_ns).max(MIN_EXCESS_NS.max(usual.median_ns) as f64 / 2.0);
-        // On a busy event loop, any await lasts until the other tasks have had their turns.
-        let is_queued = served.loop_busy_share > BUSY_LOOP;
+        // On a busy event loop, any await lasts until the other tasks have had their turns. But a
+        // request that later ones overtake is waiting for something else.
+        let overtakes = |other: &Served<'_>| {
+            let (own, other) = (served.request, other.request);
+            other.thread == own.thread
+                && other.start_ns > own.start_ns.saturating_add(usual.median_ns)
+                && other.end_ns.saturating_add(usual.median_ns) < own.end_ns
+        };
+        let is_queued = served.loop_busy_share > BUSY_LOOP && !times.all.iter().any(overtakes);
         let merged = |kind: Kind<'a>| match kind {
             (Cause::Await, ..) if is_queued => QUEUED,
             _ => kind,
@@ -201,7 +208,9 @@ fn describe(
     let doing = sentence(leaf, main.cause);
     let what = match departure.filter(|line| *line.function != *leaf.function()) {
         _ if is_queued => "the extra time goes to waiting for a turn on the event loop".into(),
-        _ if is_handed_off => "the extra time goes to waiting for the thread pool".into(),
+        _ if is_handed_off => {
+            "the extra time is spent in the thread pool, or waiting for one of its threads".into()
+        }
         Some(line) if main.is_others => format!(
             "another task holds the event loop in {}, where {doing}",
             line.label
@@ -258,7 +267,11 @@ fn describe(
         ),
         ..Finding::new(blocking, main.cause, &Group::default(), &site, headline)
     };
-    if is_queued || is_handed_off {
+    if is_handed_off && !is_queued {
+        finding.advice = "see whether the pool is full, and what its threads run in `--view lines`";
+        return Some(finding);
+    }
+    if is_queued {
         let share = whole_percent(mean(|one| one.loop_busy_share), 1.0);
         finding.remark(format!(
             "For {share} of their time the loop runs other tasks."

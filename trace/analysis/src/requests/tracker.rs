@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use profd_capture::model::{Event, Request, RequestPart, Stack, Wait, WaitState};
 use profd_capture::stack_cache::StackCache;
 use profd_frameworks::cause::Cause;
-use profd_frameworks::known::asgi::{HAND_OFF, POOL};
+use profd_frameworks::known::asgi::{HAND_OFF, POOL, POOL_QUEUE};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::latency::Latency;
@@ -347,7 +347,9 @@ impl<'a> Tracker<'a> {
         self.charge(index, activity, (own_ns, 0));
         let busy_ns = (own_ns - idle.map_or(0, |idle| idle.within(span)) as f64).max(0.0);
         self.times.all[index].loop_busy_share += busy_ns / request.ns().max(1) as f64;
-        let is_handed_off = (part.awaits.iter()).any(|frame| frame.function.ends_with(HAND_OFF));
+        // The pool's own threads show what it runs, but not a queue for them.
+        let has = |name| (part.awaits.iter()).any(|frame| frame.function.contains(name));
+        let is_handed_off = has(HAND_OFF) && !has(POOL_QUEUE);
         if busy_ns < BUSY_LOOP * own_ns && !is_handed_off {
             self.times.awaits.push(Await {
                 request_start_ns: request.start_ns,

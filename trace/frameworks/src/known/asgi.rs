@@ -22,7 +22,9 @@ pub static FRAMEWORK: Framework = Framework {
 pub const POOL: &str = "anyio/_backends/_asyncio.py";
 /// A coroutine of this name waits while one of those threads works.
 pub const HAND_OFF: &str = "run_sync_in_worker_thread";
-/// The class of the object that it and that thread's outermost frames then both have in a variable.
+/// Inside that, one of this name waits for a thread to be free.
+pub const POOL_QUEUE: &str = "acquire_on_behalf_of";
+/// The class of the object that the first and that thread's outermost frames then both have in a variable.
 pub const HANDED_OVER: &str = "_contextvars.Context";
 
 /// Many libraries import FastAPI, but a server loads these modules only as it starts.

@@ -37,6 +37,7 @@ pub static FRAMEWORK: Framework = Framework {
         (Does(Cause::Compile), &["*torch/_inductor/cudagraph_trees.py"], &["add_function", "record_function"]),
         (Does(Cause::Compile), &["*torch/jit/_trace.py"], &["trace", "trace_module"]),
         (Does(Cause::Compile), &["*torch/jit/_recursive.py"], &["create_script_*"]),
+        (Tags(NEW_EPOCH), &["*data/dataloader.py"], &["__iter__", "_reset", "_shutdown_workers"]),
         (Does(Cause::ChildProcess), &["*data/dataloader.py"], &[
             "_shutdown_workers", "_MultiProcessingDataLoaderIter.__init__",
         ]),
@@ -173,6 +174,8 @@ pub static KERNEL_PLUMBING: Globs = Globs::new(&[
 /// How the labels of an optimizer start: any of them, and the one around its `step()`.
 pub const OPTIMIZER_LABEL: &str = "Optimizer.";
 pub const OPTIMIZER_STEP_LABEL: &str = "Optimizer.step#";
+/// The tag of a `DataLoader` that ends a pass over its data, or begins one.
+pub const NEW_EPOCH: &str = "new epoch";
 /// How the label starts that a `DataLoader` puts around each attempt to fetch a batch.
 pub const BATCH_LABEL: &str = "enumerate(DataLoader)#";
 /// That label holds this if the `DataLoader` has workers.

@@ -167,6 +167,28 @@ fn a_pools_work_counts_even_if_no_look_tied_it_to_a_request() {
 }
 
 #[test]
+fn on_a_busy_loop_only_a_request_that_nobody_overtakes_is_waiting_its_turn() {
+    for (is_overtaken, expected) in [
+        (true, "query (app.py:7)"),
+        (false, "a turn on the event loop"),
+    ] {
+        let rows = summary(Server::with_turns(100, 4, |server, number| {
+            if number == 40 {
+                server.request(0, 80);
+                server.part(&[own("handle", 3), own("query", 7)], 0, 80);
+            }
+            match is_overtaken || !(40..60).contains(&number) {
+                true => server.compute("embed", 0, 4),
+                false => server.run(LOOP, &in_loop(&[own("other_task", 1)]), 0, 4),
+            }
+        }));
+        let row = rows.iter().find(|row| row["kind"] == "slow_requests");
+        let headline = row.unwrap()["headline"].to_string();
+        assert!(headline.contains(expected), "{headline}");
+    }
+}
+
+#[test]
 fn a_longer_await_is_a_real_change() {
     let awaiting = |ms: u64| {
         Server::with_turns(40, 100, |server, _| {

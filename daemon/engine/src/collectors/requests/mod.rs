@@ -8,6 +8,7 @@ mod served;
 
 use std::sync::Arc;
 
+use nix::time::ClockId;
 use profd_capture::model::Outcome;
 use profd_ebpf::{PythonCall, monotonic_ns};
 use profd_frameworks::serving::ReadName;
@@ -239,7 +240,7 @@ impl Requests {
         if !self.has_coroutines || now_ns < self.next_look_ns {
             return;
         }
-        let began_ns = monotonic_ns();
+        let (began_ns, cpu_before_ns) = (monotonic_ns(), own_cpu_ns());
         for (&key, open) in
             (self.processes.iter_mut()).filter(|(_, open)| !open.coroutines.is_empty())
         {
@@ -281,7 +282,7 @@ impl Requests {
             }
         }
         self.next_look_ns =
-            began_ns + (LOOKING_SHARE * (monotonic_ns() - began_ns)).max(MILLISECOND);
+            began_ns + (LOOKING_SHARE * (own_cpu_ns() - cpu_before_ns)).max(MILLISECOND);
     }
 
     pub fn thread_ended(&mut self, context: &mut Context, key: ProcessKey, tid: u32, time_ns: u64) {
@@ -306,6 +307,12 @@ impl Requests {
             open.end_coroutine(context, key, frame, (time_ns, Ending::Cut));
         }
     }
+}
+
+/// Of this thread. Time in which it had no CPU must not put off the next look.
+fn own_cpu_ns() -> u64 {
+    let time = ClockId::CLOCK_THREAD_CPUTIME_ID.now();
+    time.map_or(0, |time| std::time::Duration::from(time).as_nanos() as u64)
 }
 
 /// Before CPython 3.11, a code object has only its plain name.

@@ -29,7 +29,8 @@ pub(crate) struct Span {
 struct Thread {
     open: Option<Span>,
     wants_snapshot: bool,
-    stacks_by_site: FxHashMap<u64, Arc<RawStack>>,
+    /// Those of sleeps, and those of preemptions, which come anywhere and would crowd the others out.
+    stacks_by_site: [FxHashMap<u64, Arc<RawStack>>; 2],
 }
 
 /// The waits that one process's threads are in. All sessions share it.
@@ -65,18 +66,18 @@ impl OffCpu {
     pub fn switch_out(&mut self, tid: u32, time_ns: u64, switch: SwitchOut, own: Option<RawStack>) {
         let thread = self.threads.entry(tid).or_default();
         let is_estimate = own.is_none();
+        let known = &mut thread.stacks_by_site[usize::from(switch.runnable)];
         let stack = match own {
             Some(stack) => {
-                if thread.stacks_by_site.len() >= SITES_PER_THREAD {
-                    thread.stacks_by_site.clear();
+                if known.len() >= SITES_PER_THREAD {
+                    known.clear();
                 }
                 let stack = Arc::new(stack);
-                thread
-                    .stacks_by_site
-                    .insert(switch.site, Arc::clone(&stack));
+                known.insert(switch.site, Arc::clone(&stack));
                 stack
             }
-            None => (thread.stacks_by_site.get(&switch.site).cloned())
+            None => (thread.stacks_by_site.iter())
+                .find_map(|known| known.get(&switch.site).cloned())
                 .unwrap_or_else(RawStack::not_sampled),
         };
         thread.wants_snapshot = is_estimate && !switch.runnable;

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use profd_capture::model::StepPosition;
 
-/// Minutes of even very short steps, which is far later than any record comes.
+/// Either reaches further back than any record comes late.
+const KEPT_NS: u64 = 600 * crate::SECOND;
 const CAPACITY: usize = 100_000;
 
 #[derive(Default)]
@@ -21,7 +22,8 @@ impl Timeline {
             span.end = span.end.min(time_ns);
         }
         if let Some(place) = place {
-            if self.spans.len() == CAPACITY {
+            let is_old = |(span, _): &(Range<u64>, _)| span.end.saturating_add(KEPT_NS) < time_ns;
+            while self.spans.len() == CAPACITY || self.spans.front().is_some_and(is_old) {
                 self.spans.pop_front();
             }
             self.spans.push_back((time_ns..u64::MAX, place));

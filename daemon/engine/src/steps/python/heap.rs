@@ -117,6 +117,10 @@ impl Heap {
         if self.layout.minor <= 10 || !self.coroutines().can_suspend(code) {
             return Some(code);
         }
+        // A nested function is made anew each time.
+        if self.layout.minor == 11 && self.function_at(code)?.name.contains("<locals>") {
+            return Some(code);
+        }
         let only = || {
             Some(self.functions_of(code))
                 .filter(|all| all.len() == 1)?

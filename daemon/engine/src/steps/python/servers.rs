@@ -20,6 +20,8 @@ const MOST_DECORATORS: usize = 8;
 const LOOKS_AFTER_IMPORT: u32 = 20;
 /// A call takes three traps, each of 15 µs in a virtual machine. Nobody has asked for these.
 const MOST_CALLS_A_SECOND: f64 = 1000.0;
+/// A shorter burst does not count.
+const COUNTED_SECONDS: f64 = 2.0;
 
 /// What is known of one process's `sys.modules`.
 #[derive(Default)]
@@ -38,10 +40,10 @@ impl Imports {
     fn is_too_frequent(&mut self, calls: u64) -> bool {
         let (since, before) = *self.counted.get_or_insert((Instant::now(), calls));
         let seconds = since.elapsed().as_secs_f64();
-        if seconds > 1.0 {
+        if seconds > COUNTED_SECONDS {
             self.counted = Some((Instant::now(), calls));
         }
-        calls.saturating_sub(before) as f64 > MOST_CALLS_A_SECOND * seconds.max(0.5)
+        calls.saturating_sub(before) as f64 > MOST_CALLS_A_SECOND * seconds.max(COUNTED_SECONDS)
     }
 
     /// The modules that servers speak of. None if nothing has been imported lately.
