@@ -11,6 +11,7 @@ mod input;
 mod list_item;
 mod print;
 mod results;
+mod target;
 mod terminal;
 
 use std::path::PathBuf;
@@ -20,7 +21,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::commands::sessions::{self, Id, Verb};
 use self::commands::{
-    diff, doctor, env, export, fetch, manuals, open, ps, record, report, run, whatif,
+    diff, doctor, dump, env, export, fetch, manuals, open, ps, record, report, run, whatif,
 };
 use self::terminal::say;
 
@@ -40,6 +41,8 @@ enum Command {
     Record(record::RecordArgs),
     /// Start a command with GPU tracing in place, and record it
     Run(run::RunArgs),
+    /// Show what every thread of a job is doing now, and whether the job hangs
+    Dump(dump::DumpArgs),
     /// Print the variables that prepare a job for later GPU recording
     Env(env::EnvArgs),
     /// List the processes that are worth recording
@@ -91,6 +94,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Record(args) => record::run(&args, engine),
         Command::Run(args) => run::run(&args, engine),
+        Command::Dump(args) => dump::run(&args, engine),
         Command::Env(args) => env::run(&args).map(done),
         Command::Ps(args) => ps::run(&args).map(done),
         Command::Report(args) => report::run(args, &engine).map(done),

@@ -5,6 +5,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     prost_build::Config::new()
         .boxed(".profd.capture.v1.Record.kind.process")
         .boxed(".profd.capture.v1.Record.kind.compile")
+        .boxed(".profd.capture.v1.Record.kind.process_state")
+        .boxed(".profd.capture.v1.Record.kind.thread_state")
         .compile_fds(protox::compile(schemas, ["proto"])?)?;
     Ok(())
 }

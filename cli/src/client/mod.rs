@@ -53,6 +53,16 @@ impl EngineOptions {
         !self.hosts.is_empty() || self.named_socket().is_some()
     }
 
+    /// Call this before any host is reached, so that bad certificate files are not blamed on one.
+    pub fn check_hosts(&self) -> anyhow::Result<()> {
+        let hosts = &self.hosts;
+        if let Some(index) = (1..hosts.len()).find(|&index| hosts[..index].contains(&hosts[index]))
+        {
+            return Err(usage_error(&format!("--host names {} twice", hosts[index])).into());
+        }
+        self.tls_files.config().map(drop)
+    }
+
     fn is_embedded(&self) -> bool {
         self.embedded || !self.is_named() && UnixStream::connect(DEFAULT_SOCKET).is_err()
     }

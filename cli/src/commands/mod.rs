@@ -2,6 +2,7 @@
 
 pub mod diff;
 pub mod doctor;
+pub mod dump;
 pub mod env;
 pub mod export;
 pub mod fetch;

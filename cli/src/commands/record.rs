@@ -3,35 +3,20 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args};
 use profd_api::positive_time;
 use profd_api::proto::RecordRequest;
 
 use crate::client::recording::{self, Arguments, Session, Verdict};
 use crate::client::{Engine, EngineOptions, sudo};
-use crate::list_item::Trimmed;
 use crate::results::TargetName;
+use crate::target::TargetArgs;
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("target"))]
-#[command(group = ArgGroup::new("what").args(["pid", "cgroup", "pod", "job", "all", "last"]).multiple(true).required(true))]
+#[command(group = ArgGroup::new("what").args(TargetArgs::NAMES).arg("last").multiple(true).required(true))]
 pub struct RecordArgs {
-    /// The processes to record
-    #[arg(short, long, group = "target", num_args = 1.., value_delimiter = ',', value_parser = Trimmed(clap::value_parser!(u32)))]
-    pid: Vec<u32>,
-    /// Record all processes in this cgroup and under it
-    #[arg(long, group = "target", value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
-    cgroup: Option<String>,
-    /// Record a Kubernetes pod that runs on this node
-    #[arg(long, group = "target", value_name = "[NS/]NAME", value_parser = NonEmptyStringValueParser::new())]
-    pod: Option<String>,
-    /// Record what a Slurm job runs on this node
-    #[arg(long, group = "target", value_name = "SLURM_ID", value_parser = NonEmptyStringValueParser::new())]
-    job: Option<String>,
-    /// Record the whole machine
-    #[arg(long, group = "target")]
-    all: bool,
+    #[command(flatten)]
+    target: TargetArgs,
     /// Give what the daemon has sampled in this much of the past; with no target, all that you may see
     #[arg(long, value_name = "T", value_parser = positive_time)]
     last: Option<u64>,
@@ -41,15 +26,15 @@ pub struct RecordArgs {
 
 impl RecordArgs {
     fn subject(&self, is_here: bool) -> TargetName {
-        let pid = self.pid.first().copied();
-        let name = match (pid, &self.pod, &self.job) {
+        let (target, pid) = (&self.target, self.target.pid.first().copied());
+        let name = match (pid, &target.pod, &target.job) {
             (Some(pid), ..) => match std::fs::read(format!("/proc/{pid}/comm")) {
                 Ok(name) if is_here => String::from_utf8_lossy(&name).trim_end().to_owned(),
                 _ => format!("pid{pid}"),
             },
             (_, Some(pod), _) => pod.clone(),
             (.., Some(job)) => format!("job{job}"),
-            _ if self.cgroup.is_some() => "cgroup".into(),
+            _ if target.cgroup.is_some() => "cgroup".into(),
             _ => "all".into(),
         };
         TargetName {
@@ -61,13 +46,8 @@ impl RecordArgs {
 
 pub fn run(args: &RecordArgs, mut engine: EngineOptions) -> anyhow::Result<ExitCode> {
     let request = args.arguments.request(RecordRequest {
-        pids: args.pid.clone(),
-        cgroup: args.cgroup.clone().unwrap_or_default(),
-        pod: args.pod.clone().unwrap_or_default(),
-        job: args.job.clone().unwrap_or_default(),
-        all: args.all,
         last_ns: args.last.unwrap_or(0),
-        ..RecordRequest::default()
+        ..args.target.request()
     })?;
     let _socket_folder = sudo::offer(&mut engine, &request);
     record(args, &engine, request).map(ExitCode::from)

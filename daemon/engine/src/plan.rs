@@ -14,6 +14,9 @@ use crate::steps::{Marker, RequestMarker};
 
 const DEFAULT_HZ: u32 = 499;
 pub const WHOLE_MACHINE_HZ: u32 = 19;
+const DUMP_HZ: u32 = 199;
+/// How long threads are watched before a dump, to tell those that get on from those that do not.
+pub(crate) const DUMP_WATCH_NS: u64 = SECOND;
 pub(crate) const DEFAULT_STEP_TIMEOUT_NS: u64 = 120 * SECOND;
 
 /// Which processes are recorded.
@@ -70,6 +73,8 @@ pub struct CollectorOptions {
     pub gpu: bool,
     /// Whether to load the injection library into running CUDA processes that lack it.
     pub attach: bool,
+    /// Whether a dump has the variables of Python's frames.
+    pub locals: bool,
 }
 
 /// How what has been collected is handed to the sink.
@@ -111,6 +116,8 @@ pub struct Plan {
     pub bystander_hits: Option<NonZero<u32>>,
     /// Since when `PROFD_AUTOSTART` has held the job, which it does until the first probes are placed.
     pub held_since_ns: Option<u64>,
+    /// All that is wanted is the dump at its end, so a target that never runs is no failure.
+    pub is_dump: bool,
 }
 
 impl Plan {
@@ -132,6 +139,7 @@ impl Plan {
                 memory: false,
                 gpu: true,
                 attach: false,
+                locals: false,
             },
             scope,
             follows_children: true,
@@ -150,6 +158,27 @@ impl Plan {
             keeps_arguments: false,
             bystander_hits: None,
             held_since_ns: None,
+            is_dump: false,
+        }
+    }
+
+    /// Watches samples and waits just long enough for a dump. It places nothing in the job, and leaves
+    /// the GPU's driver alone, as that may be what is stuck.
+    pub fn dump(scope: Scope, locals: bool) -> Self {
+        let usual = Self::new(scope);
+        Self {
+            collectors: CollectorOptions {
+                frequency_hz: DUMP_HZ,
+                waits: true,
+                calls: None,
+                gpu: false,
+                locals,
+                ..usual.collectors
+            },
+            marker: Marker::None,
+            duration_ns: DUMP_WATCH_NS,
+            is_dump: true,
+            ..usual
         }
     }
 

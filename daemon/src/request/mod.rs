@@ -66,7 +66,10 @@ pub fn plan(mut request: proto::RecordRequest) -> Result<Plan, String> {
             "--step-on profiler rules out --step-every, as each of its ranges is a step".into(),
         );
     }
-    let mut plan = Plan::new(scope);
+    let mut plan = match request.dump {
+        Some(dump) => Plan::dump(scope, dump.locals),
+        None => Plan::new(scope),
+    };
     let collectors = &mut plan.collectors;
     collectors.counters = counters(&request.counters)?;
     match request.frequency_hz {

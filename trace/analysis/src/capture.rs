@@ -16,6 +16,7 @@ use profd_frameworks::code::UserCode;
 use rustc_hash::FxHashMap;
 
 use crate::Error;
+use crate::dump::Dump;
 use crate::error::unreadable;
 use crate::gpu_state::GpuState;
 use crate::makers::{Learner, Makers, Tagger};
@@ -52,11 +53,15 @@ pub struct Capture {
     pub perf_events: Vec<String>,
     pub notes: Vec<Note>,
     pub compiles: Vec<Compile>,
+    /// The last, if it has several.
+    pub dump: Option<Arc<Dump>>,
     pub end: Option<End>,
     pub cycles: BTreeSet<u32>,
     /// The first start and the last end of its events and steps.
     pub extent: Option<(u64, u64)>,
     pub has_samples: bool,
+    /// When the last of its GPU operations ended, or 0.
+    pub last_gpu_work_ns: u64,
     /// It is another profiler's trace. Its events are in order of their starts, outer ones first.
     pub is_imported: bool,
     /// The occupancy that a trace gives its kernels, by grid, block, registers and shared memory. It
@@ -133,6 +138,7 @@ impl Capture {
                 };
                 *batch = (phase, batch.1.saturating_add(reading.value));
             }
+            Event::GpuOp(op) => self.last_gpu_work_ns = self.last_gpu_work_ns.max(op.end_ns),
             Event::Request(request) => self.requests.push(request.clone()),
             Event::RequestPart(part) => self.request_parts.push(part.clone()),
             _ => {}
@@ -161,7 +167,14 @@ impl Capture {
             Kind::Note(note) => self.notes.push(note),
             Kind::Compile(compile) => self.compiles.push(*compile),
             Kind::End(end) => self.end = Some(end),
-            Kind::Watermark(_) => {}
+            Kind::Dump(header) => self.dump = Some(Arc::new(Dump::new(header))),
+            Kind::ProcessState(process) if let Some(dump) = &mut self.dump => {
+                Arc::make_mut(dump).add_process(*process)
+            }
+            Kind::ThreadState(thread) if let Some(dump) = &mut self.dump => {
+                Arc::make_mut(dump).add_thread(*thread)
+            }
+            Kind::Watermark(_) | Kind::ProcessState(_) | Kind::ThreadState(_) => {}
         }
     }
 

@@ -4,6 +4,7 @@ use crate::aggregates::{Aggregates, Pooling};
 use crate::analyses::{ANALYSES, communication};
 use crate::findings::blocking_time::BlockingTime;
 use crate::findings::{Finding, doubts, merge, settle};
+use crate::hangs::{Hang, Verdict};
 use crate::recording::Mark;
 use crate::replay::Model;
 use crate::{Error, Recording};
@@ -25,6 +26,15 @@ impl Diagnosis {
     pub fn marks(&self) -> Vec<Mark> {
         let findings = (1..).zip(&self.findings);
         (findings.flat_map(|(number, finding)| finding.marks(number))).collect()
+    }
+
+    /// In a job that is stuck, the time goes to waiting for the culprit, and advice on that would mislead.
+    pub(crate) fn yield_to(&mut self, hangs: &[Hang]) {
+        if hangs.iter().any(|hang| hang.holds_job) {
+            self.findings.clear();
+            self.concurrent.clear();
+            self.doubts.clear();
+        }
     }
 
     pub fn of(aggregates: &Aggregates<'_>) -> Result<Self, Error> {
@@ -93,6 +103,8 @@ pub fn marks(recording: &Recording) -> Result<&[Mark], Error> {
         return Ok(marks);
     }
     let aggregates = Aggregates::of(recording, Pooling::OutliersApart, &mut |_, _, _| {})?;
-    let marks = Diagnosis::of(&aggregates)?.marks();
+    let mut diagnosis = Diagnosis::of(&aggregates)?;
+    diagnosis.yield_to(&Verdict::of(recording).into_findings());
+    let marks = diagnosis.marks();
     Ok(recording.marks.get_or_init(|| marks))
 }

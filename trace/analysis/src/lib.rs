@@ -10,6 +10,8 @@
 //! 4. [`summary`] puts that together with the [`opportunities`] and the plain [`totals`]. [`diff`]
 //!    compares two recordings.
 //!
+//! [`hangs`] reads only the captures' [`dump`]s, and says whether the job is stuck.
+//!
 //! The results are values. Tables, timelines and file formats are the job of `profd-output`.
 //!
 //! ```
@@ -28,9 +30,11 @@ pub mod anatomy;
 pub mod capture;
 pub mod diagnosis;
 pub mod diff;
+pub mod dump;
 mod error;
 pub mod findings;
 pub mod gpu_state;
+pub mod hangs;
 pub mod idle_time;
 mod import;
 mod makers;

@@ -31,6 +31,7 @@ pub mod names;
 mod reader;
 mod rows;
 pub mod stack_cache;
+mod stack_frame;
 mod table;
 
 pub use counter::{Counter, CounterTotals};

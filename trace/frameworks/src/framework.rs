@@ -97,6 +97,8 @@ pub enum Meaning {
     Waits(Cause),
     /// A thread that sleeps here, or in a [`Meaning::Blocks`] frame under it, waits to be given work.
     AwaitsWork,
+    /// A thread that only monitors the job, and so never ends a wait of the job's own threads.
+    Monitors,
     /// It only blocks for its caller, as a queue or a selector does.
     Blocks,
     /// An event loop. It awaits work, and whatever else runs under it holds all its tasks up.

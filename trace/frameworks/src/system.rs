@@ -86,11 +86,32 @@ pub fn cause_of_gpu_call(name: &str) -> Option<Cause> {
     find(&GPU_CALLS, gpu_call(name)?)
 }
 
+pub fn is_gpu_driver(path: &str) -> bool {
+    let name = base_name(path);
+    name.starts_with("libcuda.so") || name.starts_with("libamdhip")
+}
+
+/// Whether a thread under this frame waits for work on a GPU to end.
+pub fn synchronizes_with_gpu(frame: &Frame) -> bool {
+    cause_of_gpu_call(&frame.function) == Some(Cause::Sync)
+        || gpu_call(&frame.function).is_some_and(|call| call.starts_with("Memcpy"))
+        || is_gpu_driver(&frame.module) && frame.function.contains("ynchronize")
+}
+
+pub fn locks_mutex(frame: &Frame) -> bool {
+    static FUNCTIONS: Globs = Globs::new(&["*pthread_mutex_*lock*", "mtx_*lock"]);
+    FUNCTIONS.matches(&frame.function)
+}
+
 pub fn is_c_library(frame: &Frame) -> bool {
+    is_c_library_file(&frame.module)
+}
+
+pub fn is_c_library_file(path: &str) -> bool {
     #[rustfmt::skip]
     static FILES: Globs =
         Globs::new(&["libc.so*", "libc-*", "libm.so*", "libm-*", "libpthread*", "ld-*", "[vdso]"]);
-    FILES.matches(base_name(&frame.module))
+    FILES.matches(base_name(path))
 }
 
 /// Whether the native frame is of an installed library or of a language's runtime.

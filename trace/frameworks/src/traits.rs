@@ -44,6 +44,7 @@ pub struct FrameTraits {
     pub spins: bool,
     pub awaits_work: bool,
     pub only_blocks: bool,
+    pub monitors: bool,
     pub runs_event_loop: bool,
     pub runs_cell: bool,
     /// The frames above it belong to the parent of a forked process.
@@ -87,6 +88,7 @@ impl FrameTraits {
                 Meaning::Does(cause) => traits.cause = traits.cause.or(Some(cause)),
                 Meaning::Waits(cause) => traits.wait = traits.wait.or(Some(cause)),
                 Meaning::AwaitsWork => traits.awaits_work = true,
+                Meaning::Monitors => traits.monitors = true,
                 Meaning::Blocks => traits.only_blocks = true,
                 Meaning::RunsEventLoop => {
                     (traits.awaits_work, traits.runs_event_loop) = (true, true)

@@ -27,6 +27,7 @@ const BUFFER_METHODS_TO_SHARED_KEYS: u32 = 40;
 const INLINE_VALUES: u64 = 1 << 2;
 const MANAGED_DICT: u64 = 1 << 4;
 const IS_INT: u64 = 1 << 24;
+const IS_TUPLE: u64 = 1 << 26;
 const IS_STRING: u64 = 1 << 28;
 const IS_DICT: u64 = 1 << 29;
 const IS_TYPE: u64 = 1 << 31;
@@ -65,22 +66,37 @@ impl<M: Memory> Objects<'_, M> {
 
     /// The value of a `float`, or of an `int` from 0 to 2^60.
     pub fn number(&self, object: u64) -> Option<f64> {
-        const DIGIT_BITS: u32 = 30;
-        let first = self.member(object, 0)?;
-        if !self.is(object, IS_INT) {
-            return (self.class_name(object)? == "float").then(|| f64::from_bits(first));
+        if self.is(object, IS_INT) {
+            let value = self.integer(object)?;
+            return (0..1 << 60).contains(&value).then_some(value as f64);
         }
-        let digits = match self.layout.minor {
-            ..=11 => first,
+        let bits = self.member(object, 0)?;
+        (self.class_name(object)? == "float").then(|| f64::from_bits(bits))
+    }
+
+    /// The value of an `int` of up to 120 bits.
+    pub fn integer(&self, object: u64) -> Option<i128> {
+        const DIGIT_BITS: u32 = 30;
+        let size = self.member(object, 0).filter(|_| self.is(object, IS_INT))?;
+        let (count, is_negative) = match self.layout.minor {
+            ..=11 => ((size as i64).unsigned_abs(), (size as i64) < 0),
             // The two lowest bits are the sign, with 2 for a negative number.
-            _ => (first & 2 == 0).then_some(first >> 3)?,
+            _ => (size >> 3, size & 3 == 2),
         };
-        let digit = |index: u64| {
-            let address = object.wrapping_add(u64::from(self.layout.bytes_length) + 8 + 4 * index);
-            Some(u64::from(self.memory.value::<u32>(address)?) << (DIGIT_BITS * index as u32))
-        };
-        let value: Option<u64> = (digits <= 2).then(|| (0..digits).map(digit).sum())?;
-        Some(value? as f64)
+        let digits = object.wrapping_add(u64::from(self.layout.bytes_length) + 8);
+        let mut value = 0;
+        for index in (0..Some(count).filter(|&count| count <= 4)?).rev() {
+            let digit: u32 = self.memory.value(digits.wrapping_add(4 * index))?;
+            value = value << DIGIT_BITS | i128::from(digit);
+        }
+        Some(if is_negative { -value } else { value })
+    }
+
+    /// The first `most` items of a tuple.
+    pub fn items(&self, tuple: u64, most: usize) -> Option<Vec<u64>> {
+        let count = self.member(tuple, 0).filter(|_| self.is(tuple, IS_TUPLE))?;
+        let start = tuple.wrapping_add(self.layout.tuple_items.into());
+        self.words(start, count.min(most as u64) as usize)
     }
 
     pub fn entries(&self, dict: u64) -> Option<Entries> {
@@ -205,7 +221,7 @@ impl<M: Memory> Objects<'_, M> {
             })
     }
 
-    fn words(&self, address: u64, count: usize) -> Option<Vec<u64>> {
+    pub(super) fn words(&self, address: u64, count: usize) -> Option<Vec<u64>> {
         let mut words = vec![0_u64; count];
         let read = self
             .memory

@@ -11,7 +11,7 @@ use super::conclusion::{publish, say_not_replaced};
 use super::{Options, Session, Verdict, interruptions, print_summary};
 use crate::client::{Clock, Daemon, Engine, EngineOptions, Host};
 use crate::results::{Directory, TargetName, unwritable};
-use crate::terminal::{say, usage_error};
+use crate::terminal::say;
 
 /// Time enough for each daemon to load its programs and place its probes.
 const DEFAULT_DELAY: Duration = Duration::from_secs(2);
@@ -25,11 +25,7 @@ pub async fn record(
     request: RecordRequest,
 ) -> anyhow::Result<Verdict> {
     let hosts = &choice.hosts;
-    if let Some(index) = (1..hosts.len()).find(|&index| hosts[..index].contains(&hosts[index])) {
-        return Err(usage_error(&format!("--host names {} twice", hosts[index])).into());
-    }
-    // Checked first, so that bad certificate files are not blamed on a host.
-    choice.tls_files.config()?;
+    choice.check_hosts()?;
     super::survive_file_limit();
     let directory = (!request.detach).then(|| options.directory(subject));
     let directory = directory.transpose()?;

@@ -7,6 +7,7 @@ mod compiles;
 mod context;
 mod counters;
 mod cpu;
+mod dump;
 mod gauges;
 mod gpu;
 mod memory;
@@ -28,6 +29,8 @@ pub(crate) use self::context::Context;
 use self::counters::Counters;
 use self::cpu::Cpu;
 pub(crate) use self::cpu::Tick;
+use self::dump::Dumps;
+pub(crate) use self::dump::halt;
 use self::gauges::Gauges;
 use self::gpu::Gpu;
 pub(crate) use self::memory::Memory;
@@ -56,6 +59,7 @@ pub(crate) struct Collectors {
     pub gauges: Gauges,
     pub nodes: Nodes,
     pub compiles: Compiles,
+    pub dumps: Dumps,
     /// Why the CPU side was asked for and is missing.
     pub why_no_ebpf: Option<String>,
 }
@@ -78,11 +82,13 @@ impl Collectors {
         let tracer = |calls| Arc::new(Tracer::new(session, calls));
         // A `py:` marker may need all of a thread's watchpoints.
         let watches_nodes = !plan.scope.is_system_wide()
+            && !plan.is_dump
             && !matches!(plan.marker, Marker::Python(_))
             && plan.request_on.is_none();
         Self {
             nodes: Nodes::new(source.watchpoints().filter(|_| watches_nodes)),
             compiles: Compiles::default(),
+            dumps: Dumps::default(),
             cpu: Cpu::default(),
             waits: Waits::new(caller.is_privileged()),
             calls: Calls::new(options.calls.clone().map(tracer)),
@@ -110,6 +116,7 @@ impl Collectors {
         self.requests.thread_ended(context, key, tid, time_ns);
         self.counters.thread_ended(key, tid);
         self.cpu.thread_ended(key, tid);
+        self.dumps.ended(key, Some(tid));
         self.nodes.ended(key, Some(tid));
     }
 
@@ -123,6 +130,7 @@ impl Collectors {
         self.memory.program_ended(key);
         self.gauges.program_ended(key);
         self.cpu.program_ended(key);
+        self.dumps.ended(key, None);
         self.nodes.ended(key, None);
         self.compiles.program_ended(key);
     }

@@ -18,7 +18,7 @@ use profd_frameworks::command_line;
 
 pub use self::header::header;
 use self::pending::{Build, PendingEvent, PendingEvents};
-pub(crate) use self::writer::{Frames, LateText};
+pub(crate) use self::writer::{Frames, LateRecords, LateText};
 use self::writer::{Item, LARGEST_BATCH, Unsymbolized};
 use crate::plan::{Plan, Retention};
 use crate::sink::{Finished, Progress, Sink, Update};
@@ -191,6 +191,11 @@ impl Output {
             _ => {}
         }
         self.push((Event::Record(record), Frames::None), EVENT_BYTES);
+    }
+
+    /// As [`Self::record`], for records that are slow to make. Nothing in them is screened.
+    pub fn late_records(&mut self, records: LateRecords) {
+        self.send(Item::Records(records));
     }
 
     /// Adds to a row of the `quality` view.

@@ -24,6 +24,9 @@ const BETWEEN_CHUNKS_OF_A_RING: Duration = Duration::from_secs(10);
 /// A message that is slow to work out, which the writer therefore does.
 pub(crate) type LateText = Box<dyn FnOnce() -> String + Send>;
 
+/// Records that the writer works out, or waits for.
+pub(crate) type LateRecords = Box<dyn FnOnce() -> Vec<Kind> + Send>;
+
 /// The stack that an event will get.
 #[derive(Clone)]
 pub(crate) enum Frames {
@@ -39,6 +42,7 @@ pub(super) type Unsymbolized = (Event, Frames);
 pub(super) enum Item {
     /// With their bytes, and the total from which to take those once they are written.
     Events(Vec<Unsymbolized>, usize, Arc<AtomicUsize>),
+    Records(LateRecords),
     Update(Update),
     Flush,
     EndSegment,
@@ -108,6 +112,9 @@ impl Writer {
                     let _ = self.emptied.try_send(events);
                 }
                 total.fetch_sub(bytes, Ordering::Relaxed);
+            }
+            Item::Records(records) => {
+                (records().into_iter()).for_each(|record| self.push(&Event::Record(record)));
             }
             Item::Update(update) => self.sink.deliver(update),
             Item::Flush => {

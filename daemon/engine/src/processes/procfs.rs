@@ -26,6 +26,11 @@ impl Procfs {
         Path::new(self.0).join(id.to_string())
     }
 
+    /// A thread's own folder. Some files in [`Self::directory`] add up all the threads of its process.
+    pub(crate) fn task(self, pid: u32, tid: u32) -> PathBuf {
+        self.directory(pid).join(format!("task/{tid}"))
+    }
+
     pub fn pids(self) -> impl Iterator<Item = u32> {
         numbered_entries(self.0.as_ref())
     }
@@ -159,7 +164,7 @@ fn read(task: &Path, name: &str, limit: u64) -> Vec<u8> {
     bytes
 }
 
-fn read_text(task: &Path, name: &str, limit: u64) -> String {
+pub(crate) fn read_text(task: &Path, name: &str, limit: u64) -> String {
     String::from_utf8_lossy(&read(task, name, limit)).into_owned()
 }
 

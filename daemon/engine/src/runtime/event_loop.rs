@@ -407,6 +407,8 @@ impl EventLoop {
 
     /// Starts and stops collection as each session's schedule asks.
     fn apply_needs(&mut self, now_ns: u64) {
+        // First, as a session that has ended is about to lose sight of its waits.
+        self.write_dumps(now_ns);
         let (mut has_changed, mut newly_sampled) = (false, Vec::new());
         for (index, session) in self.sessions.iter_mut().enumerate() {
             self.gpu_links.settle_for(session);
@@ -426,6 +428,15 @@ impl EventLoop {
         }
         self.gpu_links.update_tracing(&mut self.sessions);
         self.gpu_links.let_proceed();
+    }
+
+    fn write_dumps(&mut self, now_ns: u64) {
+        for index in 0..self.sessions.len() {
+            if self.sessions[index].is_dump_due(now_ns) {
+                self.cut_open_waits(now_ns, now_ns);
+                self.sessions[index].write_dump(&self.processes, now_ns);
+            }
+        }
     }
 
     fn update_all_watches(&mut self, now_ns: u64) {

@@ -218,6 +218,9 @@ impl Session {
                 times,
             );
         }
+        if self.needs.waits && self.members.records(key) {
+            self.collectors.dumps.sample(key, tick, unwind());
+        }
         (self.collectors.nodes).sample(context!(self), key, tick);
         (self.collectors.cpu).sample(context!(self), key, tick, unwind);
     }
@@ -234,6 +237,9 @@ impl Session {
     pub fn wait(&mut self, key: ProcessKey, span: &Span, waker: Option<ProcessKey>) {
         if self.plan.collectors.waits {
             self.collectors.waits.wait(context!(self), key, span, waker);
+        }
+        if self.needs.waits && self.members.records(key) {
+            self.collectors.dumps.wait(key, span);
         }
         let (stack, times) = (
             (&*span.stack, span.is_estimate),

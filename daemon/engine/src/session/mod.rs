@@ -40,8 +40,8 @@ use crate::access::Caller;
 use crate::collectors::{Collectors, Memory};
 use crate::members::{Member, Members};
 use crate::output::Output;
-use crate::plan::Plan;
-use crate::processes::GroupFinder;
+use crate::plan::{DUMP_WATCH_NS, Plan};
+use crate::processes::{GroupFinder, ProcessTable};
 use crate::sink::{Finished, Progress, Sink, Update};
 use crate::sources::Source;
 use crate::steps::{Marker, StepAssigner, WatchpointPool};
@@ -123,7 +123,10 @@ impl Session {
         let options = &self.plan.collectors;
         let stacks = options.cpu
             && self.collectors.why_no_ebpf.is_none()
-            && self.steps.wants_collectors(now_ns, CPU_LEAD_NS);
+            && (self.steps.wants_collectors(now_ns, CPU_LEAD_NS)
+                || options.waits
+                    && self.collectors.dumps.wants_watching()
+                    && !self.steps.is_paused);
         let needs = match self.ending {
             Some(_) => Needs::default(),
             None => Needs {
@@ -140,7 +143,35 @@ impl Session {
         if self.needs.stacks && !needs.stacks {
             self.collectors.interrupt(context!(self), now_ns);
         }
+        self.collectors.dumps.set_watching(needs.waits, now_ns);
         std::mem::replace(&mut self.needs, needs)
+    }
+
+    /// Has the capture say what each thread is doing and waiting for, whatever the schedule keeps. That
+    /// happens in this turn of the loop or, if samples and waits are not being followed, after a second
+    /// of following them. A session that collects no waits writes no dump.
+    pub fn dump(&mut self) {
+        self.collectors.dumps.is_requested = true;
+    }
+
+    /// Whether to pass on the waits that are open, and then call [`Self::write_dump`].
+    pub fn is_dump_due(&self, now_ns: u64) -> bool {
+        self.collectors.dumps.is_due(self.has_ended(), now_ns)
+    }
+
+    pub fn write_dump(&mut self, processes: &ProcessTable, now_ns: u64) {
+        (self.collectors.dumps).write(context!(self), &self.caller, processes, now_ns);
+    }
+
+    /// Whether a schedule in steps is about to be given up for want of a boundary.
+    fn is_about_to_time_out(&self, now_ns: u64) -> bool {
+        let lead_ns = DUMP_WATCH_NS.min(self.plan.step_timeout_ns / 2);
+        self.completion().is_some_and(|all| {
+            let is_silent = all.steps.needs_boundaries()
+                && (all.steps.last_boundary_ns).is_none_or(|last_ns| last_ns + lead_ns < now_ns);
+            all.overdue(now_ns + lead_ns).is_some()
+                || is_silent && self.steps.limit_ns() <= now_ns + lead_ns
+        })
     }
 
     /// The timers have been started for this session.
@@ -285,6 +316,7 @@ impl Session {
             Some(Overdue::From(process)) => self.end(now_ns, Reason::StepTimeout(process)),
             None => {}
         }
+        self.collectors.dumps.is_expected = self.is_about_to_time_out(now_ns);
         self.judge_late_frameworks(now_ns);
         let searched = self.collectors.calls.check_searches(&mut self.output);
         self.end_on_error(searched, now_ns);
@@ -430,6 +462,11 @@ impl Session {
             time_ns,
         );
         self.collectors.interrupt(context!(self), time_ns);
+        if !matches!(reason, Reason::TargetExited | Reason::Error(_))
+            && !self.output.sink().is_gone()
+        {
+            self.dump();
+        }
         let ending = |steps| Ending::new(&self.plan, steps, &mut self.output, time_ns, reason);
         self.ending = self.steps.assigner().map(ending);
         self.steps.finish(time_ns);

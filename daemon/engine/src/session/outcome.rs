@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use profd_capture::model::{FrameKind, WaitState};
+use profd_capture::proto::process_state::Halt;
 
 use super::advice::why_no_boundary;
 use super::ending::{Ending, Reason};
 use super::markers::Evidence;
-use crate::collectors::{Collectors, Context};
+use crate::collectors::{Collectors, Context, halt};
 use crate::output::{LateText, Output};
 use crate::sink::Outcome;
 use crate::stacks::RawStack;
@@ -30,6 +31,7 @@ pub(super) fn judge(
             Outcome::Failed,
             Box::new(move || format!("there was no GPU work, and {why}")),
         ),
+        _ if plan.is_dump => return (Outcome::Whole, None),
         _ if (plan.schedule.counts_steps() || plan.marker.is_profiler()) && !has_stepped => {
             let cause = why_no_boundary(plan, evidence);
             (
@@ -93,10 +95,14 @@ fn why_empty(context: &Context, ending: &Ending, wait: Option<Arc<RawStack>>) ->
 
     let no_rank = !context.plan.ranks.is_empty() && !context.members.has_recorded_any;
     let is_gpu_only = !context.plan.collectors.cpu;
+    let roots = context.members.by_key.values().filter(|one| one.is_root);
+    let roots = Vec::from_iter(roots.map(|one| (one.procfs, one.pid())));
+    let is_halted = move || (roots.iter()).any(|&(procfs, pid)| halt(procfs, pid) != Halt::None);
     Box::new(move || match wait {
         _ if no_rank => "nothing was kept: no process has a rank that --ranks names".into(),
         _ if !had_window => format!("nothing was kept: {early}, before anything was active"),
         _ if is_gpu_only => "no GPU work was recorded, and --gpu-only takes no CPU samples".into(),
+        _ if is_halted() => "no CPU sample was taken: the target is stopped".into(),
         Some(wait) if !exited => {
             let stack = wait.symbolize_wait(WaitState::Blocked);
             let leaf = |kind| {

@@ -11,5 +11,5 @@ mod unwind;
 
 pub use launch::LaunchStack;
 pub(crate) use launch::{PythonLine, Walked};
-pub(crate) use raw::RawStack;
+pub(crate) use raw::{PythonPlace, RawStack};
 pub(crate) use unwind::{python_only, read_sleeping, unwind};

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use profd_capture::Counter;
 use profd_capture::model::{Autograd, Frame, FrameKind, Outcome, Stack, WaitState};
 use profd_frameworks::may_hide_spins;
-use profd_frameworks::system::SPINNING;
+use profd_frameworks::system::{SPINNING, is_c_library_file};
 use profd_symbols::{Detail, Module};
 use profd_unwind::python::Code;
 
@@ -37,6 +37,14 @@ pub(super) enum RawFrame {
     Remark(&'static str),
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct PythonPlace<'a> {
+    pub code: &'a Code,
+    pub offset: i32,
+    /// That of the frame itself, or 0.
+    pub address: u64,
+}
+
 pub(crate) struct RawStack {
     /// From the root to the leaf.
     pub(super) user: Vec<RawFrame>,
@@ -48,6 +56,10 @@ pub(crate) struct RawStack {
     /// If the thread is asleep, it is on CPython's global interpreter lock.
     pub wants_gil: bool,
     pub autograd: Autograd,
+    /// The thread's `pthread_t`, or 0.
+    pub thread_pointer: u64,
+    /// Inside the GPU's driver, a digest that tells one call from the next.
+    pub driver_call: Option<u64>,
     /// Waits share a stack, so its names are kept, for each state.
     pub(super) named: [OnceLock<Stack>; 4],
 }
@@ -77,15 +89,40 @@ impl RawStack {
             cause: None,
             wants_gil: false,
             autograd: Autograd::default(),
+            thread_pointer: 0,
+            driver_call: None,
             named: Default::default(),
         }
     }
 
     /// From the root to the leaf, each with its frame's address.
     pub fn python_frames(&self) -> impl DoubleEndedIterator<Item = (&Code, u64)> {
-        self.user.iter().filter_map(|frame| match frame {
-            RawFrame::Python { code, address, .. } => Some((&**code, *address)),
+        (self.python_places()).map(|place| (place.code, place.address))
+    }
+
+    /// From the root to the leaf.
+    pub fn python_places(&self) -> impl DoubleEndedIterator<Item = PythonPlace<'_>> {
+        self.user.iter().filter_map(|frame| match *frame {
+            RawFrame::Python {
+                ref code,
+                offset,
+                address,
+                ..
+            } => Some(PythonPlace {
+                code,
+                offset,
+                address,
+            }),
             _ => None,
+        })
+    }
+
+    /// Whether the innermost Python frame has called no native code but CPython's and the C library's.
+    pub fn is_pure_python(&self) -> bool {
+        let is_native = |frame: &&RawFrame| !matches!(frame, RawFrame::Python { .. });
+        (self.user.iter().rev().take_while(is_native)).all(|frame| {
+            matches!(frame, RawFrame::Native { module, .. }
+                if module.python.is_some() || is_c_library_file(&module.path))
         })
     }
 

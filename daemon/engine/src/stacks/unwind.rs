@@ -1,13 +1,16 @@
 //! Joins a thread's native, Python and kernel frames into one stack.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use profd_capture::Counter;
 use profd_capture::model::{Autograd, Outcome};
 use profd_ebpf::Stack;
+use profd_frameworks::system::is_gpu_driver;
 use profd_unwind::Memory;
 use profd_unwind::native::{self, Failure, Rule, Walk};
 use profd_unwind::python::{self, Woven};
+use rustc_hash::FxBuildHasher;
 
 use super::naming::add_names;
 use super::raw::RawFrame;
@@ -93,8 +96,28 @@ pub(crate) fn unwind(process: &Process, codes: &mut Codes, tid: u32, stack: &Sta
             next: stack.autograd.next,
             node: stack.autograd.node,
         },
+        thread_pointer: stack.thread_pointer,
+        driver_call: driver_call(process, &walk, stack),
         ..RawStack::new(add_names(process, frames), stack.kernel.clone())
     }
+}
+
+/// A digest of the driver's two outermost frames and their callers' nearest. Those stay as they are
+/// while a call waits further in, and seldom repeat in the next call.
+fn driver_call(process: &Process, walk: &Walk, stack: &Stack) -> Option<u64> {
+    const DEEPEST_CALL: usize = 24;
+    let is_drivers = |frame: &native::Frame| {
+        let module = process.image.space.module_at(frame.address);
+        module.is_some_and(|(module, _)| is_gpu_driver(&module.path))
+    };
+    let frames = walk.frames.iter().filter(|_| process.image.has_cuda);
+    let outermost = frames.take(DEEPEST_CALL).enumerate();
+    let (outermost, _) = outermost.filter(|(_, frame)| is_drivers(frame)).last()?;
+    let mut bytes = [0; 1024];
+    stack
+        .copy
+        .read(walk.frames[outermost.saturating_sub(1)].sp, &mut bytes);
+    Some(FxBuildHasher.hash_one(bytes))
 }
 
 /// The frames from the leaf to the root and, if some are missing, the counter of the cause.

@@ -63,7 +63,12 @@ impl Recording {
 
     /// Opens one capture. The path may be one of `/proc/self/fd`, for a file that has no name.
     pub fn of_capture(path: &Path) -> Result<Self, Error> {
-        Ok(Self::default().part(vec![Capture::open(path.to_owned())?]))
+        Self::of_captures(&[path.to_owned()])
+    }
+
+    pub fn of_captures(paths: &[PathBuf]) -> Result<Self, Error> {
+        let captures = paths.iter().cloned().map(Capture::open);
+        Ok(Self::default().part(captures.collect::<Result<_, _>>()?))
     }
 
     /// A recording of these captures, with the same idea of the user's code.

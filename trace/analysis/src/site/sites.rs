@@ -143,7 +143,7 @@ impl Sites {
         })
     }
 
-    fn traits(&mut self, frame: &Frame) -> Arc<FrameTraits> {
+    pub(crate) fn traits(&mut self, frame: &Frame) -> Arc<FrameTraits> {
         if self.traits.len() > MAX_KNOWN_FRAMES {
             self.traits.clear();
         }

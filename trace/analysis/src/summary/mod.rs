@@ -19,6 +19,7 @@ use crate::aggregates::SteppingProcess;
 use crate::anatomy::{self, Anatomy};
 use crate::diagnosis::Diagnosis;
 use crate::findings::Cost;
+use crate::hangs::{Hang, Verdict};
 use crate::opportunities::{self, Opportunity};
 use crate::totals::functions::Functions;
 use crate::totals::gpu_time::Totals;
@@ -33,6 +34,8 @@ pub const RANK_SHARED: &str = "rank_shared";
 pub struct Summary<'a> {
     /// It leads to the targets, steps, counters and notes.
     pub selection: Selection<'a>,
+    /// If one of these holds the job up, there are no other findings.
+    pub hangs: Vec<Hang>,
     pub diagnosis: Diagnosis,
     pub opportunities: Vec<Opportunity>,
     /// The job's own labels, longest first.
@@ -69,6 +72,10 @@ pub struct HostProcess<'a> {
 }
 
 impl<'a> Summary<'a> {
+    pub fn is_stuck(&self) -> bool {
+        self.hangs.iter().any(|hang| hang.holds_job)
+    }
+
     pub fn lacks_graph_nodes(&self) -> bool {
         self.gpu_remarks
             .iter()
@@ -96,9 +103,16 @@ impl<'a> Summary<'a> {
             gpu_work.observe(event);
             quality.observe(capture, event);
         })?;
-        let (diagnosis, model) = Diagnosis::with_model(&aggregates)?;
-        let opportunities = opportunities::find(&model, &diagnosis);
+        let (mut diagnosis, model) = Diagnosis::with_model(&aggregates)?;
+        let mut opportunities = opportunities::find(&model, &diagnosis);
         drop(model);
+        let hangs = match selection.step {
+            None => Verdict::of(selection.recording).into_findings(),
+            Some(_) => Vec::new(),
+        };
+        let is_stuck = hangs.iter().any(|hang| hang.holds_job);
+        diagnosis.yield_to(&hangs);
+        opportunities.retain(|_| !is_stuck);
         if selection.step.is_none() {
             // An export that follows need not analyse the recording again.
             _ = selection.recording.marks.set(diagnosis.marks());
@@ -112,10 +126,11 @@ impl<'a> Summary<'a> {
         let without_steps = aggregates.left_out.iter().filter(|_| has_steps);
         Ok(Self {
             selection,
+            hangs,
             diagnosis,
             opportunities,
             labels: labels::times(&aggregates),
-            nothing_recorded: nothing_recorded::explain(&aggregates),
+            nothing_recorded: nothing_recorded::explain(&aggregates).filter(|_| !is_stuck),
             busy_machine: busy_machine::busy_machine(&aggregates),
             no_work: no_work(&aggregates.steppers),
             start_up_ns: start_ups.map(|step| step.ns()).max(),

@@ -35,6 +35,7 @@ pub static FRAMEWORK: Framework = Framework {
         pkg_resources pip _distutils_hack pytest _pytest pluggy coverage debugpy pydevd",
     launchers: "horovodrun",
     files: &[
+        (Monitors, &["tqdm/_monitor.py", "wandb/*", "tensorboard/*", "tensorboardX/*", "sentry_sdk/*"]),
         (Trains, &["fairscale/*", "composer/*", "ignite/*", "fastai/*", "mmengine/*"]),
         (Does(Cause::Logging), &["*tensorboard/*", "*tensorboardX/*", "*wandb/*", "*mlflow/*", "*loguru/*"]),
     ],

@@ -227,6 +227,18 @@ const EVALUATION_LABEL: &str = "autograd::engine::evaluate_function: ";
 /// How the label starts that a process group puts around a collective, as in `nccl:all_reduce`.
 pub const COLLECTIVE_LABEL: &str = "nccl:";
 
+pub fn reduces_gradients(function: &str) -> bool {
+    function.starts_with("c10d::Reducer::")
+}
+
+/// Whether jobs commonly make this collective once their loop is over.
+pub fn ends_job(collective: &str) -> bool {
+    matches!(
+        collective,
+        "barrier" | "monitored_barrier" | "destroy_process_group"
+    )
+}
+
 /// The size of an element, by PyTorch's name for its type or by that of C++.
 pub fn element_bytes(element_type: &str) -> Option<u64> {
     Some(match element_type.trim_start_matches("c10::") {

@@ -35,6 +35,8 @@ fn json(value: &Value) -> Json {
     match *value {
         Value::Null => Json::Null,
         Value::Text(ref text) | Value::Shapes(ref text) => text.as_str().into(),
+        Value::List(ref items) => items.iter().map(json).collect(),
+        Value::Fields(ref fields) => fields.iter().cloned().collect(),
         Value::Flag(flag) => flag.into(),
         Value::Change(ns) => ns.into(),
         Value::Percent(percent) => percent.into(),

@@ -6,11 +6,13 @@ pub(crate) mod html;
 mod summary;
 pub mod table;
 mod terminal;
+mod threads;
 mod views;
 
 use std::borrow::Cow;
 use std::io::{self, Write};
 
+use profd_analysis::hangs::Verdict;
 use profd_analysis::replay::Faster;
 use profd_analysis::replay::whatif::WhatIf;
 use profd_analysis::summary::Summary;
@@ -57,6 +59,8 @@ pub enum View {
     Memory,
     /// Which rank the others wait for, and what it does differently
     Ranks,
+    /// What every thread was doing at the end, and whether the job was stuck
+    Dump,
     /// How much was recorded, and how much was lost
     Quality,
 }
@@ -72,6 +76,13 @@ pub fn build(
         View::Summary => {
             let items = summary::items(&Summary::of(selection)?);
             return Ok(Report::of(Body::Summary(items)));
+        }
+        View::Dump => {
+            let verdict = Verdict::of(recording);
+            return Ok(Report {
+                threads: Some((threads::table(&verdict.snapshot), threads::lines(&verdict))),
+                ..Report::of(Body::Summary(summary::of_dump(selection, &verdict)))
+            });
         }
         View::Steps => views::steps::table,
         View::Requests => views::requests::table,
@@ -115,6 +126,8 @@ pub struct Report {
     caption: Option<String>,
     /// What people are shown in its place, with rows that are alike joined.
     folded: Option<Box<Report>>,
+    /// What follows the verdict of a dump: as rows, and as a terminal shows it.
+    threads: Option<(Table, Vec<String>)>,
 }
 
 enum Body {
@@ -135,6 +148,7 @@ impl Report {
             rows_left_out: 0,
             caption: None,
             folded: None,
+            threads: None,
         }
     }
 
@@ -155,6 +169,15 @@ impl Report {
         match &self.body {
             Body::Summary(items) => Cow::Owned(summary::table(items)),
             Body::Table(table) => Cow::Borrowed(table),
+        }
+    }
+
+    fn with_threads(&self) -> Cow<'_, Table> {
+        match &self.threads {
+            Some((threads, _)) => {
+                Cow::Owned(self.table().into_owned().followed_by(threads.clone()))
+            }
+            None => self.table(),
         }
     }
 
@@ -201,6 +224,7 @@ impl Report {
             }
             Body::Table(table) => terminal::lines(table),
         });
+        lines.extend(self.threads.iter().flat_map(|(_, stacks)| stacks.clone()));
         if self.rows_left_out > 0 {
             let rows = units::counted(self.rows_left_out as u64, "more row");
             lines.push(format!("({rows}; --row-limit 0 shows all)"));
@@ -209,10 +233,10 @@ impl Report {
     }
 
     pub fn write_json(&self, out: impl Write) -> io::Result<()> {
-        data::write_json(&self.table(), out)
+        data::write_json(&self.with_threads(), out)
     }
 
     pub fn write_csv(&self, out: impl Write) -> io::Result<()> {
-        data::write_csv(&self.table(), out)
+        data::write_csv(&self.with_threads(), out)
     }
 }

@@ -100,6 +100,9 @@ pub enum Value {
     /// A terminal shows it in TFLOP/s.
     FlopsPerSecond(u64),
     Percent(f64),
+    /// These two are only for JSON and CSV.
+    List(Vec<Value>),
+    Fields(Vec<(&'static str, String)>),
 }
 
 impl Value {
@@ -136,7 +139,12 @@ impl Value {
     pub(super) fn amount(&self) -> Option<f64> {
         match *self {
             Self::Change(ns) => Some(ns as f64),
-            Self::Null | Self::Text(_) | Self::Shapes(_) | Self::Flag(_) => None,
+            Self::Null
+            | Self::Text(_)
+            | Self::Shapes(_)
+            | Self::Flag(_)
+            | Self::List(_)
+            | Self::Fields(_) => None,
             Self::Percent(percent) => Some(percent),
             Self::Id(number)
             | Self::Count(number)
@@ -170,6 +178,31 @@ impl Table {
             footnote: None,
         };
         Builder { table, items }
+    }
+
+    /// Puts the rows of `other` after its own. A row has null in the columns that only the other table has.
+    pub(super) fn followed_by(mut self, other: Self) -> Self {
+        let place = |column: Column| {
+            let known = self.columns.iter().position(|own| own.name == column.name);
+            known.unwrap_or_else(|| {
+                self.columns.push(column);
+                self.columns.len() - 1
+            })
+        };
+        let places = Vec::from_iter(other.columns.into_iter().map(place));
+        let width = self.columns.len();
+        self.rows
+            .iter_mut()
+            .for_each(|row| row.resize(width, Value::Null));
+        for values in other.rows {
+            let mut row = vec![Value::Null; width];
+            (places.iter().zip(values)).for_each(|(&place, value)| row[place] = value);
+            self.rows.push(row);
+        }
+        Self {
+            view: other.view,
+            ..self
+        }
     }
 
     /// The indices and headings of the columns that people see: those that say something.

@@ -117,6 +117,7 @@ pub fn cell(value: &Value) -> String {
     match *value {
         Value::Null => String::new(),
         Value::Text(ref text) => names::printable(text),
+        Value::List(_) | Value::Fields(_) => String::new(),
         Value::Shapes(ref shapes) => names::printable(&without_padding(shapes)),
         Value::Flag(flag) => if flag { "yes" } else { "" }.to_owned(),
         Value::Id(number) | Value::Count(number) => number.to_string(),

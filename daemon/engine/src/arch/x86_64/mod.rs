@@ -2,6 +2,9 @@
 
 pub(crate) mod attach;
 
+/// System calls that newer processors lack. Those define each as a negative number of its own.
+pub(crate) use libc::{SYS_epoll_wait, SYS_open, SYS_pause, SYS_poll, SYS_select, SYS_vfork};
+
 /// The byte with which the kernel replaces the start of a probed instruction.
 pub(crate) const BREAKPOINT: u8 = 0xcc;
 /// What a call pushes onto the stack.

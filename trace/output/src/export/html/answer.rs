@@ -17,6 +17,8 @@ const CONTEXT: [&str; 8] = ["target", "marker", "cpu", "gpu_busy", "gpu_kernels"
 const SHOWN: [&str; 4] = ["steps", "step_times", "fusable_kernels", "next"];
 /// Those that stand where the findings would.
 const VERDICTS: [&str; 3] = ["nothing_recorded", "no_findings", "too_little_evidence"];
+/// The findings that are about no part of a step, and so have no gain.
+const HANGS: [&str; 3] = ["hang", "deadlock", "stopped"];
 /// The anatomies, with what they divide.
 const ANATOMIES: [(&str, &str); 2] = [
     ("anatomy", "on the training loop's thread"),
@@ -171,7 +173,9 @@ fn write_advice(row: Row<'_>, out: &mut impl Write) -> io::Result<()> {
     let [gain_ns, low_ns, high_ns] =
         ["gain_ns", "gain_low_ns", "gain_high_ns"].map(|field| row.amount(field).unwrap_or(0.0));
     let [gain, low, high] = [gain_ns, low_ns, high_ns].map(duration);
-    let (gain, detail) = if high_ns < cost / 1000.0 {
+    let (gain, detail) = if HANGS.contains(&row.text("kind")) {
+        ("Stuck".into(), format!("for at least {}", duration(cost)))
+    } else if high_ns < cost / 1000.0 {
         ("No gain".into(), "by itself".into())
     } else if gain_ns < high_ns / 10.0 {
         // An opportunity has only this bound, and so has a finding whose gain the replay cannot tell.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use profd_analysis::hangs::Hang;
 use profd_analysis::opportunities::Opportunity;
 use profd_analysis::source::Source;
 use profd_analysis::units;
@@ -76,6 +77,10 @@ pub fn blocks<'a>(items: impl IntoIterator<Item = &'a Item>) -> Vec<Block> {
             ));
             continue;
         }
+        if let Some((_, one)) = &item.hang {
+            blocks.push(hang(item, one));
+            continue;
+        }
         if let Some(one) = &item.opportunity {
             blocks.push(opportunity(one));
             continue;
@@ -132,6 +137,15 @@ fn source(item: &Item) -> Option<Part> {
             printable(base_name(&line.file))
         )),
     })
+}
+
+fn hang(item: &Item, one: &Hang) -> Block {
+    let mut parts = vec![Part::Headline(printable(&one.headline()))];
+    parts.extend(source(item));
+    let advice = (!one.advice.is_empty()).then(|| format!("Try: {}.", one.advice));
+    let sentences = one.sentences().iter().map(|sentence| printable(sentence));
+    parts.extend(sentences.chain(advice).map(Part::Sentence));
+    Block::new(item.topic, one.label().into(), parts)
 }
 
 fn opportunity(one: &Opportunity) -> Block {

@@ -14,13 +14,18 @@ use super::topic::Topic;
 const MAX_TARGETS: usize = 3;
 const MAX_LISTED_STEPS: usize = 8;
 
-pub fn opening(selection: Selection<'_>) -> Vec<Item> {
+pub fn targets(selection: Selection<'_>) -> Vec<Item> {
     let targets = selection.captures().take(MAX_TARGETS).map(target);
     let mut items: Vec<_> = targets.map(|text| Item::new(Topic::Target, text)).collect();
     if let more @ 1.. = selection.captures().count().saturating_sub(MAX_TARGETS) {
         let text = format!("and {}", units::counted(more as u64, "more capture"));
         items.push(Item::new(Topic::Target, text));
     }
+    items
+}
+
+pub fn opening(selection: Selection<'_>) -> Vec<Item> {
+    let mut items = targets(selection);
     let markers = selection.captures().flat_map(|capture| &capture.marker);
     let markers = markers.map(marker).sorted().dedup();
     items.extend(markers.map(|text| Item::new(Topic::Marker, text)));

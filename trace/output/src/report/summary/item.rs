@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use profd_analysis::findings::{Cost, Finding};
+use profd_analysis::hangs::Hang;
 use profd_analysis::opportunities::Opportunity;
 use profd_analysis::replay::Gain;
 use profd_analysis::site::Line;
@@ -25,6 +26,8 @@ pub struct Item {
     pub cause: Option<&'static str>,
     /// With its number, which counts from 1.
     pub finding: Option<(u64, Finding)>,
+    /// With its number among the findings, if it is one.
+    pub hang: Option<(u64, Hang)>,
     pub opportunity: Option<Opportunity>,
     pub percentiles: Option<Percentiles>,
     /// Of the line that it blames.
@@ -60,6 +63,7 @@ impl Item {
             share: None,
             cause: None,
             finding: None,
+            hang: None,
             opportunity: None,
             percentiles: None,
             source: None,
@@ -86,6 +90,16 @@ impl Item {
         }
     }
 
+    pub fn of_hang(number: u64, hang: &Hang) -> Self {
+        Self {
+            kind: hang.kind.into(),
+            name: Some(hang.name.clone()),
+            cause: Some(hang.cause),
+            hang: Some((number, hang.clone())),
+            ..Self::new(Topic::Hang, hang.text()).timed(hang.stuck_ns, true)
+        }
+    }
+
     pub fn of_opportunity(opportunity: &Opportunity) -> Self {
         Self {
             name: (opportunity.line.as_ref()).map(|line| line.label.to_string()),
@@ -102,6 +116,7 @@ impl Item {
     /// The line that it blames, and the capture that has it.
     pub fn place(&self) -> Option<(&Path, &Line)> {
         let (capture, line) = match (self.finding(), &self.opportunity) {
+            _ if let Some(one) = self.hang() => (&one.capture, &one.line),
             (Some(one), _) => (&one.capture, &one.line),
             (_, one) => one.as_ref().map(|one| (&one.capture, &one.line))?,
         };
@@ -136,6 +151,10 @@ impl Item {
         self
     }
 
+    fn hang(&self) -> Option<&Hang> {
+        self.hang.as_ref().map(|(_, hang)| hang)
+    }
+
     fn finding(&self) -> Option<&Finding> {
         self.finding.as_ref().map(|(_, finding)| finding)
     }
@@ -144,10 +163,13 @@ impl Item {
 /// The summary as JSON and CSV give it.
 pub fn table(items: &[Item]) -> Table {
     let line = |item: &Item| item.place().map(|(_, line)| line.clone());
-    let words = |of_finding: fn(&Finding) -> String, of_other: fn(&Opportunity) -> String| {
+    let words = |of_finding: fn(&Finding) -> String,
+                 of_other: fn(&Opportunity) -> String,
+                 of_hang: fn(&Hang) -> String| {
         move |item: &&Item| {
             let other = || item.opportunity.as_ref().map(of_other);
-            Value::some_text(item.finding().map(of_finding).or_else(other))
+            let hang = || item.hang().filter(|one| one.is_finding()).map(of_hang);
+            Value::some_text(item.finding().map(of_finding).or_else(other).or_else(hang))
         }
     };
     fn confidence(is_tentative: bool) -> String {
@@ -183,7 +205,8 @@ pub fn table(items: &[Item]) -> Table {
             (item.time.and_then(|time| time.step_ns)).map_or(Value::Null, Value::Nanos)
         })
         .data_only("finding", |item| {
-            Value::some_id(item.finding.as_ref().map(|one| one.0))
+            let hang = item.hang.as_ref().filter(|(_, hang)| hang.is_finding());
+            Value::some_id((item.finding.as_ref().map(|one| one.0)).or(hang.map(|one| one.0)))
         })
         .data_only("cause", |item| Value::some_text(item.cause))
         .data_only("file", |item| {
@@ -197,16 +220,28 @@ pub fn table(items: &[Item]) -> Table {
             words(
                 |one| confidence(one.is_tentative),
                 |one| confidence(one.is_tentative),
+                |one| confidence(one.is_tentative),
             ),
         )
-        .data_only("headline", words(Finding::headline, Opportunity::headline))
+        .data_only(
+            "headline",
+            words(Finding::headline, Opportunity::headline, Hang::headline),
+        )
         .data_only(
             "evidence",
-            words(Finding::evidence, |one| one.evidence.clone()),
+            words(
+                Finding::evidence,
+                |one| one.evidence.clone(),
+                Hang::evidence,
+            ),
         )
         .data_only(
             "advice",
-            words(|one| one.advice.into(), Opportunity::advice),
+            words(
+                |one| one.advice.into(),
+                Opportunity::advice,
+                |one| one.advice.into(),
+            ),
         )
         .data_only("gain_ns", gain(|gain| gain.ns))
         .data_only("gain_low_ns", gain(|gain| gain.low_ns))
@@ -215,16 +250,15 @@ pub fn table(items: &[Item]) -> Table {
             None => gain(|gain| gain.high_ns)(item),
         })
         .data_only("rank", |item| {
-            Value::some_id(item.finding().and_then(|one| one.rank))
+            Value::some_id((item.finding().and_then(|one| one.rank)).or_else(|| item.hang()?.rank))
         })
         .data_only("group", |item| {
             Value::some_text(item.finding().and_then(|one| one.group.clone()))
         })
         .data_only("ranks", |item| {
-            let ranks = item
-                .finding()
-                .map(|one| &one.ranks)
-                .filter(|ranks| !ranks.is_empty());
+            let of_hang = || Some(item.hang()?.ranks.iter().map(|&rank| rank.into()).collect());
+            let ranks = item.finding().map(|one| one.ranks.clone()).or_else(of_hang);
+            let ranks = ranks.filter(|ranks| !ranks.is_empty());
             Value::some_text(ranks.map(|ranks| format!("{ranks:?}")))
         })
         .data_only("price", |item| {

@@ -22,6 +22,7 @@ pub fn item(summary: &Summary<'_>) -> Option<Item> {
         && summary.selection.captures().count() == 1
         && best.is_some_and(|one| one.waste.cause != "small_grids");
     let text = match summary.diagnosis.findings.first() {
+        _ if !summary.hangs.is_empty() => view(("dump", "the stack of every thread")),
         _ if summary.nothing_recorded.is_some() => return None,
         Some(finding) => view(behind(summary, finding)),
         None if can_compare => {

@@ -29,7 +29,7 @@ enum Cut {
     After(Topic, usize),
 }
 
-const CUTS: [Cut; 11] = [
+const CUTS: [Cut; 12] = [
     Cut::Details(Topic::Opportunity, 1),
     Cut::Extras,
     Cut::Repeats,
@@ -41,6 +41,7 @@ const CUTS: [Cut; 11] = [
     Cut::After(Topic::Note, 1),
     Cut::After(Topic::Concurrent, 0),
     Cut::Gains,
+    Cut::Details(Topic::Hang, 1),
 ];
 
 pub fn lines(items: &[Item]) -> Vec<String> {
@@ -136,7 +137,10 @@ impl Screen {
 }
 
 fn is_advice(block: &Block) -> bool {
-    matches!(block.topic, Topic::Finding | Topic::Opportunity)
+    matches!(
+        block.topic,
+        Topic::Hang | Topic::Finding | Topic::Opportunity
+    )
 }
 
 fn block_lines(block: &Block, label: &str) -> Vec<String> {

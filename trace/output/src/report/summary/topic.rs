@@ -33,6 +33,7 @@ macro_rules! topics {
 
 topics! {
     Target = "target", "Target", Always;
+    Hang = "", "", Always;
     Marker = "marker", "Marker", Always;
     Steps = "steps", "Step", Always;
     StepTimes = "step_times", "  each", IfNotable;

@@ -14,16 +14,24 @@ const MAX_SHOWN_LABELS: usize = 6;
 
 /// The findings, and what must be read with them.
 pub fn verdict(summary: &Summary<'_>) -> Vec<Item> {
+    let mut items = Vec::from_iter(
+        (1..)
+            .zip(&summary.hangs)
+            .map(|(number, one)| Item::of_hang(number, one)),
+    );
+    if summary.is_stuck() {
+        return items;
+    }
     if let Some((cause, text)) = &summary.nothing_recorded {
-        let item = Item::new(Topic::NothingRecorded, text.clone());
-        return vec![Item {
+        items.push(Item {
             cause: Some(cause),
-            ..item
-        }];
+            ..Item::new(Topic::NothingRecorded, text.clone())
+        });
+        return items;
     }
     let diagnosis = &summary.diagnosis;
-    let findings = (1..).zip(&diagnosis.findings);
-    let mut items = Vec::from_iter(findings.map(|(number, one)| Item::of_finding(number, one)));
+    let findings = (items.len() as u64 + 1..).zip(&diagnosis.findings);
+    items.extend(findings.map(|(number, one)| Item::of_finding(number, one)));
     items.extend(diagnosis.concurrent.iter().map(|one| Item {
         share: None,
         cause: Some(one.cause.wording().name),
@@ -32,7 +40,7 @@ pub fn verdict(summary: &Summary<'_>) -> Vec<Item> {
     if !diagnosis.doubts.is_empty() {
         let text = format!("Too little evidence: {}.", diagnosis.doubts.join("; and "));
         items.push(Item::new(Topic::TooLittleEvidence, text));
-    } else if diagnosis.findings.is_empty() {
+    } else if diagnosis.findings.is_empty() && summary.hangs.is_empty() {
         let text = match summary.on_gpu {
             Some(_) if summary.lacks_graph_nodes() => {
                 "Nothing stands out in the work that is recorded."
@@ -105,7 +113,8 @@ pub fn anatomy(summary: &Summary<'_>) -> Vec<Item> {
     let phases = parts(Topic::Anatomy, &summary.by_phase).into_iter();
     items.extend(phases.map(|item| item.shown_if(!is_server || summary.has_phases())));
     // Where neither phases nor findings say where the time goes, lines do.
-    let needs_lines = !summary.has_phases() && summary.diagnosis.findings.is_empty();
+    let needs_lines =
+        !summary.has_phases() && summary.diagnosis.findings.is_empty() && !summary.is_stuck();
     let lines = parts(Topic::StepLine, &summary.by_line).into_iter();
     items.extend(lines.map(|item| item.shown_if(needs_lines)));
     let labels = summary.labels.iter().enumerate();

@@ -1,0 +1,177 @@
+//! Follows one thread's samples and waits, to know for how long it has not got on.
+
+use std::sync::Arc;
+
+use profd_capture::Counter;
+use profd_capture::model::WaitState;
+
+use crate::MILLISECOND;
+use crate::collectors::{Span, Tick};
+use crate::stacks::{PythonPlace, RawStack};
+
+/// CPU time is added up over this span and the one before it.
+const BUCKET_NS: u64 = 500 * MILLISECOND;
+/// A thread that uses less than this part of a CPU only wakes to look around.
+const LEAST_BUSY: u64 = 20;
+/// A thread that has slept, or gone without sleep, for this long is taken to be in that state.
+const SETTLED_NS: u64 = 200 * MILLISECOND;
+const LONG_CALL_NS: u64 = 500 * MILLISECOND;
+
+pub(super) struct Activity {
+    /// The latest.
+    stack: Arc<RawStack>,
+    is_sample: bool,
+    /// When it was first seen.
+    first_ns: u64,
+    /// For each of its Python frames, since when every stack has had that call.
+    called_ns: Vec<u64>,
+    steady_since_ns: u64,
+    driver_call: Option<u64>,
+    /// The start of its latest sleep, and how far that is known to reach.
+    sleep: (u64, u64),
+    is_asleep: bool,
+    gil_since_ns: Option<u64>,
+    /// When it last ran in a native library.
+    native_ns: u64,
+    /// The number of the latest bucket, and the CPU time in that and in the one before.
+    cpu: (u64, [u64; 2]),
+}
+
+/// What is known of a thread at the moment of a dump.
+pub(super) struct Seen {
+    pub stack: Arc<RawStack>,
+    /// The stack is a sample's, and not a wait's.
+    pub is_sample: bool,
+    pub is_running: bool,
+    pub asleep_ns: u64,
+    /// It has slept ever since it was first seen, and so perhaps for much longer.
+    pub has_not_woken: bool,
+    pub steady_ns: u64,
+    pub gil_wait_ns: u64,
+    /// The innermost of its Python frames that has been there for long, counting from the leaf.
+    pub lasting_frame: Option<usize>,
+    pub is_pure_python: bool,
+}
+
+fn is_same_function(a: PythonPlace<'_>, b: PythonPlace<'_>) -> bool {
+    std::ptr::eq(a.code, b.code)
+        || (a.code.first_line, &a.code.name) == (b.code.first_line, &b.code.name)
+}
+
+impl Activity {
+    pub fn new(stack: &Arc<RawStack>, time_ns: u64) -> Self {
+        Self {
+            stack: Arc::clone(stack),
+            is_sample: false,
+            first_ns: time_ns,
+            called_ns: vec![time_ns; stack.python_places().count()],
+            steady_since_ns: time_ns,
+            driver_call: stack.driver_call,
+            sleep: (time_ns, time_ns),
+            is_asleep: false,
+            gil_since_ns: None,
+            native_ns: 0,
+            cpu: (0, [0; 2]),
+        }
+    }
+
+    pub fn sample(&mut self, tick: &Tick, stack: &Arc<RawStack>) {
+        self.is_asleep = false;
+        let [latest_ns, earlier_ns] = self.cpu_ns(tick.time_ns);
+        self.cpu = (
+            tick.time_ns / BUCKET_NS,
+            [latest_ns + tick.weight_ns, earlier_ns],
+        );
+        // The interpreter was linking a frame, so this stack says nothing of where the thread is.
+        if stack.cause == Some(Counter::StacksTruncatedPythonChain) {
+            return;
+        }
+        if !stack.is_pure_python() {
+            self.native_ns = tick.time_ns;
+        }
+        self.is_sample = true;
+        self.move_to(stack, tick.time_ns);
+    }
+
+    pub fn wait(&mut self, span: &Span) {
+        let sleeps = matches!(span.state, WaitState::Blocked | WaitState::Gil);
+        // A thread that is preempted often has the stacks of earlier switches, and samples know better.
+        if sleeps || !span.is_estimate && !self.is_sample {
+            self.is_sample = false;
+            self.move_to(&span.stack, span.start_ns);
+        }
+        if sleeps {
+            let goes_on = self.is_asleep && self.sleep.1 == span.start_ns;
+            self.sleep = (
+                if goes_on { self.sleep.0 } else { span.start_ns },
+                span.end_ns,
+            );
+            let since_ns = self.gil_since_ns.unwrap_or(span.start_ns);
+            self.gil_since_ns = (span.state == WaitState::Gil).then_some(since_ns);
+        }
+        self.is_asleep = sleeps;
+    }
+
+    fn move_to(&mut self, stack: &Arc<RawStack>, time_ns: u64) {
+        if Arc::ptr_eq(&self.stack, stack) {
+            return;
+        }
+        let (mut kept, mut is_steady) = (0, true);
+        for (old, new) in self.stack.python_places().zip(stack.python_places()) {
+            kept += usize::from(is_same_function(old, new));
+            is_steady = is_same_function(old, new) && old.offset == new.offset;
+            if !is_steady {
+                break;
+            }
+        }
+        let depth = stack.python_places().count();
+        is_steady &= depth == self.called_ns.len();
+        if !is_steady {
+            (self.gil_since_ns, self.driver_call) = (None, None);
+        }
+        // Under one line of Python, a library may leave the driver to sleep between two calls.
+        is_steady &= match (self.driver_call, stack.driver_call) {
+            (Some(old), Some(new)) => old == new,
+            _ => depth > 0,
+        };
+        if !is_steady {
+            self.steady_since_ns = time_ns;
+        }
+        self.driver_call = stack.driver_call.or(self.driver_call.filter(|_| is_steady));
+        self.called_ns.truncate(kept);
+        self.called_ns.resize(depth, time_ns);
+        self.stack = Arc::clone(stack);
+    }
+
+    fn cpu_ns(&self, time_ns: u64) -> [u64; 2] {
+        let (bucket, [latest_ns, earlier_ns]) = self.cpu;
+        match (time_ns / BUCKET_NS).saturating_sub(bucket) {
+            0 => [latest_ns, earlier_ns],
+            1 => [0, latest_ns],
+            _ => [0, 0],
+        }
+    }
+
+    pub fn seen(&self, now_ns: u64) -> Seen {
+        let since = |time_ns: u64| now_ns.saturating_sub(time_ns);
+        let is_asleep = self.is_asleep && self.sleep.1 >= now_ns;
+        let asleep_ns = if is_asleep { since(self.sleep.0) } else { 0 };
+        let cpu_ns: u64 = self.cpu_ns(now_ns).iter().sum();
+        // On a busy machine, a thread that never sleeps may yet get little CPU time.
+        let is_busy = cpu_ns * LEAST_BUSY > BUCKET_NS + now_ns % BUCKET_NS
+            || since(self.sleep.1) >= SETTLED_NS && self.gil_since_ns.is_none();
+        let is_running = is_busy && asleep_ns < SETTLED_NS;
+        let mut calls = self.called_ns.iter().rev();
+        Seen {
+            stack: Arc::clone(&self.stack),
+            is_sample: self.is_sample,
+            is_running,
+            asleep_ns,
+            has_not_woken: is_asleep && self.sleep.0 == self.first_ns,
+            steady_ns: since(self.steady_since_ns),
+            gil_wait_ns: self.gil_since_ns.filter(|_| !is_running).map_or(0, since),
+            lasting_frame: calls.position(|&called_ns| since(called_ns) >= LONG_CALL_NS),
+            is_pure_python: since(self.native_ns) >= LONG_CALL_NS,
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Makes a dump's records, on the session's writer.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
+
+use profd_capture::model::{Frame, FrameKind, Stack, WaitState};
+use profd_capture::proto::record::Kind;
+use profd_capture::proto::{Dump, StackFrame};
+use profd_symbols::Detail;
+use rustc_hash::FxHashMap;
+
+use super::activity::Seen;
+use super::inspection::{Inspection, Reports};
+
+/// The inspection is given up when it has reported nothing for this long.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// These keep a record within its limit.
+const ROOT_FRAMES: usize = 100;
+const LEAF_FRAMES: usize = 300;
+const LONGEST_NAME: usize = 300;
+
+pub(super) fn of(mut dump: Dump, inspection: &Inspection, reports: &Reports) -> Vec<Kind> {
+    // The stacks are named while the inspection goes on.
+    let stacks = Vec::from_iter(inspection.subjects.iter().map(|subject| {
+        FxHashMap::from_iter(
+            subject
+                .seen
+                .iter()
+                .map(|(&tid, seen)| (tid, symbolize(seen))),
+        )
+    }));
+    let mut latest = BTreeMap::new();
+    dump.is_partial = loop {
+        match reports.recv_timeout(PATIENCE) {
+            Ok((index, report)) => _ = latest.insert(index, report),
+            Err(error) => break error == RecvTimeoutError::Timeout,
+        }
+    };
+    let mut records = vec![Kind::Dump(dump)];
+    for (index, report) in latest
+        .into_iter()
+        .filter(|(_, report)| !report.threads.is_empty())
+    {
+        records.push(Kind::ProcessState(Box::new(report.process)));
+        let mut first_with = FxHashMap::default();
+        for mut thread in report.threads {
+            if let Some(stack) = stacks[index].get(&thread.tid) {
+                match *first_with.entry(stack).or_insert(thread.tid) {
+                    first if first == thread.tid => thread.frames = frames(stack),
+                    first => thread.same_frames_as = first,
+                }
+            }
+            records.push(Kind::ThreadState(Box::new(thread)));
+        }
+    }
+    records
+}
+
+fn symbolize(seen: &Seen) -> Stack {
+    match seen.is_sample {
+        true => seen.stack.symbolize(Detail::SourceLines),
+        false => seen.stack.symbolize_wait(WaitState::Blocked),
+    }
+}
+
+fn frames(stack: &[Frame]) -> Vec<StackFrame> {
+    let mut frames = Vec::from_iter(stack.iter().map(StackFrame::from));
+    if frames.len() > ROOT_FRAMES + LEAF_FRAMES {
+        let remark = Frame::named(FrameKind::Synthetic, "[frames omitted]".into());
+        frames.splice(
+            ROOT_FRAMES..frames.len() - LEAF_FRAMES,
+            [StackFrame::from(&remark)],
+        );
+    }
+    for frame in &mut frames {
+        (frame.function).truncate(frame.function.floor_char_boundary(LONGEST_NAME));
+    }
+    frames
+}
