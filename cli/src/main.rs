@@ -21,7 +21,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::commands::sessions::{self, Id, Verb};
 use self::commands::{
-    diff, doctor, env, export, fetch, manuals, open, ps, record, report, run, top, whatif,
+    diff, doctor, dump, env, export, fetch, manuals, open, ps, record, report, run, top, whatif,
 };
 use self::terminal::say;
 
@@ -41,6 +41,8 @@ enum Command {
     Record(record::RecordArgs),
     /// Start a command with GPU tracing in place, and record it
     Run(run::RunArgs),
+    /// Show what every thread of a job is doing now, and whether the job hangs
+    Dump(dump::DumpArgs),
     /// Print the variables that prepare a job for later GPU recording
     Env(env::EnvArgs),
     /// List the processes that are worth recording
@@ -94,6 +96,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Record(args) => record::run(&args, engine),
         Command::Run(args) => run::run(&args, engine),
+        Command::Dump(args) => dump::run(&args, engine),
         Command::Env(args) => env::run(&args).map(done),
         Command::Ps(args) => ps::run(&args).map(done),
         Command::Top(args) => top::run(&args, engine).map(done),

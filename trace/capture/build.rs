@@ -6,6 +6,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .boxed(".profd.capture.v1.Record.kind.trigger")
         .boxed(".profd.capture.v1.Record.kind.process")
         .boxed(".profd.capture.v1.Record.kind.compile")
+        .boxed(".profd.capture.v1.Record.kind.process_state")
+        .boxed(".profd.capture.v1.Record.kind.thread_state")
         .compile_fds(protox::compile(schemas, ["proto"])?)?;
     Ok(())
 }

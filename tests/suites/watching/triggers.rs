@@ -116,6 +116,8 @@ fn a_stall_is_saved_while_the_job_hangs() {
     recorder.finish().succeeded();
     assert_eq!(events(&scratch), ["stall 20"]);
     assert_eq!(fired(&scratch)[0]["line"], line("hangs"));
+    let dump = results(&scratch, 1).rows("dump");
+    assert!(dump[0]["finding"] == 1 && dump[0]["line"] == line("hangs"), "{}", dump[0]);
 }
 
 #[test]

@@ -114,6 +114,8 @@ pub struct History {
     /// The other records that hold for the whole recording.
     remarks: VecDeque<Kind>,
     marker: Option<Kind>,
+    /// The records of the last dump.
+    dump: Vec<Kind>,
     closed: VecDeque<Segment>,
     open: Segment,
     encoder: Encoder,
@@ -146,6 +148,8 @@ impl History {
             Kind::Process(process) => _ = self.processes.insert(process.id, *process),
             Kind::Thread(thread) => _ = self.threads.insert(thread.id, (thread, self.latest_ns)),
             Kind::Marker(_) => self.marker = Some(record),
+            Kind::Dump(_) => self.dump = vec![record],
+            Kind::ProcessState(_) | Kind::ThreadState(_) => self.dump.push(record),
             Kind::Step(step) => self.add_step(step),
             Kind::Exit(exit) => {
                 if let Some(pace) = self.paces.get_mut(&exit.process) {
@@ -297,6 +301,21 @@ impl History {
         kept
     }
 
+    /// The records of a dump that was made as the excerpt's unfinished steps end.
+    fn dump_of(&self, excerpt: &Excerpt<'_>) -> Vec<Kind> {
+        let times = excerpt.span.end.saturating_sub(SECOND / 2)..excerpt.span.end + 2 * SECOND;
+        let mut is_wanted = excerpt.unfinished == Unfinished::Partial
+            && matches!(self.dump.first(), Some(Kind::Dump(dump)) if times.contains(&dump.time_ns));
+        let records = self.dump.iter().take(if is_wanted { usize::MAX } else { 0 });
+        let own = records.filter(|record| {
+            if let (Kind::ProcessState(state), Some(ids)) = (record, excerpt.processes) {
+                is_wanted = ids.contains(&state.process);
+            }
+            is_wanted
+        });
+        own.cloned().collect()
+    }
+
     /// Gives `emit` a whole capture, but for its `End`. Returns the span that it covers.
     pub fn cut(&mut self, excerpt: &Excerpt<'_>, emit: &mut dyn FnMut(Event)) -> Range<u64> {
         let (steps, cycle) = (self.steps_of(excerpt), excerpt.cycle);
@@ -362,7 +381,7 @@ impl History {
         let steps = steps
             .into_iter()
             .map(|step| Kind::Step(Step { cycle, ..step }));
-        let last = steps.chain(exits.copied().map(Kind::Exit));
+        let last = (steps.chain(exits.copied().map(Kind::Exit))).chain(self.dump_of(excerpt));
         (last.chain([Kind::Window(window)]).map(Event::Record)).for_each(emit);
         span
     }
