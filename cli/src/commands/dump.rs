@@ -30,9 +30,9 @@ pub struct DumpArgs {
     /// Also show the simple variables of your Python frames, with any secret in them
     #[arg(long)]
     locals: bool,
-    /// How long to watch the threads [default: 1s]
-    #[arg(short, long, value_name = "T", value_parser = positive_time)]
-    duration: Option<u64>,
+    /// How long to watch the threads; under a second, fewer kinds of hang are found
+    #[arg(short, long, value_name = "T", default_value = "1s", value_parser = positive_time)]
+    duration: u64,
     /// How to print the verdict and the threads
     #[arg(long, value_enum, default_value_t = Format::Table)]
     format: Format,
@@ -45,7 +45,7 @@ pub fn run(args: &DumpArgs, mut engine: EngineOptions) -> anyhow::Result<ExitCod
         dump: Some(Dump {
             locals: args.locals,
         }),
-        duration_ns: args.duration.unwrap_or(0),
+        duration_ns: args.duration,
         ..args.target.request()
     };
     profd::plan(request.clone()).map_err(|problem| usage_error(&problem))?;

@@ -11,10 +11,11 @@ use crate::rig::{Rows, each, has_frame, line, python_job, settled};
 #[test]
 fn variables_are_shown_only_on_request() {
     let (job, scratch) = (python_job("python3", "variables"), Scratch::default());
+    let pid = job.pid();
     let dump = |options| {
         Job::run(&mut profctl(&format!(
             "dump --embedded --pid {} {options}",
-            job.pid()
+            pid
         )))
         .succeeded()
         .stdout
@@ -33,7 +34,7 @@ fn variables_are_shown_only_on_request() {
             );
         }
         _ => {
-            scratch.record(&job, "--duration 1s").exited(3);
+            Job::run(&mut scratch.profctl(&format!("record --pid {pid} --duration 1s"))).exited(3);
             let threads = scratch
                 .results()
                 .records()

@@ -65,7 +65,8 @@ const STUCK: [(&str, &str, &str, &[&str]); 9] = [
 ];
 
 /// The job, and words of what is said in place of a finding.
-const SLOW: [(&str, &str); 6] = [
+const SLOW: [(&str, &str); 7] = [
+    ("serves", "Rank 1 waits for work"),
     ("checkpoint", "Rank 1 saves a checkpoint"),
     ("compile", "Rank 1 compiles"),
     ("sleep", "Rank 1 sleeps"),

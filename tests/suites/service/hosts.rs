@@ -119,6 +119,17 @@ fn hosts_start_together_and_give_one_trace_on_one_clock() {
         .succeeded()
         .said("ms ahead of this host's");
 
+    let dump = "dump --host 10.0.1.2,10.0.2.2,10.0.3.2 --job 7 -d 0.3 --format json";
+    let dump = cluster.profctl("alice", dump).succeeded().stdout;
+    for (rank, host) in ["node1", "node2", "node3"].into_iter().enumerate() {
+        let words = ["\"thread\"", host, &format!("\"rank\": {rank},")];
+        assert!(
+            dump.lines()
+                .any(|row| words.iter().all(|word| row.contains(word))),
+            "{dump}"
+        );
+    }
+
     // In truth all hosts share one monotonic clock, which shows how well they were aligned.
     let folders = ["10.0.1.2", "10.0.2.2", "10.0.3.2_7463"];
     let hosts = Vec::from_iter(folders.iter().zip(skews_s).map(|(folder, skew_s)| {

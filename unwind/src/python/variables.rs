@@ -104,7 +104,7 @@ impl<'a, M: Memory> Variables<'a, M> {
     /// All that its stack has room for. A running frame keeps the top in a register, so some are stale.
     pub fn all_values(&self) -> Vec<u64> {
         let first_line = self.objects.layout.code_first_line;
-        let field = first_line - if self.is_old() { 8 } else { 4 };
+        let field = first_line.wrapping_sub(if self.is_old() { 8 } else { 4 });
         let size = (self.objects.memory).value::<u32>(self.code.wrapping_add(field.into()));
         self.value_stack(size.unwrap_or(0) as usize)
     }

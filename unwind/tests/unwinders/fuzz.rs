@@ -5,7 +5,9 @@ use std::sync::Arc;
 use object::{Object, ObjectSection};
 use profd_fuzz::{Target, mutate};
 use profd_unwind::native::{self, Code, Rule, UnwindTable};
-use profd_unwind::python::{self, DEBUG_OFFSETS_SIZE, Layout, Objects, Woven};
+use profd_unwind::python::{
+    self, DEBUG_OFFSETS_SIZE, Layout, Locks, Loop, Objects, Variables, Woven,
+};
 use profd_unwind::{Memory, Registers, StackCopy};
 
 use crate::native::{SNAPSHOTS, Snapshot};
@@ -214,6 +216,23 @@ fn walk_python([minor, runtime, thread, function]: [u64; 4], memory: &impl Memor
     python::walk_all(memory, layout, runtime);
 
     let chain = python::walk(memory, layout, runtime, thread);
+    Locks(&objects).gil_holder(runtime);
+    for frame in chain.frames.iter().take(4) {
+        let Some(variables) = Variables::of(&objects, frame.address) else {
+            continue;
+        };
+        let (locals, offset) = (variables.locals(), frame.offset as usize);
+        locals
+            .iter()
+            .for_each(|&(_, value)| _ = variables.describe(value));
+        Locks(&objects).entered(&variables.guarded_values(offset));
+        Locks(&objects).awaited(function, variables.all_values().into_iter());
+        Loop::around(
+            layout.minor,
+            &variables.bytecode().unwrap_or_default(),
+            offset,
+        );
+    }
     let anchors = chain.frames.iter().step_by(2).map(|frame| frame.anchor);
     let native = Vec::from_iter(anchors.map(|sp| native::Frame { address: sp, sp }));
     let woven = python::weave(&native, &chain, layout.minor, |address| address % 3 == 0);

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use profd_capture::proto::awaited::Kind;
+use profd_frameworks::cause::Phase;
 use profd_frameworks::known::pytorch;
 
 use super::graph::Graph;
@@ -119,6 +120,12 @@ impl<'a> Waiters<'a> {
         self.groups.iter().flatten().map(|&(_, id)| id)
     }
 
+    fn only_receive(&self) -> bool {
+        let collective = |id: ThreadId| self.snapshot.threads[id].reading.collective.as_deref();
+        self.threads()
+            .all(|id| collective(id).is_some_and(pytorch::may_await_work))
+    }
+
     fn are_only_on_gpus(&self) -> bool {
         self.threads()
             .all(|id| self.snapshot.threads[id].doing == Doing::Gpu)
@@ -166,7 +173,7 @@ fn examine(graph: &Graph<'_>, job: &[Rank], hangs: &mut Vec<Hang>) -> Option<Han
     for rank in job.iter().filter(|rank| rank.waiter.is_none()) {
         match stalls::is_explained(hangs, &graph.reach(rank.main)) {
             Some(index) => _ = explained.insert(index),
-            None => match absence(graph, rank.main, waiters.least_ns) {
+            None => match absence(graph, rank.main, &waiters) {
                 Ok(hang) => stuck.push(hang),
                 Err(thread) => slow = slow.or(Some(thread)),
             },
@@ -208,7 +215,8 @@ fn examine(graph: &Graph<'_>, job: &[Rank], hangs: &mut Vec<Hang>) -> Option<Han
 }
 
 /// Why a rank does not join the others. The error is its thread that is getting on, or may be.
-fn absence(graph: &Graph<'_>, main: ThreadId, awaited_ns: u64) -> Result<Hang, ThreadId> {
+fn absence(graph: &Graph<'_>, main: ThreadId, waiters: &Waiters<'_>) -> Result<Hang, ThreadId> {
+    let awaited_ns = waiters.least_ns;
     let (threads, reach) = (&graph.snapshot.threads, graph.reach(main));
     let mut running = reach
         .iter()
@@ -236,7 +244,12 @@ fn absence(graph: &Graph<'_>, main: ThreadId, awaited_ns: u64) -> Result<Hang, T
             !threads[id].reading.site.is_users,
         )
     });
-    match is_stuck(&threads[ends[0]], awaited_ns) {
+    let end = &threads[ends[0]];
+    // A server's first rank waits for a request or at a prompt, and the others for it to pass that on.
+    let may_serve = waiters.only_receive()
+        && end.reading.site.phase != Phase::Data
+        && !matches!(end.kind(), Kind::File | Kind::FileLock | Kind::Time);
+    match is_stuck(end, awaited_ns) && !may_serve {
         true => Ok(stalls::blocked(graph, ends[0])),
         false => Err(ends[0]),
     }
@@ -382,6 +395,18 @@ fn all_waiting(graph: &Graph<'_>, job: &[Rank], waiters: &Waiters<'_>) -> Option
         return Some(hang);
     }
     let has_majority = groups[0].len() > groups[1].len();
+    let on_gpu = groups
+        .iter()
+        .positions(|group| threads[group[0].1].doing == Doing::Gpu);
+    if let Some(at) = on_gpu
+        .exactly_one()
+        .ok()
+        .filter(|&at| at > 0 || !has_majority)
+    {
+        let mut hang = stalls::endless_gpu_work(graph, groups[at][0].1);
+        waiters.add_to(&mut hang);
+        return Some(hang);
+    }
     // Of equally many, those that are past their loop are the likelier to have left it too soon.
     let is_leaving = |group: &Vec<(u32, ThreadId)>| {
         (threads[group[0].1].reading.collective.as_deref()).is_some_and(pytorch::ends_job)
@@ -410,6 +435,9 @@ fn all_waiting(graph: &Graph<'_>, job: &[Rank], waiters: &Waiters<'_>) -> Option
     let mut hang = Hang::new(snapshot, (HANG, "collective_mismatch"), culprit, headline)
         .saying(waiters.sentence(&others));
     hang.say(match is_named {
+        true if threads[culprit].doing == Doing::Gpu => {
+            "It has made other collectives than they have, or one of its kernels does not end."
+        }
         true => "It has skipped a collective, made another one, or left its loop early.",
         false => "No place has most of the ranks, so which of them is wrong is unknown.",
     });

@@ -375,6 +375,8 @@ pub fn spin(graph: &Graph<'_>, id: ThreadId, awaited_ns: Option<u64>) -> Option<
         None if !found.stores && found.calls == 0 && is_alone() => {
             "changes nothing, and no other thread can change what it tests"
         }
+        // A loop that does more may be a training loop with one slow step.
+        Some(ns) if found.calls > 2 && ns < SUSPECT_NS => return None,
         Some(_) if !found.has_exit => "has no exit",
         Some(_) if !found.stores => "assigns nothing, and reads no clock",
         Some(ns) if ns >= SUSPECT_NS => "is no `for` loop, and reads no clock",

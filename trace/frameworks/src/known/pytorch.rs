@@ -231,6 +231,13 @@ pub fn reduces_gradients(function: &str) -> bool {
     function.starts_with("c10d::Reducer::")
 }
 
+/// Whether a server's ranks commonly wait in this collective until there is work.
+pub fn may_await_work(collective: &str) -> bool {
+    ["broadcast", "recv", "scatter"]
+        .iter()
+        .any(|start| collective.starts_with(start))
+}
+
 /// Whether jobs commonly make this collective once their loop is over.
 pub fn ends_job(collective: &str) -> bool {
     matches!(

@@ -8,6 +8,7 @@ use profd_capture::names::{self, printable};
 use profd_capture::proto::Variable;
 use profd_capture::proto::process_state::Halt;
 use profd_capture::proto::thread_state::State;
+use profd_frameworks::system::is_c_library;
 
 use super::table::{Table, Value};
 use super::terminal::WIDTH;
@@ -203,7 +204,7 @@ fn owners(snapshot: &Snapshot<'_>, ids: &[usize]) -> String {
         _ => pids,
     };
     let processes = match ranks.len() == ids.len() {
-        true if ids.iter().all(is_own) => wording::ranks(ranks),
+        true if ids.iter().any(is_own) => wording::ranks(ranks),
         true => format!("helpers of {}", wording::ranks(ranks)),
         false => records()
             .map(|record| &record.name)
@@ -238,9 +239,16 @@ fn stack(snapshot: &Snapshot<'_>, id: usize) -> Vec<String> {
         && !shows_kernel
     {
         // What such a thread is for shows in its innermost frames that are not the C library's.
-        let own = |frame: &&Frame| !profd_frameworks::system::is_c_library(frame);
+        let own = |frame: &&Frame| !is_c_library(frame);
         frames = Vec::from_iter(frames.iter().copied().filter(own).tail(FRAMES_OF_A_HELPER));
     }
+    // The first frame in the C library names the call, and the rest only carry it out.
+    let in_c_library = frames
+        .iter()
+        .rev()
+        .take_while(|frame| is_c_library(frame))
+        .count();
+    frames.truncate(frames.len() - in_c_library.saturating_sub(1));
     let variables = locals(thread, &frames).into_group_map();
     let is_native =
         |frame: &Frame| matches!(frame.kind, FrameKind::Native | FrameKind::Interpreter);

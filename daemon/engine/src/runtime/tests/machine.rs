@@ -145,6 +145,11 @@ impl Machine {
         answer.try_recv().unwrap().unwrap();
     }
 
+    pub fn ask_for_dumps(&mut self) -> &mut Self {
+        (self.engine.sessions.iter_mut()).for_each(|session| session.dump());
+        self
+    }
+
     pub fn happen(&mut self, pid: u32, kind: EventKind) -> &mut Self {
         self.kernel.borrow_mut().happen(pid, kind);
         self

@@ -58,6 +58,24 @@ fn gpu_work(launches: &[(u64, u64)]) -> LinkEvent {
 }
 
 #[test]
+fn a_dump_has_its_second_of_watching_even_while_the_schedule_waits() {
+    let mut machine = Machine::new();
+    let mut plan = scheduled("symbol:step", 100, 1);
+    plan.step_timeout_ns = 9000 * MILLISECOND;
+    let recording = machine.record(plan).unwrap();
+    machine.at(100).step(JOB).at(2000).ask_for_dumps();
+    let is_sampling = [2500, 3000, 8000, 8200, 9200].map(|ms| {
+        let period_ns = machine.at(ms).run().kernel.borrow().period_ns;
+        period_ns.is_some()
+    });
+    assert_eq!(is_sampling, [true, false, false, true, false]);
+    let results = machine.results(recording);
+    assert_eq!(results.finished.reason, "step_timeout");
+    let dumps = pick!(results.capture.records(), Kind::Dump(one) => [one.time_ns, one.watched_ns].map(|ns| ns / MILLISECOND));
+    assert_eq!(dumps, [[3000, 1000], [9200, 1000]]);
+}
+
+#[test]
 fn a_forked_worker_is_in_its_parents_steps() {
     let mut machine = Machine::new();
     let recording = machine.record(scheduled("symbol:step", 1, 2)).unwrap();

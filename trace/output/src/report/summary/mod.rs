@@ -50,6 +50,10 @@ pub fn of_dump(selection: Selection<'_>, verdict: &Verdict<'_>) -> Vec<Item> {
         let text = "A process could not be read in time, so some threads' waits are not known.";
         items.push(Item::note("dump_partial", text.into()));
     }
-    items.extend(context::closing(selection));
+    items.extend(
+        context::closing(selection)
+            .into_iter()
+            .filter(|item| item.is_shown),
+    );
     items
 }
