@@ -62,9 +62,7 @@ pub fn run(args: &DumpArgs, mut engine: EngineOptions) -> anyhow::Result<ExitCod
         .iter()
         .all(|capture| capture.dump.is_none())
     {
-        bail!(
-            "there is no dump: the target exited meanwhile"
-        );
+        bail!("there is no dump: the target exited meanwhile");
     }
     let mut report = report::build(&recording, View::Dump, None)?;
     report.localize(&recording, None);

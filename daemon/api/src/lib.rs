@@ -44,7 +44,9 @@ impl proto::RecordRequest {
 
     /// The oldest revision that knows all of its fields.
     pub fn revision(&self) -> u32 {
-        u32::from(self.is_armed() || self.live || self.dump.is_some() || !self.request_on.is_empty())
+        u32::from(
+            self.is_armed() || self.live || self.dump.is_some() || !self.request_on.is_empty(),
+        )
     }
 }
 

@@ -217,3 +217,19 @@ fn nvtx_that_goes_to_another_library_is_reported_by_a_later_recording() {
         .said("libcupti.so.13");
     assert_eq!(rig.operations().len(), 6);
 }
+
+#[test]
+fn a_trigger_saves_the_gpus_work_of_the_last_steps() {
+    let rig = Rig::default();
+    let script = format!(
+        "'{}' nvtx 23; exit 3",
+        rig.standin.built("scenes").display()
+    );
+    let options = "--strict --step-on nvtx:step* --trigger exit";
+    let mut command = rig.scratch.run_command(options, "sh", "-c");
+    Job::run(command.arg(script).envs(rig.standin.variables())).exited(3);
+    rig.scratch.shell("mv out/trigger1/capture.profd out");
+    let steps = rig.scratch.results().step_numbers();
+    assert!(steps.len() >= 10 && steps.last() == Some(&22), "{steps:?}");
+    assert_steps_are_true(&rig, &steps);
+}

@@ -49,7 +49,7 @@ fn each_slow_step_is_saved_with_its_line_and_a_chore_only_once() {
     let log = recorder
         .finish()
         .succeeded()
-        .said("3 times for an evaluation or a checkpoint");
+        .said("3 times for an evaluation");
     assert_eq!(
         events(&scratch),
         ["slow 30", "slow 50", "slow 70", "slow 130"]
@@ -117,7 +117,11 @@ fn a_stall_is_saved_while_the_job_hangs() {
     assert_eq!(events(&scratch), ["stall 20"]);
     assert_eq!(fired(&scratch)[0]["line"], line("hangs"));
     let dump = results(&scratch, 1).rows("dump");
-    assert!(dump[0]["finding"] == 1 && dump[0]["line"] == line("hangs"), "{}", dump[0]);
+    assert!(
+        dump[0]["finding"] == 1 && dump[0]["line"] == line("hangs"),
+        "{}",
+        dump[0]
+    );
 }
 
 #[test]

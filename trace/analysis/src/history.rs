@@ -306,7 +306,10 @@ impl History {
         let times = excerpt.span.end.saturating_sub(SECOND / 2)..excerpt.span.end + 2 * SECOND;
         let mut is_wanted = excerpt.unfinished == Unfinished::Partial
             && matches!(self.dump.first(), Some(Kind::Dump(dump)) if times.contains(&dump.time_ns));
-        let records = self.dump.iter().take(if is_wanted { usize::MAX } else { 0 });
+        let records = self
+            .dump
+            .iter()
+            .take(if is_wanted { usize::MAX } else { 0 });
         let own = records.filter(|record| {
             if let (Kind::ProcessState(state), Some(ids)) = (record, excerpt.processes) {
                 is_wanted = ids.contains(&state.process);

@@ -258,7 +258,9 @@ pub fn table(items: &[Item]) -> Table {
             Some(one) => Value::nanos(one.gain_high_ns),
             None => gain(|gain| gain.high_ns)(item),
         })
-        .data_only("rank", |item| Value::some_id(item.rank.or_else(|| item.hang()?.rank)))
+        .data_only("rank", |item| {
+            Value::some_id(item.rank.or_else(|| item.hang()?.rank))
+        })
         .data_only("group", |item| {
             Value::some_text(item.finding().and_then(|one| one.group.clone()))
         })
