@@ -50,14 +50,12 @@ int tick(struct tick_context *ctx)
 
 // Each thread may send 200 stacks a second at context switches, and 200 more in a burst. A site that
 // has sent none lately gets a double burst, so that frequent waits cannot crowd out a rare, long one.
-// Each CPU has the same budget for the other sites, however many threads take turns on it.
 #define NS_PER_SWITCH_STACK 5000000ULL
 #define SWITCH_STACK_BURST_NS 1000000000ULL
 #define LATELY_NS 500000000ULL
 #define SITE_WORDS 32
 
 MAP(switch_budgets, LRU_HASH, u32, u64, 8192);
-MAP(repeat_budgets, PERCPU_ARRAY, u32, u64, 1);
 MAP(sites_sent, LRU_HASH, u64, u64, 16384);
 MAP(sleepers, PERCPU_ARRAY, u32, struct stack_record, 1);
 
@@ -77,26 +75,18 @@ GLOBAL u64 native_site(u64 ip, u64 sp)
 	return site;
 }
 
-INLINE int spend(u64 *spent_until, u64 now, u64 burst_ns)
-{
-	if (*spent_until > now + burst_ns)
-		return 0;
-	*spent_until = (*spent_until > now ? *spent_until : now) + NS_PER_SWITCH_STACK;
-	return 1;
-}
-
 INLINE int may_send_switch_stack(struct switch_record *departure)
 {
 	u64 now = departure->header.time_ns, key = mix(departure->site, departure->header.tid);
-	u64 *sent = map_lookup(&sites_sent, &key), *of_cpu = scratch(&repeat_budgets);
-	int is_repeat = sent && now - *sent < LATELY_NS;
-	if (is_repeat && of_cpu && !spend(of_cpu, now, SWITCH_STACK_BURST_NS))
-		return 0;
-	u64 *of_thread = map_lookup(&switch_budgets, &departure->header.tid);
-	if (!of_thread)
+	u64 *sent = map_lookup(&sites_sent, &key);
+	u64 burst_ns = sent && now - *sent < LATELY_NS ? SWITCH_STACK_BURST_NS : 2 * SWITCH_STACK_BURST_NS;
+	u64 *spent_until = map_lookup(&switch_budgets, &departure->header.tid);
+	if (!spent_until)
 		map_update(&switch_budgets, &departure->header.tid, &now, 0);
-	else if (!spend(of_thread, now, (2 - is_repeat) * SWITCH_STACK_BURST_NS))
+	else if (*spent_until > now + burst_ns)
 		return 0;
+	else
+		*spent_until = (*spent_until > now ? *spent_until : now) + NS_PER_SWITCH_STACK;
 	map_update(&sites_sent, &key, &now, 0);
 	return 1;
 }
