@@ -54,7 +54,7 @@ fn each_slow_step_is_saved_with_its_line_and_a_chore_only_once() {
         events(&scratch),
         ["slow 30", "slow 50", "slow 70", "slow 130"]
     );
-    assert_eq!(log.stdout.matches("\nTrigger ").count(), 4);
+    assert_eq!(log.stdout.matches("\nTrigger           Step ").count(), 4);
     for (number, step) in [(1, 30), (4, 130)] {
         let results = results(&scratch, number);
         let steps = results.step_numbers();

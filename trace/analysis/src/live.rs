@@ -7,7 +7,9 @@ use profd_capture::model::{Event, Gauge, Metric};
 use profd_capture::proto::Process;
 use profd_frameworks::cause::{Cause, Phase};
 
-use crate::aggregates::{Aggregates, Entry, Group, IDLE, Pooling, SteppingProcess};
+use crate::aggregates::{
+    Aggregates, COMMUNICATION, Entry, Group, IDLE, Pooling, Starved, SteppingProcess,
+};
 use crate::diagnosis::Diagnosis;
 use crate::findings::hotspot::sentence;
 use crate::history::{Excerpt, History, Unfinished};
@@ -19,7 +21,7 @@ const SECOND: u64 = 1_000_000_000;
 const WINDOW_NS: u64 = 8 * SECOND;
 const LEAST_STEPS: usize = 5;
 /// A rank is the slowest if its own work is longer than any other's by this share of a step.
-const SLOWER: f64 = 0.03;
+const SLOWER: f64 = 0.05;
 const MOST_LINES: usize = 50;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -183,12 +185,13 @@ fn slowest_rank(steppers: &[SteppingProcess<'_>]) -> Option<u32> {
     let own = |stepper: &SteppingProcess<'_>| {
         let step_ns = stepper.total_ns() / stepper.steps();
         let waits = |entry: &Entry| {
-            entry.phase == Phase::Communication || entry.cause == Cause::Communication
+            entry.phase == Phase::Communication
+                || entry.cause == Cause::Communication
+                || entry.starved == Some(Starved::OtherPrograms)
         };
         let own_ns = match stepper.devices.first() {
             Some(device) => {
-                device.in_steps().iter().sum::<f64>()
-                    - device.in_steps()[crate::aggregates::COMMUNICATION]
+                device.in_steps().iter().sum::<f64>() - device.in_steps()[COMMUNICATION]
             }
             None => Group::of(&stepper.entries).only(|entry| !waits(entry)).ns,
         };

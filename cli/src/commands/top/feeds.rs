@@ -21,7 +21,7 @@ use super::text;
 use crate::client::{Engine, EngineOptions};
 use crate::results::{Directory, TargetName, unwritable};
 
-/// With no target, each job has a session, of which a user may have only so many.
+/// Each job has a session, of which a user may have only so many.
 const MOST_SESSIONS: usize = 16;
 /// The engine passes on a step after this long, and a wait that goes on after that long.
 const STEP_DELAY: Duration = Duration::from_millis(300);
@@ -32,8 +32,8 @@ const LONGEST_TREND: usize = 30;
 
 struct Feed {
     engine: usize,
-    /// The process that was found, unless the user has named a target.
-    root: Option<u32>,
+    /// The processes that it began with, if they were given by pid.
+    pids: Vec<u32>,
     session: Option<u64>,
     decoder: Decoder,
     history: History,
@@ -109,10 +109,17 @@ impl Feeds {
                 feeds
                     .engines
                     .push(Engine::reach(&one, &feeds.request).await?);
-                match has_target {
-                    true => feeds.add(feeds.engines.len() - 1, None).await,
-                    false => feeds.find_jobs().await,
+                let (engine, pids) = (feeds.engines.len() - 1, feeds.request.pids.clone());
+                if !has_target {
+                    return feeds.find_jobs().await;
                 }
+                if pids.len() < 2 || !choice.hosts.is_empty() {
+                    return feeds.add(engine, &pids).await;
+                }
+                for job in by_job(&profd::survey(false)?, &pids) {
+                    feeds.add(engine, &job).await?;
+                }
+                Ok(())
             };
             errors.extend(started.await.err());
         }
@@ -123,9 +130,11 @@ impl Feeds {
         Ok(feeds)
     }
 
-    async fn add(&mut self, engine: usize, root: Option<u32>) -> anyhow::Result<()> {
-        let mut request = self.request.clone();
-        request.pids.extend(root);
+    async fn add(&mut self, engine: usize, pids: &[u32]) -> anyhow::Result<()> {
+        let request = RecordRequest {
+            pids: pids.to_vec(),
+            ..self.request.clone()
+        };
         let mut responses = self.engines[engine].record(request).await?;
         let (id, sender) = (self.count, self.sender.clone());
         spawn_local(async move {
@@ -138,7 +147,7 @@ impl Feeds {
         });
         let feed = Feed {
             engine,
-            root,
+            pids: pids.to_vec(),
             session: None,
             decoder: Decoder::default(),
             history: History::default(),
@@ -158,18 +167,22 @@ impl Feeds {
         if self.has_target {
             return Ok(());
         }
-        let roots = roots(tokio::task::spawn_blocking(|| profd::survey(false)).await??);
+        let all = tokio::task::spawn_blocking(|| profd::survey(false)).await??;
+        let mut roots = roots(&all);
         self.all.retain(|_, feed| !feed.has_ended);
         self.tried.retain(|pid| roots.contains(pid));
-        for pid in roots {
-            if self.all.len() == MOST_SESSIONS && !self.tried.contains(&pid) {
+        let is_watched = |pid: &u32| self.all.values().any(|feed| feed.pids.contains(pid));
+        roots.retain(|pid| !self.tried.contains(pid) && !is_watched(pid));
+        for job in by_job(&all, &roots) {
+            if self.all.len() == MOST_SESSIONS {
                 self.complain(format!(
                     "only {MOST_SESSIONS} jobs are watched; name others with --pid"
                 ));
-            } else if self.tried.insert(pid) && self.all.values().all(|one| one.root != Some(pid)) {
-                match self.add(0, Some(pid)).await {
+            } else {
+                self.tried.extend(&job);
+                match self.add(0, &job).await {
                     // It has ended meanwhile.
-                    Err(_) if profd::ancestors(pid).is_empty() => {}
+                    Err(_) if profd::ancestors(job[0]).is_empty() => {}
                     Err(error) => self.complain(format!("{error:#}")),
                     Ok(()) => {}
                 }
@@ -300,10 +313,10 @@ impl Feed {
 }
 
 /// The pids of those that descend from no other. Those with a framework or CUDA under them come first.
-fn roots(mut all: Vec<Candidate>) -> Vec<u32> {
+fn roots(all: &[Candidate]) -> Vec<u32> {
     // What has started this command is no job, and would stand for all that are beside it.
     let own = profd::ancestors(std::process::id());
-    all.retain(|one| !own.contains(&one.pid));
+    let mut all = Vec::from_iter(all.iter().filter(|one| !own.contains(&one.pid)));
     let pids = BTreeSet::from_iter(all.iter().map(|one| one.pid));
     all.sort_by_key(|one| one.framework.is_none() && !one.has_cuda);
     let root = |one: &Candidate| {
@@ -312,5 +325,26 @@ fn roots(mut all: Vec<Candidate>) -> Vec<u32> {
             .rfind(|pid| pids.contains(pid))
     };
     let mut seen = BTreeSet::new();
-    Vec::from_iter(all.iter().filter_map(root).filter(|pid| seen.insert(*pid)))
+    Vec::from_iter(
+        all.into_iter()
+            .filter_map(root)
+            .filter(|pid| seen.insert(*pid)),
+    )
+}
+
+/// Each job gets a session, as one that sees training looks for no server. Ranks with one parent are a job.
+fn by_job(all: &[Candidate], pids: &[u32]) -> Vec<Vec<u32>> {
+    let mut jobs = Vec::<(_, Vec<u32>)>::new();
+    for &pid in pids {
+        let has_rank = all.iter().any(|one| one.pid == pid && one.rank.is_some());
+        let parent = profd::ancestors(pid).get(1).copied().filter(|_| has_rank);
+        match jobs
+            .iter_mut()
+            .find(|(own, _)| parent.is_some() && *own == parent)
+        {
+            Some((_, job)) => job.push(pid),
+            None => jobs.push((parent, vec![pid])),
+        }
+    }
+    jobs.into_iter().map(|(_, job)| job).collect()
 }

@@ -30,7 +30,7 @@ pub fn opening(selection: Selection<'_>) -> Vec<Item> {
         let item = |trigger: &Trigger| Item {
             trigger: Some(trigger.clone()),
             rank: (capture.processes.get(&trigger.process)).and_then(|process| process.rank),
-            ..Item::new(Topic::Trigger, trigger.text.clone()).named(&trigger.name)
+            ..Item::new(Topic::Trigger, trigger.text.clone())
         };
         capture.triggers.iter().map(item)
     });

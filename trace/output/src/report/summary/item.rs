@@ -202,7 +202,10 @@ pub fn table(items: &[Item]) -> Table {
         .data_only("total_ns", |item| {
             Value::Nanos(item.time.map_or(0, |time| time.total_ns))
         })
-        .data_only("name", |item| Value::some_text(item.name.as_ref()))
+        .data_only("name", |item| {
+            let of_trigger = item.trigger.as_ref().map(|one| &one.name);
+            Value::some_text(item.name.as_ref().or(of_trigger))
+        })
         .data_only("percent", |item| {
             item.share.map_or(Value::Null, Value::share)
         })
