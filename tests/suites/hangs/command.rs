@@ -150,6 +150,24 @@ fn a_dump_through_the_daemon_never_wakes_the_job() {
 }
 
 #[test]
+#[ignore = "slow: make test-hangs"]
+fn thousands_of_threads_are_one_group() {
+    let job = python_job("python3", "many_threads");
+    let started = std::time::Instant::now();
+    let text = Job::run(&mut profctl(&format!(
+        "dump --embedded --pid {}",
+        job.pid()
+    )))
+    .succeeded()
+    .stdout;
+    println!("{text}\nThe dump took {:?}.", started.elapsed());
+    assert!(
+        text.contains("3000 threads \"wait\"") && text.contains("Event.wait"),
+        "{text}"
+    );
+}
+
+#[test]
 fn bad_usage() {
     for (words, code, text) in [
         ("dump", 2, "--pid"),

@@ -65,10 +65,9 @@ const STUCK: [(&str, &str, &str, &[&str]); 9] = [
 ];
 
 /// The job, and words of what is said in place of a finding.
-const SLOW: [(&str, &str); 7] = [
+const SLOW: [(&str, &str); 6] = [
     ("serves", "Rank 1 waits for work"),
     ("checkpoint", "Rank 1 saves a checkpoint"),
-    ("compile", "Rank 1 compiles"),
     ("sleep", "Rank 1 sleeps"),
     ("slow_loader", "of rank 1 runs at"),
     ("matmul", "Rank 1 runs at"),
@@ -157,8 +156,11 @@ fn the_rank_that_the_others_wait_for_is_named_and_a_slow_one_is_not_hung() {
 
 #[test]
 #[ignore = "slow: make test-hangs"]
-fn eight_ranks_are_grouped() {
+fn a_rank_that_compiles_is_not_hung_and_eight_ranks_are_grouped() {
     let server = Server::start();
+    let launcher = server.launch("compile", 2);
+    Rows::of_pid(launcher).assert_not_stuck("compile", "Rank 1 compiles");
+    end(launcher);
     let launcher = server.launch("worker", 8);
     let started = std::time::Instant::now();
     let text = Job::run(&mut profctl(&format!("dump --embedded --pid {launcher}")))

@@ -49,6 +49,17 @@ pub fn walk(memory: &impl Memory, layout: &Layout, runtime: u64, thread: u64) ->
     chain
 }
 
+/// The `pthread_t` of each thread that has frames, with the address of its state.
+pub fn thread_states(memory: &impl Memory, layout: &Layout, runtime: u64) -> Vec<(u64, u64)> {
+    let reader = Reader { memory, layout };
+    let states = reader
+        .thread_states(runtime)
+        .filter(|&state| reader.has_frames(state));
+    states
+        .filter_map(|state| Some((reader.field(state, layout.thread_id)?, state)))
+        .collect()
+}
+
 /// The frames of each thread that has any, with the address of its state.
 pub fn walk_all(memory: &impl Memory, layout: &Layout, runtime: u64) -> Vec<(u64, Chain)> {
     let walk = |state| {
@@ -138,9 +149,12 @@ impl<M: Memory> Reader<'_, M> {
     fn thread_state(&self, runtime: u64, thread: u64) -> Option<u64> {
         // A state that is being prepared for a new thread briefly bears its creator's id.
         self.thread_states(runtime).find(|&state| {
-            self.field(state, self.layout.thread_id) == Some(thread)
-                && self.current_frame(state).is_some_and(|frame| frame != 0)
+            self.field(state, self.layout.thread_id) == Some(thread) && self.has_frames(state)
         })
+    }
+
+    fn has_frames(&self, state: u64) -> bool {
+        self.current_frame(state).is_some_and(|frame| frame != 0)
     }
 
     fn current_frame(&self, state: u64) -> Option<u64> {

@@ -17,8 +17,8 @@ pub use code::{Code, decode_string};
 pub use containers::Entries;
 pub use coroutines::{Coroutines, Progress};
 pub use frames::{
-    Chain, FIRST_ENTRY_OWNER, Frame, MOST_FRAMES, POINTER_TAGS, outermost_frames, walk, walk_all,
-    walk_state,
+    Chain, FIRST_ENTRY_OWNER, Frame, MOST_FRAMES, POINTER_TAGS, outermost_frames, thread_states,
+    walk, walk_all, walk_state,
 };
 pub use layout::{DEBUG_OFFSETS_SIZE, Layout};
 pub use locks::{Lock, Locks};

@@ -439,6 +439,7 @@ impl EventLoop {
         if wanted.is_empty() {
             return;
         }
+        let mut sleepers = FxHashMap::<u32, stacks::Sleepers>::default();
         let listed = self.source.list_sleepers(&mut |event| {
             let is_wanted =
                 (wanted.get(&event.pid)).is_some_and(|wanted| wanted.includes(event.tid));
@@ -447,7 +448,8 @@ impl EventLoop {
                 && let Some(stack) = &mut switch.stack
             {
                 let codes = self.processes.codes.entry(event.pid).or_default();
-                stacks::read_sleeping(&self.processes.by_pid[&event.pid], codes, event.tid, stack);
+                let known = (codes, sleepers.entry(event.pid).or_default());
+                stacks::read_sleeping(&self.processes.by_pid[&event.pid], known, event.tid, stack);
             }
             is_wanted
         });

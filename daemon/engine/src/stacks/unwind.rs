@@ -10,7 +10,7 @@ use profd_frameworks::system::is_gpu_driver;
 use profd_unwind::Memory;
 use profd_unwind::native::{self, Failure, Rule, Walk};
 use profd_unwind::python::{self, Woven};
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::naming::add_names;
 use super::raw::RawFrame;
@@ -213,8 +213,22 @@ fn python_frame(codes: &mut Codes, frame: &python::Frame) -> Option<RawFrame> {
     })
 }
 
+/// What the sleeping threads of one process share while they are read in one go. To look it up for each
+/// would take seconds with thousands of threads.
+#[derive(Default)]
+pub(crate) struct Sleepers {
+    /// The addresses of Python's thread states, by `pthread_t`.
+    states: Option<FxHashMap<u64, u64>>,
+    read_codes: FxHashSet<u64>,
+}
+
 /// Fills in the memory and Python frames of a thread that is asleep.
-pub(crate) fn read_sleeping(process: &Process, codes: &mut Codes, tid: u32, stack: &mut Stack) {
+pub(crate) fn read_sleeping(
+    process: &Process,
+    (codes, sleepers): (&mut Codes, &mut Sleepers),
+    tid: u32,
+    stack: &mut Stack,
+) {
     /// A copy of a stack is made of blocks of this size, as the kernel programs send them.
     const BLOCK: u64 = 4096;
     let live = LiveMemory(tid);
@@ -236,10 +250,22 @@ pub(crate) fn read_sleeping(process: &Process, codes: &mut Codes, tid: u32, stac
     if let Some((python, runtime)) = process.python()
         && let Some(layout) = &python.layout
     {
-        stack.python = python::walk(&live, layout, runtime.start, stack.thread_pointer);
+        // In reverse, so that the first of a thread's states counts.
+        let list = || {
+            python::thread_states(&live, layout, runtime.start)
+                .into_iter()
+                .rev()
+                .collect()
+        };
+        if let Some(&state) = (sleepers.states.get_or_insert_with(list)).get(&stack.thread_pointer)
+        {
+            python::walk_state(&live, layout, state, &mut stack.python);
+        }
         // The ids that the kernel makes are odd, so an address can serve as one.
         for frame in stack.python.frames.iter().filter(|frame| frame.code != 0) {
-            if let Some(code) = python::Code::read(&live, layout, frame.code) {
+            if sleepers.read_codes.insert(frame.code)
+                && let Some(code) = python::Code::read(&live, layout, frame.code)
+            {
                 codes.insert(frame.code, code);
             }
         }

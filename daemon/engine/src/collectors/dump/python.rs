@@ -38,6 +38,10 @@ fn is_threading(place: &PythonPlace<'_>, method: &str) -> bool {
     cpython::is_threading(&place.code.file, &place.code.name, method)
 }
 
+fn is_users(place: &PythonPlace<'_>) -> bool {
+    UserCode::default().holds_function(&place.code.file, &place.code.name)
+}
+
 impl<'a> Python<'a> {
     pub fn new(interpreter: &'a Interpreter, seen: &'a FxHashMap<u32, Seen>) -> Option<Self> {
         Some(Self {
@@ -74,10 +78,7 @@ impl<'a> Python<'a> {
                 Some(awaited) if awaited.kind() == Kind::Time => {
                     thread.python_loop = self.python_loop(seen, 0)
                 }
-                _ if is_running => {
-                    thread.python_loop =
-                        (seen.lasting_frame).and_then(|frame| self.python_loop(seen, frame))
-                }
+                _ if is_running => thread.python_loop = self.lasting_loop(seen),
                 _ => {}
             }
             if with_locals {
@@ -219,6 +220,25 @@ impl<'a> Python<'a> {
             })
     }
 
+    /// With few samples, many short calls of a library's function can pass for a long one. So the loop may
+    /// be in that function's caller.
+    fn lasting_loop(&self, seen: &Seen) -> Option<proto::Loop> {
+        const MOST_CALLEES: usize = 2;
+        let frames = seen
+            .stack
+            .python_places()
+            .rev()
+            .enumerate()
+            .skip(seen.lasting_frame?);
+        for (frame, place) in frames.take(1 + MOST_CALLEES) {
+            let found = self.python_loop(seen, frame);
+            if found.is_some() || is_users(&place) {
+                return found;
+            }
+        }
+        None
+    }
+
     fn python_loop(&self, seen: &Seen, frame: usize) -> Option<proto::Loop> {
         let place = seen.stack.python_places().nth_back(frame)?;
         let variables = self.variables(&place)?;
@@ -250,9 +270,6 @@ impl<'a> Python<'a> {
 
     /// Those of the user's own frames or, with none, of the innermost frame.
     fn locals(&self, stack: &RawStack) -> Vec<Variable> {
-        let is_users = |place: &PythonPlace<'_>| {
-            UserCode::default().holds_function(&place.code.file, &place.code.name)
-        };
         let has_users = stack.python_places().any(|place| is_users(&place));
         let frames = (0..).zip(stack.python_places().rev());
         let frames = frames.filter(|(frame, place)| is_users(place) || !has_users && *frame == 0);
