@@ -173,7 +173,7 @@ impl<'a> Graph<'a> {
         else {
             return Wakers::Outside;
         };
-        // What a native library waits for may come from a device or from its own threads.
+        // What a library waits for may come from a device or from its own threads.
         let is_pythons = thread.reading.has_python && !thread.reading.is_in_library;
         let processes = match (snapshot.holder(id), thread.kind()) {
             (Some(holder), _) => return Wakers::Thread(holder),

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use itertools::Itertools;
-use profd_capture::proto::awaited::Kind;
+use profd_capture::proto::{self, awaited::Kind};
 use profd_frameworks::cause::Phase;
 use profd_frameworks::known::pytorch;
 
 use super::graph::Graph;
 use super::hang::{HANG, Hang, SURE_NS, UNDECIDED};
-use super::snapshot::{Doing, SECOND, Snapshot, Thread, ThreadId};
+use super::snapshot::{Doing, Process, SECOND, Snapshot, Thread, ThreadId};
 use super::stalls::{self, LOOK_LONGER};
 use super::wording::{self, duration, whereabouts};
 
@@ -296,17 +296,26 @@ fn missing(snapshot: &Snapshot<'_>, job: &[Rank], waiters: &Waiters<'_>) -> Opti
         b.number - a.number > 1
             && snapshot.process_of(a.main).host == snapshot.process_of(b.main).host
     });
-    let has_exited = |process: &profd_capture::proto::Process| {
+    let has_exited = |process: &proto::Process| {
         process
             .rank
             .is_some_and(|rank| absent.binary_search(&rank).is_ok())
     };
-    let was_recorded =
-        processes().any(|process| process.capture.processes.values().any(has_exited));
+    let is_left = |one: &Process<'_>| has_exited(one.record);
+    let was_recorded = processes()
+        .any(|process| process.capture.processes.values().any(has_exited))
+        && !snapshot.processes.iter().any(is_left);
     let is_local = absent.len() < most_on_a_host;
-    let is_dead = was_recorded
-        || zombie.is_some() && (is_local || absent.len() == 1)
-        || is_local && !has_unseen;
+    // Where each rank has a shell of its own for a parent, one that was left out is nobody's sibling.
+    let launchers = processes()
+        .map(|process| (process.host, process.record.parent_pid))
+        .unique()
+        .count();
+    let sees_all =
+        !has_unseen && launchers == processes().map(|process| process.host).unique().count();
+    let has_launcher = processes().all(|process| process.parent.is_some());
+    let is_dead =
+        was_recorded || zombie.is_some() && (is_local || absent.len() == 1) || is_local && sees_all;
     let ranks = match absent.len() {
         0 => "a rank".into(),
         _ => wording::ranks(absent.iter().copied()),
@@ -331,7 +340,7 @@ fn missing(snapshot: &Snapshot<'_>, job: &[Rank], waiters: &Waiters<'_>) -> Opti
         };
         (hang
             .saying(death)
-            .tentative_if(zombie.is_none() && !was_recorded && !has_gap))
+            .tentative_if(zombie.is_none() && !was_recorded && !(has_gap && has_launcher)))
         .advise("look in that rank's log, and in the kernel's for an out-of-memory kill")
     } else {
         let kind = if waiters.least_ns >= SURE_NS {

@@ -20,7 +20,7 @@ pub struct Reading {
     pub collective: Option<String>,
     pub synchronizes_with_gpu: bool,
     pub has_python: bool,
-    /// It is in a native library, other than the interpreter and the C library.
+    /// It is in a library that has threads of its own: a native one, or one that monitors the job.
     pub is_in_library: bool,
     pub is_in_queue: bool,
     pub locks_mutex: bool,
@@ -83,9 +83,10 @@ impl Reading {
                 .iter()
                 .any(|(frame, _)| synchronizes_with_gpu(frame)),
             has_python: last_python.is_some(),
-            is_in_library: natives
-                .iter()
-                .any(|(frame, _)| is_library(frame) && !cpython::is_own_module(&frame.module)),
+            is_in_library: called.iter().any(|(_, traits)| traits.monitors)
+                || natives
+                    .iter()
+                    .any(|(frame, _)| is_library(frame) && !cpython::is_own_module(&frame.module)),
             is_in_queue: called.iter().any(|(frame, traits)| {
                 traits.wait == Some(Cause::Queue) || cpython::is_simple_queue(frame)
             }),

@@ -8,6 +8,7 @@ use profd_capture::proto::awaited::Kind;
 use profd_capture::proto::process_state::Halt;
 use profd_capture::proto::thread_state::State;
 use profd_capture::proto::{self, Awaited, ProcessState, ThreadState};
+use profd_frameworks::cause::Phase;
 use rustc_hash::FxHashMap;
 
 use super::reading::Reading;
@@ -179,7 +180,7 @@ impl<'a> Snapshot<'a> {
             .and_then(|parent| self.processes[parent].record.rank);
         // A loader's worker can outlive its rank.
         let reading = &self.threads[process.main].reading;
-        let is_orphan = reading.is_worker && reading.is_idle();
+        let is_orphan = reading.is_worker && reading.is_idle() && reading.site.phase == Phase::Data;
         process
             .record
             .rank
