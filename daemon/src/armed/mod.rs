@@ -134,6 +134,7 @@ impl State {
             Update::Flushed => {
                 if let Some(asked) = self.asked.take() {
                     self.save_due(Some(asked), self.asked_ns)?;
+                    profd_engine::release_memory();
                     wish = self.is_done().then_some(Wish::End);
                 }
             }

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use profd_capture::proto::record::Kind;
-use profd_tests::{Daemon, Job, Scratch, profctl, pythons, repository, workload};
+use profd_tests::{Daemon, Job, Scratch, eventually, profctl, pythons, repository, workload};
 use serde_json::Value;
 
 use crate::rig::{Rows, each, has_frame, line, python_job, settled};
@@ -116,6 +116,8 @@ fn a_dump_through_the_daemon_never_wakes_the_job() {
                 .map(String::from),
         )
     };
+    let call = || std::fs::read_to_string(format!("/proc/{}/syscall", job.pid())).unwrap();
+    eventually(|| call().starts_with(&format!("{} ", nix::libc::SYS_futex)));
     let before = switches();
     let mut command = profctl(&format!("dump --format json --pid {} --socket", job.pid()));
     let rows = Rows::of(command.arg(&daemon.socket));

@@ -67,7 +67,10 @@ fn everything_on_every_cpython() {
 }
 
 #[rustfmt::skip]
-const OF_PIPES: [Case; 5] = [
+const OF_PIPES: [Case; 8] = [
+    ("full_queue_of_two", "deadlock full_pipe", "full_queue_of_two", &["QueueFeederThread"]),
+    ("spin_on_event", "hang spin", "spin_on_event", &["Tentative", "only tests one call"]),
+    ("spin_in_thread", "hang spin", "spin", &["has no exit"]),
     ("full_pipe", "deadlock full_pipe", "full_pipe", &["waits to write to a full pipe"]),
     ("full_queue", "deadlock full_pipe", "full_queue", &["QueueFeederThread"]),
     ("killed_producer", "hang dead_producer", "killed_producer", &["killed by SIGKILL"]),
@@ -77,7 +80,9 @@ const OF_PIPES: [Case; 5] = [
 
 #[test]
 fn pipes_queues_and_flags() {
-    each(OF_PIPES, |case| check("python3", case));
+    for some in OF_PIPES.chunks(4) {
+        each(some, |&case| check("python3", case));
+    }
 }
 
 #[test]
@@ -100,7 +105,7 @@ fn other_threads_need_not_be_still() {
 }
 
 /// Each job, and words of what is said in place of a finding.
-const SLOW_OR_IDLE: [(&str, &str); 14] = [
+const SLOW_OR_IDLE: [(&str, &str); 15] = [
     ("long_for", "runs at long_for"),
     ("long_sleep", "sleeps at long_sleep"),
     ("prompt", "at prompt"),
@@ -108,13 +113,15 @@ const SLOW_OR_IDLE: [(&str, &str); 14] = [
     ("idle_pool", "at idle_pool"),
     ("timed_spin", "runs at timed_spin"),
     ("web_server", "waits for work"),
-    ("long_call", "computed in one call"),
     ("event_loop", "waits for work"),
     ("slow_holder", "runs at long_for"),
     ("sleeping_producer", "waits on a queue"),
     ("slow_producer", "runs at long_for"),
     ("slow_child", "at slow_child"),
     ("queued_server", "waits on a queue"),
+    ("beside_a_spin", ""),
+    // It is last, and so alone: it must be seen for most of the second.
+    ("long_call", "computed in one call"),
 ];
 
 fn check_not_stuck(python: &str, (name, words): (&str, &str)) {

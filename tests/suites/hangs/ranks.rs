@@ -52,7 +52,8 @@ impl Server {
 
 /// The job, its cause, the mark of its line, and words of its verdict.
 #[rustfmt::skip]
-const STUCK: [(&str, &str, &str, &[&str]); 9] = [
+const STUCK: [(&str, &str, &str, &[&str]); 10] = [
+    ("flock", "file", "flock", &["holds that lock"]),
     ("socket", "socket", "socket", &["a socket to 127.0.0.1:", "in the data loader", "ranks 0, 2 wait in the all-reduce of gradients"]),
     ("worker", "socket", "socket", &["of rank 1 waits to read a socket"]),
     ("file", "file", "file", &["the file shard"]),
@@ -121,8 +122,10 @@ fn check_socket(launcher: u32, how: &str) {
         }
         // A rank that was only left out is not said to have died.
         "part" => {
-            let pids = family(launcher);
-            let rows = Rows::dump(&format!("--pid {},{}", pids[1], pids[3]));
+            let children = format!("/proc/{launcher}/task/{launcher}/children");
+            let children = std::fs::read_to_string(children).unwrap();
+            let pids = Vec::from_iter(children.split(' '));
+            let rows = Rows::dump(&format!("--pid {},{}", pids[0], pids[2]));
             assert!(rows.0[0]["cause"] == "missing_ranks", "{rows}");
         }
         _ => {

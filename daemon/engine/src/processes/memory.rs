@@ -32,6 +32,11 @@ impl MemoryFile {
     pub fn open(procfs: Procfs, tid: u32) -> io::Result<Self> {
         File::open(procfs.directory(tid).join("mem")).map(Self)
     }
+
+    /// The kernel refuses if the thread is not that process's, as when its id has been reused.
+    pub fn of_thread(procfs: Procfs, pid: u32, tid: u32) -> io::Result<Self> {
+        File::open(procfs.task(pid, tid).join("mem")).map(Self)
+    }
 }
 
 impl Memory for MemoryFile {

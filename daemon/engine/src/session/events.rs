@@ -227,7 +227,9 @@ impl Session {
             );
         }
         if self.needs.waits && self.members.records(key) {
-            self.collectors.dumps.sample(key, tick, unwind());
+            self.collectors
+                .dumps
+                .sample(key, tick, self.plan.period_ns(), &mut unwind);
         }
         (self.collectors.nodes).sample(context!(self), key, tick);
         (self.collectors.cpu).sample(context!(self), key, tick, unwind);

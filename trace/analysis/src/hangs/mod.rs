@@ -13,6 +13,7 @@ mod stalls;
 pub mod wording;
 
 use itertools::Itertools;
+use rustc_hash::FxHashSet;
 
 use self::graph::Graph;
 pub use self::hang::Hang;
@@ -33,6 +34,8 @@ pub struct Verdict<'a> {
     pub hangs: Vec<Hang>,
     /// With no hang, what is known instead.
     pub remark: Option<Hang>,
+    /// Another job in the dump is running.
+    has_other_work: bool,
 }
 
 impl<'a> Verdict<'a> {
@@ -63,17 +66,38 @@ impl<'a> Verdict<'a> {
             Some(silence_ns) => steps(&graph, silence_ns),
             None => of_ranks.or_else(|| stalls::remark(&graph)),
         });
+        let is_at_work = |leader: ThreadId| {
+            let reach = graph.reach(leader);
+            let runs = |&id: &ThreadId| snapshot.threads[id].doing == Doing::Running;
+            snapshot.process_of(leader).children.is_empty()
+                && reach.iter().any(runs)
+                && stalls::is_explained(&hangs, &reach).is_none()
+        };
         Self {
+            has_other_work: !hangs.is_empty() && graph.leaders().any(is_at_work),
             remark: remark.flatten(),
             hangs,
             snapshot,
         }
     }
 
-    /// Those that belong in a summary. A helper that spins or starves is no news if the job goes on.
+    /// Those that belong in a summary. A helper that spins or starves is no news if the job goes on, and
+    /// nor is a pause at the very end. `holds_job` then says that there is nothing else to explain.
     pub fn into_findings(self) -> Vec<Hang> {
-        let is_news = |hang: &Hang| hang.holds_job || hang.kind != HANG;
-        self.hangs.into_iter().filter(is_news).collect()
+        let extents = (self.snapshot.processes.iter()).filter_map(|one| one.capture.extent);
+        let recorded_ns = extents
+            .map(|(start_ns, end_ns)| end_ns.saturating_sub(start_ns))
+            .max();
+        let judge = |mut hang: Hang| {
+            let is_news = hang.holds_job || hang.kind != HANG;
+            // How long a loop has spun is not known.
+            let may_be_a_pause = hang.is_tentative
+                && hang.cause != "spin"
+                && Some(hang.stuck_ns.saturating_mul(2)) < recorded_ns;
+            hang.holds_job &= !may_be_a_pause && !self.has_other_work;
+            (is_news && !(may_be_a_pause && hang.stuck_ns < LEAST_SILENCE_NS)).then_some(hang)
+        };
+        self.hangs.into_iter().filter_map(judge).collect()
     }
 
     /// The threads that the verdict is about, the most important first.
@@ -128,7 +152,8 @@ fn merge(hangs: Vec<Hang>) -> Vec<Hang> {
     }
     let join = |(mut first, others): (Hang, Vec<Hang>)| {
         let ranks = others.iter().flat_map(|other| other.ranks.iter().copied());
-        let ranks = Vec::from_iter(ranks.filter(|rank| !first.ranks.contains(rank)).unique());
+        let known = FxHashSet::from_iter(first.ranks.iter().copied());
+        let ranks = Vec::from_iter(ranks.filter(|rank| !known.contains(rank)).unique());
         match (others.len(), ranks.len()) {
             (0, _) => {}
             (count, 0) => first.say(format!(

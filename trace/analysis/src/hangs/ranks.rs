@@ -230,12 +230,11 @@ fn absence(graph: &Graph<'_>, main: ThreadId, waiters: &Waiters<'_>) -> Result<H
             .next()
             .ok_or(first);
     }
-    let mut ends = Vec::from_iter(
-        reach
-            .iter()
-            .copied()
-            .filter(|&id| graph.successors(id).is_empty()),
-    );
+    // What holds a lock or a pipe outside the rank is not at work, so the rank's own wait is what counts.
+    let (snapshot, process) = (graph.snapshot, threads[main].process);
+    let is_own = |&id: &ThreadId| snapshot.descends_from(threads[id].process, process);
+    let own = reach.iter().copied().filter(is_own);
+    let mut ends = Vec::from_iter(own.filter(|&id| !graph.successors(id).iter().any(is_own)));
     ends.extend(ends.is_empty().then_some(main));
     // A heartbeat's sleep is no reason for the main thread's wait.
     ends.sort_by_key(|&id| {
@@ -249,10 +248,32 @@ fn absence(graph: &Graph<'_>, main: ThreadId, waiters: &Waiters<'_>) -> Result<H
     let may_serve = waiters.only_receive()
         && end.reading.site.phase != Phase::Data
         && !matches!(end.kind(), Kind::File | Kind::FileLock | Kind::Time);
-    match is_stuck(end, awaited_ns) && !may_serve {
-        true => Ok(stalls::blocked(graph, ends[0])),
-        false => Err(ends[0]),
+    // A listener that has long been waiting is not what the rank lacks, if a producer may be pausing.
+    let pauses =
+        |&id: &ThreadId| threads[id].kind() == Kind::Time && !is_stuck(&threads[id], awaited_ns);
+    if let Some(&id) = ends.iter().find(|id| pauses(id))
+        && end.waited_ns() > awaited_ns.saturating_add(LONGEST_COLLECTIVE_NS)
+        && awaited_ns < SURE_NS
+    {
+        return Err(id);
     }
+    // It may be polling for a thread or a child of its own.
+    let is_working = |id: &ThreadId| {
+        let works = threads[*id].doing == Doing::Running || threads[*id].reading.chore().is_some();
+        is_own(id) && works && (threads[*id].reading.has_python || threads[*id].process != process)
+    };
+    if let Some(id) = (0..threads.len())
+        .find(is_working)
+        .filter(|_| end.kind() == Kind::Time)
+    {
+        return Err(id);
+    }
+    if !is_stuck(end, awaited_ns) || may_serve {
+        return Err(ends[0]);
+    }
+    let mut hang = stalls::blocked(graph, ends[0]);
+    hang.is_tentative |= awaited_ns < SURE_NS && !end.sleeps_for_ever();
+    Ok(hang)
 }
 
 fn is_stuck(thread: &Thread<'_>, awaited_ns: u64) -> bool {
@@ -311,8 +332,20 @@ fn missing(snapshot: &Snapshot<'_>, job: &[Rank], waiters: &Waiters<'_>) -> Opti
         .map(|process| (process.host, process.record.parent_pid))
         .unique()
         .count();
-    let sees_all =
-        !has_unseen && launchers == processes().map(|process| process.host).unique().count();
+    // A worker that is still starting may not have set its rank yet.
+    let may_get_rank = |sibling: &Process<'_>| {
+        let main = &snapshot.threads[sibling.main];
+        sibling.record.rank.is_none()
+            && (main.reading.site.is_users
+                || main.doing == Doing::Running
+                || main.reading.chore().is_some())
+    };
+    let siblings = processes().filter_map(|process| process.parent).unique();
+    let mut siblings = siblings.flat_map(|parent| &snapshot.processes[parent].children);
+    let is_starting = siblings.any(|&one| may_get_rank(&snapshot.processes[one]));
+    let sees_all = !has_unseen
+        && !is_starting
+        && launchers == processes().map(|process| process.host).unique().count();
     let has_launcher = processes().all(|process| process.parent.is_some());
     let is_dead =
         was_recorded || zombie.is_some() && (is_local || absent.len() == 1) || is_local && sees_all;
@@ -447,6 +480,9 @@ fn all_waiting(graph: &Graph<'_>, job: &[Rank], waiters: &Waiters<'_>) -> Option
         true if threads[culprit].doing == Doing::Gpu => {
             "It has made other collectives than they have, or one of its kernels does not end."
         }
+        true if !has_majority => {
+            "It may have left its loop early, but no place has most of the ranks, so the others may be the ones that are wrong."
+        }
         true => "It has skipped a collective, made another one, or left its loop early.",
         false => "No place has most of the ranks, so which of them is wrong is unknown.",
     });
@@ -461,7 +497,10 @@ fn all_waiting(graph: &Graph<'_>, job: &[Rank], waiters: &Waiters<'_>) -> Option
     // Ranks that wait for their GPUs at different lines may only have long kernels.
     let has_gpu = waiters.threads().any(|id| threads[id].doing == Doing::Gpu);
     Some(
-        hang.tentative_if(has_gpu && waiters.least_ns < SURE_NS)
-            .advise(SAME_COLLECTIVES),
+        hang.tentative_if(
+            has_gpu && waiters.least_ns < SURE_NS
+                || is_named && !(has_majority && groups.len() == 2),
+        )
+        .advise(SAME_COLLECTIVES),
     )
 }

@@ -155,6 +155,8 @@ impl<'a> Snapshot<'a> {
     pub fn holder(&self, id: ThreadId) -> Option<ThreadId> {
         let thread = &self.threads[id];
         match (thread.doing, thread.kind()) {
+            // Threads take turns with the GIL all the time.
+            (Doing::Gil, _) if thread.waited_ns() < LONG_NS / 4 => None,
             (Doing::Gil, _) => self
                 .siblings(id)
                 .find(|&other| self.threads[other].state.holds_gil),
@@ -170,6 +172,11 @@ impl<'a> Snapshot<'a> {
     pub fn root_of(&self, process: ProcessId) -> ProcessId {
         let lineage = std::iter::successors(Some(process), |&one| self.processes[one].parent);
         lineage.take(MOST_ANCESTORS).last().unwrap_or(process)
+    }
+
+    pub fn descends_from(&self, process: ProcessId, ancestor: ProcessId) -> bool {
+        let lineage = std::iter::successors(Some(process), |&one| self.processes[one].parent);
+        lineage.take(MOST_ANCESTORS).any(|one| one == ancestor)
     }
 
     /// Its rank, unless it is only a helper that has inherited that.

@@ -92,6 +92,7 @@ pub fn find(graph: &Graph<'_>, hangs: &mut Vec<Hang>) {
         let hang = full_pipe(graph, &awaited, &reach)
             .or_else(|| reach.iter().find_map(|&id| gil_hog(graph, id)))
             .or_else(|| awaited.iter().find_map(|&id| spin(graph, id, None)))
+            .or_else(|| spin_beside(graph, main))
             .or_else(|| starved(graph, &awaited))
             .or_else(|| dead_producer(graph, *awaited.last()?, &reach));
         hangs.extend(hang);
@@ -264,15 +265,24 @@ fn full_pipe(
             && threads[id].kind() == Kind::PipeWrite
             && threads[id].has_waited_long()
     };
-    let (parent, writer) = reach.iter().copied().filter(is_writer).find_map(|writer| {
-        let readers = graph.peers(writer);
-        let is_parent = |&id: &ThreadId| {
-            threads[id].process != threads[writer].process
-                && readers.contains(&threads[id].process)
-                && !graph.awaited_children(id).is_empty()
-        };
-        Some((awaited.iter().copied().rfind(is_parent)?, writer))
-    })?;
+    // The child that it joins first may be waiting for its turn behind the one that writes.
+    let starved = awaited.iter().filter(|&&id| graph.is_starved(id));
+    let children = starved.flat_map(|&id| &snapshot.process_of(id).children);
+    let of_children = children.flat_map(|&child| snapshot.processes[child].threads.clone());
+    let (parent, writer) = reach
+        .iter()
+        .copied()
+        .chain(of_children)
+        .filter(is_writer)
+        .find_map(|writer| {
+            let readers = graph.peers(writer);
+            let is_parent = |&id: &ThreadId| {
+                threads[id].process != threads[writer].process
+                    && readers.contains(&threads[id].process)
+                    && !graph.awaited_children(id).is_empty()
+            };
+            Some((awaited.iter().copied().rfind(is_parent)?, writer))
+        })?;
     // Another of the parent's threads may be about to read, unless it has had long to do so.
     let is_proven = graph.is_starved(parent) && graph.is_starved(writer);
     let has_readers = snapshot
@@ -370,10 +380,20 @@ pub fn spin(graph: &Graph<'_>, id: ThreadId, awaited_ns: Option<u64>) -> Option<
                 .all(|other| !graph.can_wake_others(other) || graph.is_starved(other))
     };
     let is_endless = !found.has_exit && found.calls == 0 && found.frame == 0;
+    let is_innermost = (thread.reading.site.line.as_ref())
+        .is_some_and(|line| (found.first_line..=found.last_line).contains(&line.number));
     let why = match awaited_ns {
         _ if is_endless => "has no exit, and calls nothing",
         None if !found.stores && found.calls == 0 && is_alone() => {
             "changes nothing, and no other thread can change what it tests"
+        }
+        None if !found.stores
+            && found.calls == 1
+            && found.has_exit
+            && is_innermost
+            && is_alone() =>
+        {
+            "only tests one call again and again, and no other thread of the job can change its answer"
         }
         // A loop that does more may be a training loop with one slow step.
         Some(ns) if found.calls > 2 && ns < SUSPECT_NS => return None,
@@ -399,6 +419,20 @@ pub fn spin(graph: &Graph<'_>, id: ThreadId, awaited_ns: Option<u64>) -> Option<
             "give the loop an exit or a timeout; `profctl dump --locals` shows its variables",
         ),
     )
+}
+
+/// A loop with no exit in another thread, while the main one only waits.
+fn spin_beside(graph: &Graph<'_>, main: ThreadId) -> Option<Hang> {
+    let (snapshot, threads) = (graph.snapshot, &graph.snapshot.threads);
+    let is_at_work =
+        |&id: &ThreadId| threads[id].reading.site.is_users && !threads[id].has_waited_long();
+    let only = snapshot
+        .siblings(main)
+        .filter(is_at_work)
+        .exactly_one()
+        .ok()?;
+    let hang = spin(graph, only, None).filter(|hang| !hang.is_tentative)?;
+    threads[main].has_waited_long().then_some(hang)
 }
 
 fn has_failed(zombie: &&Zombie) -> bool {

@@ -21,6 +21,8 @@ pub(super) struct Activity {
     /// The latest.
     stack: Arc<RawStack>,
     is_sample: bool,
+    /// When a sample last had its stack.
+    pub sampled_ns: u64,
     /// When it was first seen.
     first_ns: u64,
     /// For each of its Python frames, since when every stack has had that call.
@@ -63,6 +65,7 @@ impl Activity {
         Self {
             stack: Arc::clone(stack),
             is_sample: false,
+            sampled_ns: 0,
             first_ns: time_ns,
             called_ns: vec![time_ns; stack.python_places().count()],
             steady_since_ns: time_ns,
@@ -75,13 +78,18 @@ impl Activity {
         }
     }
 
-    pub fn sample(&mut self, tick: &Tick, stack: &Arc<RawStack>) {
+    pub fn ran(&mut self, tick: &Tick) {
         self.is_asleep = false;
         let [latest_ns, earlier_ns] = self.cpu_ns(tick.time_ns);
         self.cpu = (
             tick.time_ns / BUCKET_NS,
             [latest_ns + tick.weight_ns, earlier_ns],
         );
+    }
+
+    pub fn sample(&mut self, tick: &Tick, stack: &Arc<RawStack>) {
+        self.ran(tick);
+        self.sampled_ns = tick.time_ns;
         // The interpreter was linking a frame, so this stack says nothing of where the thread is.
         if stack.cause == Some(Counter::StacksTruncatedPythonChain) {
             return;
@@ -157,9 +165,11 @@ impl Activity {
         let is_asleep = self.is_asleep && self.sleep.1 >= now_ns;
         let asleep_ns = if is_asleep { since(self.sleep.0) } else { 0 };
         let cpu_ns: u64 = self.cpu_ns(now_ns).iter().sum();
-        // On a busy machine, a thread that never sleeps may yet get little CPU time.
+        // On a busy machine, a thread that never sleeps may yet get little CPU time. But one that has
+        // woken and not run since may be only about to look around.
+        let has_run = self.sampled_ns > self.sleep.1 || self.sleep.0 == self.sleep.1;
         let is_busy = cpu_ns * LEAST_BUSY > BUCKET_NS + now_ns % BUCKET_NS
-            || since(self.sleep.1) >= SETTLED_NS && self.gil_since_ns.is_none();
+            || has_run && since(self.sleep.1) >= SETTLED_NS && self.gil_since_ns.is_none();
         let is_running = is_busy && asleep_ns < SETTLED_NS;
         let mut calls = self.called_ns.iter().rev();
         Seen {

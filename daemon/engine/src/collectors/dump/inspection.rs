@@ -1,9 +1,10 @@
 //! Reads what /proc and the job's memory say of each thread. Any such read can hang on a process that is
 //! stuck in the kernel, so this runs on a thread that can be left behind, and reports as it goes.
 
-use std::cell::OnceCell;
-use std::collections::HashMap;
-use std::sync::{Arc, mpsc};
+use std::cell::{LazyCell, OnceCell};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant};
 
 use profd_capture::proto::awaited::Kind;
 use profd_capture::proto::thread_state::State;
@@ -17,6 +18,7 @@ use super::python::Python;
 use super::scheduler::{CpuClocks, Stat, halt};
 use super::system_call::{Sleeper, Threads};
 use crate::access::Caller;
+use crate::lock;
 use crate::processes::objects::Interpreter;
 use crate::processes::{MemoryFile, Process, ProcessInfo, Procfs};
 
@@ -62,35 +64,109 @@ pub(super) struct Inspection {
     pub with_locals: bool,
     /// Whether to look beyond the processes themselves, which a job that has just stepped can do without.
     pub is_thorough: bool,
+    /// Nobody waits for it after this.
+    pub deadline: Instant,
+}
+
+/// One process may hold the others up for this long, and be waited for that long after them.
+const TURN: Duration = Duration::from_millis(300);
+const LAST_CALL: Duration = Duration::from_millis(1200);
+/// A thread that is stuck in the kernel cannot be ended, so each user may have only so many.
+const MOST_THREADS: usize = 128;
+static THREADS: Mutex<BTreeMap<u32, usize>> = Mutex::new(BTreeMap::new());
+
+/// A place among the threads of the user with this id.
+struct Place(u32);
+
+impl Place {
+    fn take(uid: u32) -> Option<Self> {
+        let mut all = lock(&THREADS);
+        let count = all.entry(uid).or_default();
+        (*count < MOST_THREADS).then(|| {
+            *count += 1;
+            Self(uid)
+        })
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        lock(&THREADS).entry(self.0).and_modify(|count| *count -= 1);
+    }
 }
 
 impl Inspection {
     pub fn start(self: Arc<Self>) -> Reports {
         let (sender, reports) = mpsc::channel();
-        let run = move || self.run(|index, report| _ = sender.send((index, report.clone())));
-        if let Err(error) = std::thread::Builder::new().name("dump".into()).spawn(run) {
-            tracing::warn!(%error, "cannot start the thread that makes a dump");
-        }
+        self.spawn(move |own| own.run(|index, report| _ = sender.send((index, report.clone()))));
         reports
     }
 
-    fn run(&self, send: impl Fn(usize, &Report)) {
-        let (mut clocks, mut reports) = (CpuClocks::new(), Vec::new());
-        for (index, subject) in self.subjects.iter().enumerate() {
-            let report = self.states(subject, &mut clocks);
-            send(index, &report);
-            reports.push((index, report, Ends::new()));
+    fn spawn(self: &Arc<Self>, work: impl FnOnce(Arc<Self>) + Send + 'static) {
+        let Some(place) = Place::take(self.caller.tenant.uid) else {
+            return tracing::warn!("too many of a user's dumps are stuck to make another");
+        };
+        let own = Arc::clone(self);
+        let run = move || {
+            work(own);
+            drop(place);
+        };
+        if let Err(error) = std::thread::Builder::new().name("dump".into()).spawn(run) {
+            tracing::warn!(%error, "cannot start the thread that makes a dump");
         }
-        reports.retain_mut(|(index, report, ends)| {
-            let subject = &self.subjects[*index];
-            *ends = self.add_waits(subject, report);
+    }
+
+    fn has_time(&self) -> bool {
+        Instant::now() < self.deadline
+    }
+
+    /// Each process gets a thread, so that one whose memory cannot be read holds up no other.
+    fn all_waits(
+        self: &Arc<Self>,
+        reports: Vec<Report>,
+        send: &impl Fn(usize, &Report),
+    ) -> Vec<(usize, Report, Ends)> {
+        let (sender, finished) = mpsc::channel();
+        let mut all = Vec::new();
+        let mut take = |patience| {
+            let (index, report, ends) = finished.recv_timeout(patience).ok()?;
+            let subject: &Subject = &self.subjects[index];
             // It may have run a privileged program since the engine last heard of it.
-            let is_allowed = self.caller.may_record_now(self.procfs, subject.info.pid);
-            if is_allowed {
-                send(*index, report);
+            if self.caller.may_record_now(self.procfs, subject.info.pid) {
+                send(index, &report);
+                all.push((index, report, ends));
             }
-            is_allowed
-        });
+            Some(())
+        };
+        for (index, mut report) in reports
+            .into_iter()
+            .enumerate()
+            .take_while(|_| self.has_time())
+        {
+            let sender = sender.clone();
+            self.spawn(move |own| {
+                let ends = own.add_waits(&own.subjects[index], &mut report);
+                _ = sender.send((index, report, ends));
+            });
+            take(TURN);
+        }
+        drop(sender);
+        while take(LAST_CALL).is_some() {}
+        all
+    }
+
+    fn run(self: Arc<Self>, send: impl Fn(usize, &Report)) {
+        let (mut clocks, mut reports) = (CpuClocks::new(), Vec::new());
+        for (index, subject) in self
+            .subjects
+            .iter()
+            .enumerate()
+            .take_while(|_| self.has_time())
+        {
+            reports.push(self.states(subject, &mut clocks));
+            send(index, &reports[index]);
+        }
+        let reports = self.all_waits(reports, &send);
         if !self.is_thorough {
             return;
         }
@@ -98,10 +174,15 @@ impl Inspection {
         let mut peers = Peers::default();
         for (index, _, ends) in &reports {
             let pid = self.subjects[*index].info.pid;
-            (ends.iter().flat_map(|one| &one.1)).for_each(|&end| peers.want(self.procfs, pid, end));
+            (ends
+                .iter()
+                .flat_map(|one| &one.1)
+                .take_while(|_| self.has_time()))
+            .for_each(|&end| peers.want(self.procfs, pid, end));
         }
         peers.search(self.procfs, &members);
         let children = self.procfs.children();
+        let lock_holders = LazyCell::new(|| peers::file_lock_holders(self.procfs));
         let may_name = |pid| members.contains(&pid) || self.caller.may_record_now(self.procfs, pid);
         for (index, mut report, ends) in reports {
             let info = &self.subjects[index].info;
@@ -109,7 +190,7 @@ impl Inspection {
                 let awaited = report.threads[thread].awaited.get_or_insert_default();
                 match awaited.kind() {
                     Kind::FileLock => {
-                        let holder = peers::file_lock_holder(self.procfs, info.pid);
+                        let holder = lock_holders.get(&info.pid).copied();
                         awaited.pids.extend(holder.filter(|&pid| may_name(pid)));
                     }
                     _ => {
@@ -123,7 +204,7 @@ impl Inspection {
         }
     }
 
-    /// Nothing that this reads needs a lock that the process could hold.
+    /// This reads none of the process's memory, and so works even if that is locked.
     fn states(&self, subject: &Subject, clocks: &mut CpuClocks) -> Report {
         let pid = subject.info.pid;
         let mut process = ProcessState {
@@ -170,7 +251,8 @@ impl Inspection {
         let tids = Vec::from_iter(report.threads.iter().map(|thread| thread.tid));
         let Some(memory) = tids
             .first()
-            .and_then(|&tid| MemoryFile::open(procfs, tid).ok())
+            .and_then(|&tid| MemoryFile::of_thread(procfs, info.pid, tid).ok())
+            .filter(|_| self.caller.may_record_now(procfs, info.pid))
         else {
             return Ends::new();
         };
@@ -180,13 +262,19 @@ impl Inspection {
             tids,
             by_inner_id: OnceCell::new(),
         };
-        let mut all_ends = Ends::new();
-        for (index, thread) in report.threads.iter_mut().enumerate() {
+        let (mut all_ends, patient_until) = (Ends::new(), Instant::now() + TURN / 3);
+        for (index, thread) in report
+            .threads
+            .iter_mut()
+            .enumerate()
+            .take_while(|_| self.has_time())
+        {
             let sleeper = Sleeper {
                 task: &procfs.task(info.pid, thread.tid),
                 memory: &memory,
                 threads: &threads,
                 asleep_ns: thread.asleep_ns,
+                patient_until,
             };
             let is_asleep = matches!(thread.state(), State::Sleeping | State::Uninterruptible);
             let Some(mut wait) = is_asleep.then(|| sleeper.wait()).flatten() else {
@@ -208,7 +296,7 @@ impl Inspection {
             }
             thread.awaited = Some(wait.awaited);
         }
-        if let Some((layout, runtime)) = subject.python {
+        if let Some((layout, runtime)) = subject.python.filter(|_| self.has_time()) {
             let interpreter = Interpreter::new((procfs, info.pid, info.owner), layout, runtime);
             if let Some(python) = Python::new(&interpreter, &subject.seen) {
                 python.complete(runtime, &mut report.threads, self.with_locals);

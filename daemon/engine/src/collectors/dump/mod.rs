@@ -12,6 +12,7 @@ mod scheduler;
 mod system_call;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use profd_capture::proto::Dump;
 use rustc_hash::FxHashMap;
@@ -24,6 +25,8 @@ use crate::access::Caller;
 use crate::plan::DUMP_WATCH_NS;
 use crate::processes::{ProcessKey, ProcessTable};
 use crate::stacks::RawStack;
+
+const LONGEST_INSPECTION: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(crate) struct Dumps {
@@ -53,8 +56,22 @@ impl Dumps {
         self.is_requested && self.watched_since_ns.is_some_and(is_long_enough)
     }
 
-    pub fn sample(&mut self, key: ProcessKey, tick: &Tick, stack: Arc<RawStack>) {
-        (self.thread(key, tick.tid, &stack, tick.time_ns)).sample(tick, &stack);
+    /// Another session may have the timers run faster, so this unwinds at most twice in `period_ns`.
+    pub fn sample(
+        &mut self,
+        key: ProcessKey,
+        tick: &Tick,
+        period_ns: u64,
+        unwind: impl FnOnce() -> Arc<RawStack>,
+    ) {
+        let known = (self.threads.get_mut(&key)).and_then(|threads| threads.get_mut(&tick.tid));
+        match known.filter(|one| tick.time_ns < one.sampled_ns + period_ns / 2) {
+            Some(thread) => thread.ran(tick),
+            None => {
+                let stack = unwind();
+                (self.thread(key, tick.tid, &stack, tick.time_ns)).sample(tick, &stack);
+            }
+        }
     }
 
     pub fn wait(&mut self, key: ProcessKey, span: &Span) {
@@ -112,6 +129,7 @@ impl Dumps {
             procfs: processes.procfs,
             caller: caller.clone(),
             subjects,
+            deadline: Instant::now() + LONGEST_INSPECTION,
             with_locals: context.plan.collectors.locals,
             is_thorough: last_boundary_ns.is_none_or(|last_ns| last_ns + DUMP_WATCH_NS < now_ns),
         });

@@ -64,6 +64,9 @@ pub(super) struct Peers {
 impl Peers {
     /// Takes note that a thread of the process waits on `end`.
     pub fn want(&mut self, procfs: Procfs, pid: u32, end: End) {
+        if self.opposites.contains_key(&end) {
+            return;
+        }
         let opposite = match end {
             End::Pipe { inode, writes } => Some(End::Pipe {
                 inode,
@@ -243,20 +246,19 @@ fn unix_peer(inode: u64) -> Option<u64> {
     is_answer.then_some(reply[9].into())
 }
 
-/// The holder of the file lock for which the process waits. /proc/locks lists each lock, and then its
-/// waiters with an arrow.
-pub(super) fn file_lock_holder(procfs: Procfs, waiter: u32) -> Option<u32> {
-    let mut holder = None;
+/// For each process that waits for a file lock, the one that holds it. /proc/locks lists each lock, and
+/// then its waiters with an arrow.
+pub(super) fn file_lock_holders(procfs: Procfs) -> FxHashMap<u32, u32> {
+    let (mut holders, mut holder) = (FxHashMap::default(), None);
     for line in read_text(procfs.0.as_ref(), "locks", 4 << 20).lines() {
-        let pid = (line.split_whitespace().filter(|&word| word != "->").nth(4))
+        let pid: Option<u32> = (line.split_whitespace().filter(|&word| word != "->").nth(4))
             .and_then(|pid| pid.parse().ok());
         match line.contains("->") {
             false => holder = pid,
-            true if pid == Some(waiter) => return holder,
-            true => {}
+            true => holders.extend(pid.zip(holder)),
         }
     }
-    None
+    holders
 }
 
 #[cfg(test)]

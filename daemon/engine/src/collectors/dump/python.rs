@@ -116,6 +116,7 @@ impl<'a> Python<'a> {
         let name = self
             .objects
             .text(self.own_attribute(&place, THREAD_NAME)?)?;
+        let name = profd_frameworks::command_line::name_without_values(&name);
         Some(format!("{name:.LONGEST_NAME$}"))
     }
 
@@ -240,6 +241,7 @@ impl<'a> Python<'a> {
     }
 
     fn python_loop(&self, seen: &Seen, frame: usize) -> Option<proto::Loop> {
+        const MOST_LOOKUPS: usize = 1024;
         let place = seen.stack.python_places().nth_back(frame)?;
         let variables = self.variables(&place)?;
         let found = Loop::around(
@@ -251,6 +253,8 @@ impl<'a> Python<'a> {
         let lines = found
             .offsets
             .iter()
+            // Each takes a pass over the table of lines.
+            .step_by(1 + found.offsets.len() / MOST_LOOKUPS)
             .map(|&offset| place.code.line(offset as i32));
         let own_line = place.code.line(place.offset);
         let lines = lines.filter(|&line| i64::from(line) != i64::from(place.code.first_line));
@@ -263,7 +267,9 @@ impl<'a> Python<'a> {
             iterates: found.iterates,
             stores: found.stores,
             calls: found.calls as u32,
-            may_time_out: found.compares && variables.names().iter().any(|name| is_clock(name)),
+            may_time_out: found.compares
+                && found.calls > 0
+                && variables.names().iter().any(|name| is_clock(name)),
             is_pure_python: seen.is_pure_python,
         })
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::RecvTimeoutError;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use profd_capture::model::{Frame, FrameKind, Stack, WaitState};
 use profd_capture::proto::record::Kind;
@@ -32,11 +32,18 @@ pub(super) fn of(mut dump: Dump, inspection: &Inspection, reports: &Reports) -> 
     }));
     let mut latest = BTreeMap::new();
     dump.is_partial = loop {
-        match reports.recv_timeout(PATIENCE) {
+        match reports.recv_timeout(
+            PATIENCE.min(
+                inspection
+                    .deadline
+                    .saturating_duration_since(Instant::now()),
+            ),
+        ) {
             Ok((index, report)) => _ = latest.insert(index, report),
             Err(error) => break error == RecvTimeoutError::Timeout,
         }
     };
+    dump.is_partial |= latest.len() < inspection.subjects.len();
     let mut records = vec![Kind::Dump(dump)];
     for (index, report) in latest
         .into_iter()

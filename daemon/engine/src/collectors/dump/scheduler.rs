@@ -126,6 +126,10 @@ impl CpuClocks {
 fn visit(cpu: usize) -> Option<u64> {
     let this_thread = Pid::from_raw(0);
     let (allowed, mut only) = (sched_getaffinity(this_thread).ok()?, CpuSet::new());
+    // A CPU that profd is kept off may be reserved for the job.
+    if !allowed.is_set(cpu).ok()? {
+        return None;
+    }
     only.set(cpu).ok()?;
     sched_setaffinity(this_thread, &only).ok()?;
     let now_ns = last_ran_ns("/proc/thread-self".as_ref());

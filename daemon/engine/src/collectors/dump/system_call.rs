@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::c_long;
 use nix::time::ClockId;
@@ -58,17 +58,29 @@ pub(super) struct Sleeper<'a, M> {
     pub memory: &'a M,
     pub threads: &'a dyn Threads,
     pub asleep_ns: u64,
+    pub patient_until: Instant,
 }
 
 impl<M: Memory> Sleeper<'_, M> {
     /// None if it is running, or sleeps outside a system call, as at a page fault.
     pub fn wait(&self) -> Option<Wait> {
-        let text = read_text(self.task, "syscall", 256);
+        // One that polls may have woken just now, and be waiting for a CPU.
+        let read = || read_text(self.task, "syscall", 256);
+        let mut text = read();
+        while text.starts_with("running") && Instant::now() < self.patient_until {
+            std::thread::sleep(Duration::from_millis(2));
+            text = read();
+        }
         let mut words = text.split_whitespace();
         let number = words.next()?.parse().ok()?;
         let arguments =
             words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
-        Some(self.decode(number, *Vec::from_iter(arguments).first_chunk()?))
+        let mut wait = self.decode(number, *Vec::from_iter(arguments).first_chunk()?);
+        // If the call is over, what it pointed to may be any other text by now.
+        if !wait.awaited.name.is_empty() && read() != text {
+            wait.awaited.name.clear();
+        }
+        Some(wait)
     }
 
     fn decode(&self, number: c_long, [a, b, c, d, e, _]: [u64; 6]) -> Wait {
