@@ -6,8 +6,6 @@ use nix::time::ClockId;
 use profd_engine::metrics::{self as engine, Metric};
 use profd_engine::processes::PROC;
 
-use crate::step_times;
-
 pub(crate) const SESSIONS_EXPIRED: Metric = Metric::new(
     "sessions_expired",
     "Detached sessions that were deleted by age or size",
@@ -40,8 +38,13 @@ const ALWAYS: [Metric; 14] = [
 
 /// A name, its help and its value.
 pub(crate) type Gauge = (&'static str, &'static str, f64);
+/// Their values hold nothing that the format would have to escape.
+pub(crate) type Labels = [(&'static str, String); 4];
 
-pub(crate) fn render(gauges: impl IntoIterator<Item = Gauge>) -> String {
+pub(crate) fn render(
+    gauges: impl IntoIterator<Item = Gauge>,
+    of_jobs: Vec<(Gauge, Labels)>,
+) -> String {
     ALWAYS.into_iter().for_each(|metric| metric.add(0));
     let (mut text, mut last_name) = (String::new(), String::new());
     let mut write = |name: &str, labels: &[(&str, &str)], help: &str, value: f64| {
@@ -74,7 +77,7 @@ pub(crate) fn render(gauges: impl IntoIterator<Item = Gauge>) -> String {
     for (name, help, value) in gauges.into_iter().chain(own_cost().into_iter().flatten()) {
         write(name, &[], help, value);
     }
-    for ((name, help, value), labels) in step_times::gauges() {
+    for ((name, help, value), labels) in of_jobs {
         let labels = labels.each_ref().map(|(key, value)| (*key, &**value));
         write(name, &labels, help, value);
     }

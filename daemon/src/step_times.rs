@@ -7,12 +7,9 @@ use profd_analysis::history::History;
 use profd_ebpf::monotonic_ns;
 use profd_engine::lock;
 
-use crate::metrics::Gauge;
+use crate::metrics::{Gauge, Labels};
 
 const LONGEST_NAME: usize = 64;
-
-/// Their values hold nothing that the format would have to escape.
-pub(crate) type Labels = [(&'static str, String); 4];
 
 struct Series {
     labels: Labels,

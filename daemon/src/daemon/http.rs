@@ -37,7 +37,10 @@ pub(super) async fn serve(service: Arc<Service>, listener: TcpListener) {
 
 async fn answer(service: Arc<Service>, path: String) -> Result<Response<String>, Infallible> {
     let (status, text) = match path.as_str() {
-        "/metrics" => (StatusCode::OK, metrics::render(service.gauges())),
+        "/metrics" => (
+            StatusCode::OK,
+            metrics::render(service.gauges(), crate::step_times::gauges()),
+        ),
         "/healthz" | "/readyz" => match service.engine.answers_within(ENGINE_LIMIT).await {
             true => (StatusCode::OK, "ok\n".into()),
             false => (

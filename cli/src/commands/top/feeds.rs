@@ -12,12 +12,13 @@ use profd_api::proto::finished::Outcome;
 use profd_api::proto::{RecordRequest, record_response::Kind};
 use profd_capture::Decoder;
 use profd_capture::model::Event;
+use profd_capture::names::base_name;
+use profd_capture::proto::Process;
 use profd_capture::proto::record::Kind as Record;
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio_stream::StreamExt;
 
-use super::text;
 use crate::client::{Engine, EngineOptions};
 use crate::results::{Directory, TargetName, unwritable};
 
@@ -285,7 +286,7 @@ impl Feeds {
             (self.all.get_mut(&shown.feed)).ok_or_else(|| anyhow::anyhow!("that job has ended"))?;
         let process = &shown.job.workers[0].process;
         let subject = TargetName {
-            name: text::name(process),
+            name: job_name(process),
             pid: process.pid,
         };
         let mut directory = Directory::prepare(None, &subject, false)?;
@@ -347,4 +348,12 @@ fn by_job(all: &[Candidate], pids: &[u32]) -> Vec<Vec<u32>> {
         }
     }
     jobs.into_iter().map(|(_, job)| job).collect()
+}
+
+/// A Python job is known by its script.
+pub fn job_name(process: &Process) -> String {
+    let script = process.command.iter().find(|word| word.ends_with(".py"));
+    script
+        .map_or(&*process.name, |script| base_name(script))
+        .into()
 }

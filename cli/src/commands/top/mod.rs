@@ -109,7 +109,9 @@ fn table(frame: &Frame) -> Table {
         (frame.jobs.iter()).flat_map(|one| one.job.workers.iter().map(move |worker| (one, worker)));
     Table::of("top", workers)
         .data_only("pid", |(_, one)| Value::Id(one.process.pid.into()))
-        .data_only("name", |(_, one)| Value::text(&text::name(&one.process)))
+        .data_only("name", |(_, one)| {
+            Value::text(&feeds::job_name(&one.process))
+        })
         .data_only("rank", |(_, one)| Value::some_id(one.process.rank))
         .data_only("step_ns", |(_, one)| Value::Nanos(one.step_ns))
         .data_only("state", |(_, one)| Value::text(one.state.name()))

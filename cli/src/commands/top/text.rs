@@ -2,22 +2,13 @@
 
 use profd_analysis::live::{Job, State};
 use profd_analysis::units::{bytes, counted, duration, whole_percent};
-use profd_capture::names::{base_name, printable};
-use profd_capture::proto::Process;
+use profd_capture::names::printable;
 
-use super::feeds::{Frame, Shown};
+use super::feeds::{Frame, Shown, job_name};
 
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 /// A smaller change is not worth a figure, nor a smaller phase a name.
 const NOTABLE: f64 = 0.05;
-
-/// A Python job is known by its script.
-pub fn name(process: &Process) -> String {
-    let script = process.command.iter().find(|word| word.ends_with(".py"));
-    script
-        .map_or(&*process.name, |script| base_name(script))
-        .into()
-}
 
 fn title(shown: &Shown) -> String {
     let (job, first) = (&shown.job, &shown.job.workers[0].process);
@@ -38,7 +29,7 @@ fn title(shown: &Shown) -> String {
     };
     format!(
         "{} ({who} on {}): {}{hint}",
-        name(first),
+        job_name(first),
         shown.host,
         job.state().name()
     )
