@@ -125,7 +125,7 @@ pub async fn run(args: &FetchArgs, engine: &EngineOptions) -> anyhow::Result<Exi
         let (events, show) = (Reader::new(BufReader::new(file))?, recording::print_summary);
         let written = folders.write(events, &mut directory, &args.options, show);
         let ending = written.map_or_else(Ending::WriteFailed, |()| ending);
-        return Ok((folders.conclude(ending, &mut directory, &args.options, show)).into());
+        return Ok((folders.conclude(ending, &directory, &args.options, show)).into());
     }
     Ok(recording::conclude(
         &mut directory,

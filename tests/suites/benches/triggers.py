@@ -32,7 +32,8 @@ def catches(rig: Rig) -> Iterator[Row]:
     two_ranks = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     for name, launcher in ("one process", []), ("two ranks", two_ranks):
         rows = fired(rig, *launcher, SCRIPT, STEPS, SLOW_EVERY)
-        caught = [row for row in rows if row["line"] == slow_line and row["step"] % SLOW_EVERY == 1234]
+        caught = [row for row in rows if row["line"] == slow_line]
+        caught = [row for row in caught if row["step"] % SLOW_EVERY == 1234]
         others = [row for row in rows if row not in caught]
         missed = single(STEPS // SLOW_EVERY - len(caught))
         yield Row(f"{name}: slow steps missed, of {STEPS // SLOW_EVERY}", missed, at_most=0)

@@ -1,8 +1,9 @@
 """What a recording with default settings costs a loaded server, in throughput and in its tail.
 
 Two copies of a server share one CPU, and one of them is recorded. The clients move from one to the
-other several times a second, so that a drift of the machine's speed affects both alike. In each round
-the other copy is recorded. The cost is the mean of the rounds, with its 95% confidence interval.
+other several times a second, so that a drift of the machine's speed affects both alike. In each
+round the other copy is recorded. The cost is the mean of the rounds, with its 95% confidence
+interval.
 """
 
 import argparse
