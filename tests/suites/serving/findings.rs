@@ -59,6 +59,8 @@ fn the_one_slow_request_in_fifty_names_what_only_it_called() {
     );
     assert_eq!(summary.row("latency")["count"], 50);
     assert!(!summary.causes().contains(&"pipe"));
+    let report = Job::run(profctl("report out").current_dir(scratch.path(""))).succeeded();
+    assert!(!report.stdout.contains("the median of steps"), "{report:?}");
     // A loop that loses its CPU can find that its timer is due, and not sleep at all.
     let steps = scratch.results().rows("steps");
     let whole = steps.iter().filter(|step| step["partial"] == false);

@@ -155,13 +155,24 @@ fn steps(selection: Selection<'_>) -> Vec<Item> {
             (text.clone(), text)
         }
     };
-    let mut items = vec![Item {
+    let item = Item {
         brief: Some(brief + &partial),
         ..Item::new(Topic::Steps, text + &partial).measured(total_ns)
-    }];
+    };
+    // The time between two arrivals says how busy the clients are, and nothing of the server.
+    let arrivals = BTreeSet::from_iter(selection.whole_requests().map(|request| request.start_ns));
+    let begun = steps
+        .iter()
+        .filter(|step| arrivals.contains(&step.start_ns));
+    let is_shown = 2 * begun.count() <= steps.len();
+    let mut items = vec![item.shown_if(is_shown)];
     if steps.len() <= MAX_LISTED_STEPS && steps.is_sorted_by(|a, b| a.number < b.number) {
         let times = lengths().map(units::duration).join(", ");
-        items.push(Item::new(Topic::StepTimes, times).measured(total_ns));
+        items.push(
+            Item::new(Topic::StepTimes, times)
+                .measured(total_ns)
+                .shown_if(is_shown),
+        );
     }
     items
 }
