@@ -14,6 +14,8 @@ pub const MAX_ENTRIES: usize = 1 << 20;
 pub const MAX_TEXT_BYTES: usize = 64 << 20;
 pub const MAX_DEPTH: usize = 4096;
 const MAX_CACHED_FRAMES: usize = 1 << 18;
+/// A reader that follows a recording has little to do, and may live as long as the job.
+const MAX_CACHED_WHILE_LIVE: usize = 1 << 13;
 
 /// Stands for whatever a lost chunk defined.
 const LOST: &str = "[damaged]";
@@ -33,6 +35,7 @@ pub struct Dictionary {
     nodes: FxHashMap<u64, (u64, u64)>,
     stacks: FxHashMap<u64, Stack>,
     cached_frames: usize,
+    pub is_live: bool,
 }
 
 impl Dictionary {
@@ -41,6 +44,7 @@ impl Dictionary {
         if chunk.dictionary != self.id {
             *self = Self {
                 id: chunk.dictionary,
+                is_live: self.is_live,
                 ..Self::default()
             };
         }
@@ -100,7 +104,11 @@ impl Dictionary {
             frames.push(frame.map_or_else(|| remark(LOST), Frame::clone));
             rest = node.map_or(0, |&(parent, _)| parent);
         }
-        if self.cached_frames > MAX_CACHED_FRAMES {
+        let most = match self.is_live {
+            true => MAX_CACHED_WHILE_LIVE,
+            false => MAX_CACHED_FRAMES,
+        };
+        if self.cached_frames > most {
             self.stacks.clear();
             self.cached_frames = 0;
         }

@@ -55,7 +55,7 @@ impl Decoder {
             Some(reader) => (reader.pieces.iter_mut()).for_each(|one| one.input.extend(&chunks)),
             None => {
                 let reader = self.0.insert(Reader::new(chunks.into())?);
-                reader.is_live = true;
+                (reader.is_live, reader.names.is_live) = (true, true);
             }
         }
         Ok(self.0.iter_mut().flatten())

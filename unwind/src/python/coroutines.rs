@@ -74,7 +74,9 @@ impl<M: Memory> Coroutines<'_, M> {
                     10 => self.field::<i8>(frame, self.layout.frame_instruction + 12)? < 0,
                     _ => self.top_of_stack(frame).is_some(),
                 };
-                (is_alive && is_suspended, is_alive)
+                // The evaluator is seen to begin a call just before it marks the frame as running.
+                let has_begun = self.field::<i32>(frame, self.layout.frame_instruction)? >= 0;
+                (is_alive && is_suspended && has_begun, is_alive)
             }
             minor => {
                 let state: i8 = self.memory.value(frame.wrapping_sub(STATE_BEFORE_FRAME))?;

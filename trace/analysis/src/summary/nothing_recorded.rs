@@ -1,4 +1,4 @@
-//! Why a recording has no sample, no GPU work and no timed call.
+//! Why a recording has no sample, no GPU work, no timed call and no request.
 
 use crate::aggregates::{Aggregates, Group, SteppingProcess};
 use crate::site::NOWHERE;
@@ -15,6 +15,7 @@ const NOTES: [(&str, &str); 4] = [
 pub fn explain(aggregates: &Aggregates<'_>) -> Option<(&'static str, String)> {
     let is_empty = |stepper: &SteppingProcess<'_>| {
         stepper.kept.samples + stepper.kept.gpu_records + stepper.kept.calls == 0
+            && stepper.capture.requests.is_empty()
     };
     let stepper = aggregates
         .steppers
