@@ -146,6 +146,8 @@ impl<M: Memory> Coroutines<'_, M> {
             let awaited = self.memory.word(top)? & !POINTER_TAGS;
             next = match type_of(awaited) == Some(class) {
                 true => Some(self.frame_of(awaited)?),
+                // What a coroutine is sent lands on its stack just before it is marked as running.
+                false if frames.len() == 1 && self.is_none_type(type_of(awaited)) => return None,
                 false => None,
             };
             if self.state(frame)? != Progress::Suspended {
@@ -153,6 +155,11 @@ impl<M: Memory> Coroutines<'_, M> {
             }
         }
         Some(frames)
+    }
+
+    fn is_none_type(&self, class: Option<u64>) -> bool {
+        let name = class.and_then(|class| self.field::<u64>(class, self.layout.bytes_length + 8));
+        name.and_then(|name| self.memory.value::<[u8; 8]>(name)) == Some(*b"NoneType")
     }
 
     /// The addresses of a frame's variables, from 3.11.

@@ -164,16 +164,13 @@ fn steps(selection: Selection<'_>) -> Vec<Item> {
     let begun = steps
         .iter()
         .filter(|step| arrivals.contains(&step.start_ns));
-    let is_shown = 2 * begun.count() <= steps.len();
-    let mut items = vec![item.shown_if(is_shown)];
+    let are_arrivals = 2 * begun.count() > steps.len();
+    let mut items = vec![item];
     if steps.len() <= MAX_LISTED_STEPS && steps.is_sorted_by(|a, b| a.number < b.number) {
         let times = lengths().map(units::duration).join(", ");
-        items.push(
-            Item::new(Topic::StepTimes, times)
-                .measured(total_ns)
-                .shown_if(is_shown),
-        );
+        items.push(Item::new(Topic::StepTimes, times).measured(total_ns));
     }
+    (items.iter_mut()).for_each(|item| item.is_shown &= !are_arrivals);
     items
 }
 
