@@ -35,7 +35,7 @@ impl Analysis for OddSteps {
         if blocking.stepper.by_request.is_some() {
             return;
         }
-        for ((cause, _), oddity) in oddities(blocking) {
+        for ((is_caught, cause, _), oddity) in oddities(blocking) {
             let Some(odd) = describe(blocking, cause, &oddity) else {
                 continue;
             };
@@ -44,8 +44,11 @@ impl Analysis for OddSteps {
                 true => other.cause.is_plain_work() && other.function == odd.function,
                 false => other.cause == cause,
             };
-            match findings.iter().position(is_same) {
+            let is_own = |other: &Finding| is_caught && is_same(other) && other.line == odd.line;
+            let own = findings.iter().position(is_own);
+            match own.or_else(|| findings.iter().position(is_same)) {
                 Some(at) if findings[at].kind == super::event_loop::KIND => {}
+                Some(at) if is_caught && findings[at].kind == odd.kind => findings[at] = odd,
                 Some(at) if cause == Cause::Loader || odd.step_ns < 0.7 * findings[at].step_ns => {}
                 Some(at) => findings[at] = odd,
                 None => findings.push(odd),
@@ -54,7 +57,8 @@ impl Analysis for OddSteps {
     }
 }
 
-fn oddities<'a>(blocking: &BlockingTime<'a>) -> BTreeMap<(Cause, &'a str), Oddity<'a>> {
+/// The step that a trigger caught comes last, and apart from others that have its cause.
+fn oddities<'a>(blocking: &BlockingTime<'a>) -> BTreeMap<(bool, Cause, &'a str), Oddity<'a>> {
     let sites = blocking.sites;
     let key = |entry: &Entry| match (entry.starved, entry.cause) {
         (Some(Starved::Quota), _) => (Cause::Throttled, ""),
@@ -120,7 +124,7 @@ fn oddities<'a>(blocking: &BlockingTime<'a>) -> BTreeMap<(Cause, &'a str), Oddit
                 Cause::Communication | Cause::ThreadPool | Cause::CpuWait | Cause::BusyWait
             )
         {
-            let oddity = oddities.entry((cause, function)).or_default();
+            let oddity = oddities.entry((is_caught, cause, function)).or_default();
             oddity.buckets.push(index);
             oddity.entries.extend(part.entries);
             oddity.excess_ns += excess_ns;
