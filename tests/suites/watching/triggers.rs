@@ -36,9 +36,10 @@ fn events(scratch: &Scratch) -> Vec<String> {
 
 #[test]
 fn each_slow_step_is_saved_with_its_line_and_a_chore_only_once() {
+    // A capture reaches back up to 100 steps, so each has only one `fetch`.
     let scratch = Scratch::default();
     let mut job = job(
-        "0 200 30:fetch 50:evaluate 70:save_checkpoint 90:evaluate 110:save_checkpoint 130:fetch 150:evaluate",
+        "0 200 30:fetch 50:evaluate 70:save_checkpoint 90:evaluate 110:save_checkpoint 140:fetch 160:evaluate",
     );
     let recorder = scratch.start_recording(
         &job,
@@ -52,10 +53,10 @@ fn each_slow_step_is_saved_with_its_line_and_a_chore_only_once() {
         .said("3 times for an evaluation");
     assert_eq!(
         events(&scratch),
-        ["slow 30", "slow 50", "slow 70", "slow 130"]
+        ["slow 30", "slow 50", "slow 70", "slow 140"]
     );
     assert_eq!(log.stdout.matches("\nTrigger           Step ").count(), 4);
-    for (number, step) in [(1, 30), (4, 130)] {
+    for (number, step) in [(1, 30), (4, 140)] {
         let results = results(&scratch, number);
         let steps = results.step_numbers();
         assert!(steps.len() > 10 && steps.last() == Some(&step), "{steps:?}");
