@@ -2,8 +2,8 @@
 #pragma once
 
 #include "counters.h"
-#include "hold.h"
 #include "python.h"
+#include "turns.h"
 
 #define INLINE_SIZES 5
 #define TVM_TENSOR_OBJECT 70
@@ -198,5 +198,20 @@ int await_caller(u64 *registers)
 {
 	if (send_new_caller(registers))
 		hold_at_probe(WATCH_CALLS);
+	return 0;
+}
+
+// As `await_caller`. A wait by turns comes after the call has been reported, so the engine moves the
+// call's start. It could not move the call's counters, which a program that sleeps may not read.
+SEC("uprobe.s")
+int await_caller_by_turns(u64 *registers)
+{
+	if (!send_new_caller(registers))
+		return 0;
+	u32 watch = watch_of(current_task());
+	if (watch & WATCH_COUNTERS)
+		hold_at_probe(WATCH_CALLS);
+	else
+		hold_in_turns(watch >> WATCH_ACCOUNT_SHIFT, 0);
 	return 0;
 }

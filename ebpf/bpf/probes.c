@@ -67,6 +67,16 @@ int hold(u64 *registers)
 	return 0;
 }
 
+// As `hold`, for a kernel that can give a task work to do.
+SEC("uprobe.s")
+int hold_by_turns(u64 *registers)
+{
+	u32 watch = watch_of(current_task());
+	if (watch & WATCH_LOADS)
+		hold_in_turns(watch >> WATCH_ACCOUNT_SHIFT, 0);
+	return 0;
+}
+
 // For probes that are attached only to test the kernel, or to make it remove stale breakpoints.
 SEC("uprobe")
 int nothing(u64 *registers)

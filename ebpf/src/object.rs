@@ -148,8 +148,9 @@ impl Object {
         })
     }
 
-    /// Points each call of `schedule_work` at the kernel function with this id.
-    pub(crate) fn link_work_scheduler(&mut self, id: u32) {
+    /// Points each call of `schedule_work` at the kernel's function. Only the newest kernels have it.
+    pub(crate) fn link_work_scheduler(&mut self, kernel: &KernelTypes) -> io::Result<()> {
+        let id = kernel.function("bpf_task_work_schedule_resume")?;
         let functions = self.object.functions.values_mut();
         for instruction in functions.flat_map(|function| &mut function.instructions) {
             if u32::from(instruction.code) == BPF_JMP | BPF_CALL
@@ -159,6 +160,7 @@ impl Object {
                 instruction.imm = id as i32;
             }
         }
+        Ok(())
     }
 
     pub(crate) fn load(&self, name: &str, hook: Hook) -> io::Result<OwnedFd> {

@@ -140,7 +140,17 @@ pub struct Probe {
 pub struct Probes {
     programs: Arc<Programs>,
     multi: MultiSupport,
-    can_hold: bool,
+    holding: Holding,
+}
+
+/// How the kernel lets a thread wait at a probe.
+#[derive(Clone, Copy, PartialEq)]
+enum Holding {
+    Never,
+    /// Inside the probe's program.
+    InProgram,
+    /// After the program, and with no lock taken.
+    ByTurns,
 }
 
 /// Loads each program on first use.
@@ -166,8 +176,10 @@ impl Programs {
 impl Probes {
     pub(crate) fn load(maps: &mut Maps, types: &KernelTypes) -> Result<Self, Error> {
         let object = Object::link(OBJECT, types, maps, &[]);
+        let mut object = object.map_err(during("load the uprobe programs"))?;
+        let has_turns = object.link_work_scheduler(types).is_ok();
         let programs = Programs {
-            object: object.map_err(during("load the uprobe programs"))?,
+            object,
             loaded: Mutex::default(),
         };
         // Support is tested, not read from the version, because distributions backport these features.
@@ -175,21 +187,26 @@ impl Probes {
             .map_or(MultiSupport::None, |program| program.multi_support());
         let is_multi = multi != MultiSupport::None;
         programs.get("probe", is_multi)?;
-        let can_hold = match programs.get("hold", is_multi) {
-            // Programs that sleep came before `uprobe_multi`, so here the failure is a fault.
-            Err(error) if is_multi => return Err(error),
-            loaded => loaded.is_ok(),
+        let holding = if has_turns && programs.get("hold_by_turns", is_multi).is_ok() {
+            Holding::ByTurns
+        } else {
+            match programs.get("hold", is_multi) {
+                Ok(_) => Holding::InProgram,
+                // Programs that sleep came before `uprobe_multi`, so here the failure is a fault.
+                Err(error) if is_multi => return Err(error),
+                Err(_) => Holding::Never,
+            }
         };
         Ok(Self {
             programs: Arc::new(programs),
             multi,
-            can_hold,
+            holding,
         })
     }
 
     /// Whether a thread can be made to wait at a probe. That needs uprobe programs that may sleep.
     pub fn can_hold(&self) -> bool {
-        self.can_hold
+        self.holding != Holding::Never
     }
 
     /// Whether many probes can be placed and removed at once, as from Linux 6.6.
@@ -211,11 +228,15 @@ impl Probes {
     ) -> Result<Vec<Probe>, Error> {
         let name = match set.program {
             Program::Marker => "probe",
+            Program::Hold if self.holding == Holding::ByTurns => "hold_by_turns",
             Program::Hold => "hold",
             Program::Call(CallProgram::Plain) => "call",
             Program::Allocator => "allocator",
-            Program::Call(CallProgram::Callers) if self.can_hold => "await_caller",
-            Program::Call(CallProgram::Callers) => "report_caller",
+            Program::Call(CallProgram::Callers) => match self.holding {
+                Holding::Never => "report_caller",
+                Holding::InProgram => "await_caller",
+                Holding::ByTurns => "await_caller_by_turns",
+            },
         };
         let mut probes = Vec::new();
         if let Reach::File(Some(probe_owner)) = reach {

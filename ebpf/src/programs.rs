@@ -156,8 +156,7 @@ impl KernelPrograms {
         maps.sizes = vec![("ring_count", rings.count()), ("code_sets", code_sets)];
         let object = Object::link(OBJECT, &types, &mut maps, &sizes);
         let mut object = object.map_err(during("create the eBPF maps"))?;
-        let work_scheduler = types.function("bpf_task_work_schedule_resume");
-        let work_scheduler = work_scheduler.map(|id| object.link_work_scheduler(id));
+        let work_scheduler = object.link_work_scheduler(&types);
 
         let failed = during("load the eBPF programs");
         let load = |name, hook| object.load(name, hook).map_err(&failed);

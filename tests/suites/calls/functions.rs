@@ -1,6 +1,9 @@
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
 use profd_capture::model::{Event, Outcome};
 use profd_tests::processor::{LANDING_PADS, NO_LANDING_PADS, TRAP_HANDLER};
-use profd_tests::{Finished, Job, Scratch};
+use profd_tests::{Finished, Job, Scratch, linux_version};
 use serde_json::Value;
 
 use crate::{MILLISECOND, number, row};
@@ -99,6 +102,61 @@ fn times_agree_with_the_jobs_own_clock() {
         ],
     );
     assert_eq!(slices, [serde_json::json!({"n": 50, "deep": 49})]);
+}
+
+#[test]
+fn a_wait_for_a_callers_probe_is_no_part_of_the_call() {
+    let scratch = Scratch::default();
+    let mut job = Job::ready(scratch.compile("calls.cc", ""), "tail");
+    let recorder = scratch.start_recording(&job, "--trace-fn counted_tail");
+    recorder.signal(Signal::SIGSTOP);
+    job.go();
+    std::thread::sleep(Duration::from_millis(400));
+    recorder.signal(Signal::SIGCONT);
+    let with_wait_ns = job.finish().succeeded().logged("tail")[0][0];
+    recorder.finish().succeeded();
+    let (rows, held_ns) = (
+        scratch.results().rows("calls"),
+        scratch.results().count("job_held_ns"),
+    );
+    let call_ns = number(row(&rows, "counted_tail"), "total_ns");
+    assert!(
+        held_ns > 100 * MILLISECOND
+            && (10 * MILLISECOND..=with_wait_ns - held_ns).contains(&call_ns),
+        "{call_ns} ns of {with_wait_ns}, of which {held_ns} were held"
+    );
+}
+
+#[test]
+fn a_held_thread_that_loses_its_cpu_keeps_no_other_waiting() {
+    let scratch = Scratch::default();
+    scratch.compile("calls.cc", "");
+    let script = "for _ in 1 2 3 4 5 6 7; do ./calls processes & done; wait";
+    std::fs::write(scratch.path("many.sh"), script).unwrap();
+    (scratch.run(
+        "--trace-fn counted_leaf",
+        "taskset",
+        "--cpu-list 0 sh many.sh",
+    ))
+    .succeeded();
+    let (mut by_turns, mut with_map_locked) = (0, 0);
+    for event in scratch.results().events() {
+        if let Event::Wait(wait) = event {
+            let has = |name| wait.stack.iter().any(|frame| &*frame.function == name);
+            by_turns += u32::from(has("task_work_run"));
+            with_map_locked += u32::from(has("bpf_copy_from_user_task"));
+        }
+    }
+    // An older kernel has no other way to let a held thread yield.
+    let has_turns = linux_version() >= (7, 3);
+    assert!(
+        if has_turns {
+            by_turns > 0 && with_map_locked == 0
+        } else {
+            by_turns + with_map_locked > 0
+        },
+        "{by_turns} {with_map_locked}"
+    );
 }
 
 #[test]

@@ -3,21 +3,25 @@
 use profd_ebpf::MOST_HELD_NS;
 use rustc_hash::FxHashMap;
 
-/// By thread: the latest time at which its hold ends, in case the event of that is lost.
+/// By thread: when its hold began. It lasts no longer than the limit, if the event of its end is lost.
 #[derive(Default)]
 pub(crate) struct Holds(FxHashMap<u32, u64>);
 
 impl Holds {
     pub fn begin(&mut self, tid: u32, time_ns: u64) {
-        self.0.retain(|_, end_ns| *end_ns > time_ns);
-        self.0.insert(tid, time_ns + MOST_HELD_NS);
+        self.0
+            .retain(|_, start_ns| *start_ns + MOST_HELD_NS > time_ns);
+        self.0.insert(tid, time_ns);
     }
 
-    pub fn end(&mut self, tid: u32) {
-        self.0.remove(&tid);
+    /// Returns when it began.
+    pub fn end(&mut self, tid: u32) -> Option<u64> {
+        self.0.remove(&tid)
     }
 
     pub fn has(&self, tid: u32, time_ns: u64) -> bool {
-        self.0.get(&tid).is_some_and(|&end_ns| time_ns < end_ns)
+        self.0
+            .get(&tid)
+            .is_some_and(|&start_ns| time_ns < start_ns + MOST_HELD_NS)
     }
 }

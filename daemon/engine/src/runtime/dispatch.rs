@@ -50,7 +50,7 @@ impl EventLoop {
             EventKind::Hold { parent } => {
                 return self.probing.hold_began((pid, tid), parent, time_ns);
             }
-            EventKind::HoldEnds => return self.probing.holds.end(tid),
+            EventKind::HoldEnds => return self.hold_ended(pid, tid, time_ns),
             EventKind::Tick { .. } if self.probing.holds.has(tid, time_ns) => {
                 return self.tick_in_hold(pid);
             }
@@ -231,6 +231,15 @@ impl EventLoop {
                 let unwind = || Arc::new(stacks::unwind(unwinder, target, tick.tid, stack));
                 Arc::clone(unwound.get_or_insert_with(unwind))
             });
+        }
+    }
+
+    fn hold_ended(&mut self, pid: u32, tid: u32, time_ns: u64) {
+        let start_ns = self.probing.holds.end(tid);
+        if let Some((start_ns, process)) = start_ns.zip(self.processes.by_pid.get(&pid)) {
+            for session in &mut self.sessions {
+                session.hold_ended((process.key, tid), start_ns..time_ns);
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! What a session does with each event of a process: it picks the part that the event is for.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::process::ExitStatus;
 use std::sync::Arc;
 
@@ -277,6 +278,10 @@ impl Session {
             let arrival = self.serving.arrival(&function, hit.tid, hit.time_ns, false);
             self.server_fired(hit.process.key, arrival);
         }
+    }
+
+    pub fn hold_ended(&mut self, thread: (ProcessKey, u32), held: Range<u64>) {
+        self.collectors.calls.hold_ended(thread, held);
     }
 
     /// `stack` is called only if it may be kept.

@@ -2,6 +2,7 @@
 
 mod open_calls;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use profd_capture::Counter;
@@ -161,6 +162,14 @@ impl Calls {
         context.output.count(Counter::ShapesUnreadable, unreadable);
         for ended in ended {
             self.write(context, (process.key, id), ended, counters.count());
+        }
+    }
+
+    /// A wait for probes at a call's entry is no part of that call.
+    pub fn hold_ended(&mut self, (key, tid): (ProcessKey, u32), held: Range<u64>) {
+        let process = self.processes.get_mut(&key);
+        if let Some(thread) = process.and_then(|process| process.threads.get_mut(&tid)) {
+            (thread.open.iter_mut()).for_each(|open| open.postpone(&held));
         }
     }
 

@@ -3,6 +3,7 @@
 //! A call is over once the stack pointer has passed its *place*, the word under its caller's frame. So an exit that was never
 //! seen, as after an exception, cannot be taken for that of another call.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use profd_capture::model::MOST_COUNTERS;
@@ -79,6 +80,15 @@ impl<T> OpenCalls<T> {
     /// Whether a call is under way above this stack pointer.
     pub fn encloses(&self, sp: u64) -> bool {
         self.open.first().is_some_and(|outermost| outermost.sp > sp)
+    }
+
+    /// Moves the start of the calls that began in this span to its end.
+    pub fn postpone(&mut self, span: &Range<u64>) {
+        let innermost_first = self.open.iter_mut().rev();
+        for call in innermost_first.take_while(|call| span.contains(&call.start.time_ns)) {
+            call.start.time_ns = span.end;
+            self.last.time_ns = span.end;
+        }
     }
 
     pub fn enter(
