@@ -41,12 +41,48 @@ fn shared(bytes: Vec<u8>) -> Bytes {
     Bytes::new(Shared(Arc::new(bytes)), LittleEndian)
 }
 
+/// A section that has a part for each unit. It stays in its file, unless it is compressed.
+enum Parted {
+    InFile { offset: u64, size: usize },
+    Inflated(Bytes),
+}
+
+impl Parted {
+    fn size(&self) -> usize {
+        match self {
+            Self::InFile { size, .. } => *size,
+            Self::Inflated(bytes) => bytes.len(),
+        }
+    }
+
+    fn bytes(&self, elf: &Elf, part: Range<usize>) -> Option<Bytes> {
+        match self {
+            _ if part.end > self.size() => None,
+            Self::InFile { offset, .. } => {
+                let offset = offset.wrapping_add(part.start as u64);
+                elf.source.bytes(offset, part.len()).map(shared)
+            }
+            Self::Inflated(bytes) => Some(bytes.range(part)),
+        }
+    }
+
+    fn whole(&self, elf: &Elf) -> Option<Bytes> {
+        self.bytes(elf, 0..self.size())
+    }
+
+    /// Each part begins with its length.
+    fn part_at(&self, elf: &Elf, start: usize) -> Option<Range<usize>> {
+        let length = self.bytes(elf, start..start.checked_add(size_of::<u32>())?)?;
+        let length = u32::from_le_bytes(*length.first_chunk()?) as usize;
+        Some(start..start + size_of::<u32>() + length)
+    }
+}
+
 pub(crate) struct Dwarf {
-    /// All but `.debug_info` and `.debug_aranges`.
+    /// Those that all units share.
     sections: gimli::DwarfSections<Bytes>,
-    info: Section,
-    /// A compressed section cannot be read in parts.
-    inflated_info: Option<Bytes>,
+    info: Parted,
+    lines: Parted,
     /// Addresses, sorted, and where their unit is in `info`. Empty unless it covers every unit.
     index: Vec<(Range<u64>, Range<usize>)>,
     contexts: Mutex<Contexts>,
@@ -69,12 +105,11 @@ pub(crate) struct Scope {
 impl Dwarf {
     pub fn load(elf: &Elf) -> Option<Self> {
         use SectionId::*;
-        let info = *elf.section(".debug_info")?;
-        let Some(mut budget) = LARGEST_DWARF.checked_sub(info.sh_size.get(LE)) else {
-            tracing::debug!(
-                bytes = info.sh_size.get(LE),
-                "too much DWARF to read source lines"
-            );
+        let (info, lines) = (elf.section(".debug_info")?, elf.section(".debug_line"));
+        let size = |section: &Section| section.sh_size.get(LE);
+        let bytes = size(info).saturating_add(lines.map_or(0, size));
+        let Some(mut budget) = LARGEST_DWARF.checked_sub(bytes) else {
+            tracing::debug!(bytes, "too much DWARF to read source lines");
             return None;
         };
         let mut read = |section: Option<&Section>| {
@@ -87,7 +122,6 @@ impl Dwarf {
                 id,
                 DebugAbbrev
                     | DebugAddr
-                    | DebugLine
                     | DebugLineStr
                     | DebugRanges
                     | DebugRngLists
@@ -96,13 +130,17 @@ impl Dwarf {
             );
             read(elf.section(id.name()).filter(|_| is_used)).ok_or(())
         });
+        let mut parted = |section: Option<&Section>| match section {
+            Some(one) if !one.sh_flags.get(LE).contains(SHF_COMPRESSED) => Some(Parted::InFile {
+                offset: one.sh_offset.get(LE),
+                size: size(one) as usize,
+            }),
+            _ => read(section).map(Parted::Inflated),
+        };
         let mut dwarf = Self {
             sections: sections.ok()?,
-            info,
-            inflated_info: match info.sh_flags.get(LE).contains(SHF_COMPRESSED) {
-                true => Some(read(Some(&info))?),
-                false => None,
-            },
+            info: parted(Some(info))?,
+            lines: parted(lines)?,
             index: Vec::new(),
             contexts: Mutex::default(),
         };
@@ -111,33 +149,12 @@ impl Dwarf {
         Some(dwarf)
     }
 
-    fn info_size(&self) -> usize {
-        let inflated = self.inflated_info.as_ref();
-        inflated.map_or(self.info.sh_size.get(LE) as usize, |bytes| bytes.len())
-    }
-
-    fn info_bytes(&self, elf: &Elf, part: Range<usize>) -> Option<Bytes> {
-        if part.end > self.info_size() {
-            return None;
-        }
-        match &self.inflated_info {
-            Some(bytes) => Some(bytes.range(part)),
-            None => {
-                let offset = self.info.sh_offset.get(LE).wrapping_add(part.start as u64);
-                elf.source.bytes(offset, part.len()).map(shared)
-            }
-        }
-    }
-
     /// None if the table leaves out a unit, as it does those that Clang has compiled.
     fn index_from(&self, elf: &Elf, table: Bytes) -> Option<Vec<(Range<u64>, Range<usize>)>> {
         let (mut index, mut units) = (Vec::new(), FxHashSet::default());
         let mut headers = gimli::DebugAranges::from(table).headers();
         while let Some(header) = headers.next().ok()? {
-            let start = header.debug_info_offset().0;
-            let length = self.info_bytes(elf, start..start.checked_add(size_of::<u32>())?)?;
-            let length = u32::from_le_bytes(*length.first_chunk()?) as usize;
-            let unit = start..start + size_of::<u32>() + length;
+            let unit = self.info.part_at(elf, header.debug_info_offset().0)?;
             units.insert(unit.clone());
             let mut entries = header.entries();
             while let Some(entry) = entries.next().ok()? {
@@ -148,25 +165,39 @@ impl Dwarf {
         }
         index.sort_by_key(|(addresses, _)| addresses.start);
         let covered: usize = units.iter().map(Range::len).sum();
-        (covered == self.info_size()).then_some(index)
+        (covered == self.info.size()).then_some(index)
     }
 
-    fn context(&self, info: Bytes) -> Option<Context> {
+    fn context(&self, info: Bytes, lines: Bytes) -> Option<Context> {
         let mut sections = self.sections.borrow(Bytes::clone);
-        sections.debug_info = info.into();
+        (sections.debug_info, sections.debug_line) = (info.into(), lines.into());
         Context::from_dwarf(sections).ok()
     }
 
     fn unit_context(&self, elf: &Elf, unit: Range<usize>) -> Option<Context> {
-        let info = self.info_bytes(elf, unit)?;
+        let info = self.info.bytes(elf, unit)?;
         let header = gimli::DebugInfo::from(info.clone()).units().next().ok()??;
         let abbreviations = header.abbreviations(&self.sections.debug_abbrev).ok()?;
         let mut attributes = (1..)
             .map_while(|code| abbreviations.get(code))
             .flat_map(gimli::Abbreviation::attributes);
         // Such a reference counts from the start of the section, so it is lost in a part.
-        let is_closed = attributes.all(|attribute| attribute.form() != gimli::DW_FORM_ref_addr);
-        is_closed.then(|| self.context(info))?
+        if attributes.any(|attribute| attribute.form() == gimli::DW_FORM_ref_addr) {
+            return None;
+        }
+        let mut root = header.entries_raw(&abbreviations, None).ok()?;
+        for &attribute in root.read_abbreviation().ok()??.attributes() {
+            let start = root.next_offset().0;
+            let attribute = root.read_attribute(attribute).ok()?;
+            if let gimli::AttributeValue::DebugLineRef(offset) = attribute.value() {
+                // The unit's lines are read alone, so its reference to them becomes 0.
+                let lines = self.lines.bytes(elf, self.lines.part_at(elf, offset.0)?)?;
+                let mut info = info.to_vec();
+                info.get_mut(start..root.next_offset().0)?.fill(0);
+                return self.context(shared(info), lines);
+            }
+        }
+        self.context(info, shared(Vec::new()))
     }
 
     /// The functions that hold `address`, outermost first. `elf` is the file that it was loaded from.
@@ -183,7 +214,7 @@ impl Dwarf {
             _ if self.index.is_empty() => None,
             _ => return Vec::new(),
         };
-        let read_whole = || self.context(self.info_bytes(elf, 0..self.info_size())?);
+        let read_whole = || self.context(self.info.whole(elf)?, self.lines.whole(elf)?);
         let context = of_unit.or_else(|| whole.get_or_insert_with(read_whole).as_ref());
         let frames = context.and_then(|context| context.find_frames(address).skip_all_loads().ok());
         let mut scopes = Vec::new();
