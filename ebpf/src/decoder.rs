@@ -21,6 +21,8 @@ pub(crate) struct Decoder {
     kernel_names: KernelNames,
     /// By thread: the time of a stack whose pieces are arriving, and those pieces.
     copies: FxHashMap<u32, (u64, StackCopy)>,
+    /// A copy that has been unwound. To allocate one of this size for each stack is slow.
+    pub spare: Option<StackCopy>,
     /// By thread: the time of a call whose records are arriving, with its tensors.
     calls: FxHashMap<u32, (u64, Vec<Tensor>)>,
     /// By thread: the time and the stack of an event about memory that is still to come.
@@ -41,6 +43,7 @@ impl Decoder {
         Self {
             kernel_names,
             copies: FxHashMap::default(),
+            spare: None,
             calls: FxHashMap::default(),
             memory_stacks: FxHashMap::default(),
             last_oom_kill: None,
@@ -261,7 +264,8 @@ impl Decoder {
     fn add_piece(&mut self, piece: &records::Piece) {
         let (time_ns, copy) = self.copies.entry(piece.header.tid).or_default();
         if *time_ns != piece.header.time_ns {
-            (*time_ns, *copy) = (piece.header.time_ns, StackCopy::default());
+            (*time_ns, *copy) = (piece.header.time_ns, self.spare.take().unwrap_or_default());
+            copy.clear();
         }
         copy.add(piece.address, &piece.bytes);
     }

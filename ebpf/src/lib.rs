@@ -16,6 +16,7 @@
 //!         if let EventKind::Tick { stack, .. } = event.kind {
 //!             println!("thread {} was in the kernel functions {:?}", event.tid, stack.kernel);
 //!         }
+//!         None
 //!     });
 //! }
 //! # Ok::<(), profd_ebpf::Error>(())

@@ -11,6 +11,7 @@ use aya_obj::generated::bpf_cmd;
 use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_ARRAY_OF_MAPS, BPF_MAP_TYPE_RINGBUF};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use profd_unwind::StackCopy;
 
 use crate::bytes::split;
 use crate::decoder::Decoder;
@@ -29,9 +30,11 @@ impl StackRing {
     /// Hands out the events up to the first that is later than `until_ns`. Those that follow it were
     /// not complete at that time, so they are the cause of nothing before it.
     ///
+    /// `take` may give back a copy of a stack that it has finished with.
+    ///
     /// Returns the time up to which it got. That is earlier if a program was preempted in the middle
     /// of a record, which holds up all that follow.
-    pub fn read(&mut self, until_ns: u64, mut take: impl FnMut(Event)) -> u64 {
+    pub fn read(&mut self, until_ns: u64, mut take: impl FnMut(Event) -> Option<StackCopy>) -> u64 {
         const SECOND: u64 = 1_000_000_000;
         const LONGEST_WRITE: Duration = Duration::from_micros(100);
         let mut stuck_since = None;
@@ -46,7 +49,9 @@ impl StackRing {
                 (self.read_ns, stuck_since) = (self.read_ns.max(time_ns), None);
                 let event = self.decoder.decode(&record);
                 drop(record);
-                event.into_iter().for_each(&mut take);
+                if let Some(copy) = event.and_then(&mut take) {
+                    self.decoder.spare = Some(copy);
+                }
                 continue;
             }
             // The kernel counts a record as unread from when it is begun.

@@ -54,6 +54,12 @@ impl StackCopy {
         }
     }
 
+    /// Empties it, and keeps its room.
+    pub fn clear(&mut self) {
+        self.pieces.clear();
+        self.bytes.clear();
+    }
+
     /// The address ranges held, in the order they were added.
     pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
         self.pieces

@@ -25,15 +25,16 @@ pub(crate) enum Backing {
 
 #[derive(Clone, Default)]
 pub(crate) struct AddressSpace {
-    mappings: RangeMap<Backing>,
+    /// Forked workers share their parent's until they map something, so it stays in the CPU's cache.
+    mappings: Arc<RangeMap<Backing>>,
 }
 
 impl AddressSpace {
     pub fn insert(&mut self, range: Range<u64>, backing: Backing) {
-        for (old, backing) in self.mappings.insert(range.clone(), backing) {
-            self.mappings
-                .insert(old.start..range.start, backing.clone());
-            self.mappings.insert(range.end..old.end, backing);
+        let mappings = Arc::make_mut(&mut self.mappings);
+        for (old, backing) in mappings.insert(range.clone(), backing) {
+            mappings.insert(old.start..range.start, backing.clone());
+            mappings.insert(range.end..old.end, backing);
         }
     }
 

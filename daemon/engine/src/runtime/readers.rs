@@ -7,7 +7,8 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
-use profd_ebpf::{Event, EventKind, Stack, StackRings, SwitchOut};
+use profd_ebpf::{Event, EventKind, StackRings, SwitchOut};
+use profd_unwind::StackCopy;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use rustc_hash::FxHashSet;
 
@@ -93,8 +94,9 @@ impl Readers {
             let (mut events, mut read_ns) = (Vec::new(), now_ns);
             for ring in std::iter::from_fn(|| lock(&unread).next()) {
                 read_ns = read_ns.min(ring.read(now_ns, |mut event| {
-                    let unwound = steady.unwind(unwinder, &mut event);
+                    let (unwound, copy) = steady.unwind(unwinder, &mut event).unzip();
                     events.push((event, unwound));
+                    copy
                 }));
             }
             let (all, all_read_ns) = &mut *lock(&result);
@@ -147,8 +149,12 @@ impl<'a> Steady<'a> {
         }
     }
 
-    /// Unwinds a stack that a session will want, if that can be done now, and frees its copy.
-    fn unwind(&self, unwinder: &mut Unwinder, event: &mut Event) -> Option<Arc<RawStack>> {
+    /// Unwinds a stack that a session will want, if that can be done now, and takes its copy out.
+    fn unwind(
+        &self,
+        unwinder: &mut Unwinder,
+        event: &mut Event,
+    ) -> Option<(Arc<RawStack>, StackCopy)> {
         let (stack, weight_ns) = match &mut event.kind {
             EventKind::Tick {
                 stack, weight_ns, ..
@@ -173,11 +179,9 @@ impl<'a> Steady<'a> {
             return None;
         }
         let unwound = stacks::unwind(unwinder, (process, codes), event.tid, stack);
-        **stack = Stack {
-            autograd: stack.autograd,
-            ..Stack::default()
-        };
-        Some(Arc::new(unwound))
+        let whole = std::mem::take(&mut **stack);
+        stack.autograd = whole.autograd;
+        Some((Arc::new(unwound), whole.copy))
     }
 }
 

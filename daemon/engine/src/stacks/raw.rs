@@ -1,5 +1,6 @@
 //! A stack that has been unwound, but whose frames have no names yet.
 
+use std::hash::BuildHasher;
 use std::ops::Deref;
 use std::sync::{Arc, LazyLock};
 
@@ -10,6 +11,7 @@ use profd_frameworks::may_hide_spins;
 use profd_frameworks::system::{SPINNING, is_c_library_file};
 use profd_symbols::{Detail, Module};
 use profd_unwind::python::Code;
+use rustc_hash::FxBuildHasher;
 
 use crate::processes::PerfMap;
 
@@ -71,11 +73,24 @@ pub(crate) struct PythonPlace<'a> {
     pub address: u64,
 }
 
+/// A Python frame, in few enough bytes to compare two stacks quickly.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct PythonCall {
+    /// A digest of the name and the first line.
+    pub function: u32,
+    pub offset: i32,
+}
+
 pub(crate) struct RawStack {
     /// From the root to the leaf.
     pub(super) user: Vec<RawFrame>,
     /// From the leaf to the root, as the kernel gives them.
     pub(super) kernel: Vec<Arc<str>>,
+    /// From the root to the leaf. The unwinding threads work these out, so that the engine's one
+    /// thread need not read the frames.
+    pub python_calls: Box<[PythonCall]>,
+    /// The innermost Python frame has called no native code but CPython's and the C library's.
+    pub is_pure_python: bool,
     pub outcome: Outcome,
     /// For a truncated stack, the counter of its cause.
     pub cause: Option<Counter>,
@@ -90,6 +105,30 @@ pub(crate) struct RawStack {
 
 fn remark(text: &str) -> Frame {
     Frame::named(FrameKind::Synthetic, text.into())
+}
+
+fn python_places(frames: &[RawFrame]) -> impl DoubleEndedIterator<Item = PythonPlace<'_>> {
+    frames.iter().filter_map(|frame| match *frame {
+        RawFrame::Python {
+            ref code,
+            offset,
+            address,
+            ..
+        } => Some(PythonPlace {
+            code,
+            offset,
+            address,
+        }),
+        _ => None,
+    })
+}
+
+fn is_pure_python(frames: &[RawFrame]) -> bool {
+    let is_native = |frame: &&RawFrame| !matches!(frame, RawFrame::Python { .. });
+    (frames.iter().rev().take_while(is_native)).all(|frame| {
+        matches!(frame, RawFrame::Native { module, .. }
+            if module.python.is_some() || is_c_library_file(&module.path))
+    })
 }
 
 impl RawFrame {
@@ -135,7 +174,16 @@ impl RawStack {
     }
 
     pub(super) fn new(user: Vec<RawFrame>, kernel: Vec<Arc<str>>) -> Self {
+        let mut python_calls = Vec::with_capacity(python_places(&user).count());
+        python_calls.extend(
+            python_places(&user).map(|PythonPlace { code, offset, .. }| {
+                let function = FxBuildHasher.hash_one((code.first_line, &code.name)) as u32;
+                PythonCall { function, offset }
+            }),
+        );
         Self {
+            python_calls: python_calls.into(),
+            is_pure_python: is_pure_python(&user),
             user,
             kernel,
             outcome: Outcome::Complete,
@@ -154,28 +202,7 @@ impl RawStack {
 
     /// From the root to the leaf.
     pub fn python_places(&self) -> impl DoubleEndedIterator<Item = PythonPlace<'_>> {
-        self.user.iter().filter_map(|frame| match *frame {
-            RawFrame::Python {
-                ref code,
-                offset,
-                address,
-                ..
-            } => Some(PythonPlace {
-                code,
-                offset,
-                address,
-            }),
-            _ => None,
-        })
-    }
-
-    /// Whether the innermost Python frame has called no native code but CPython's and the C library's.
-    pub fn is_pure_python(&self) -> bool {
-        let is_native = |frame: &&RawFrame| !matches!(frame, RawFrame::Python { .. });
-        (self.user.iter().rev().take_while(is_native)).all(|frame| {
-            matches!(frame, RawFrame::Native { module, .. }
-                if module.python.is_some() || is_c_library_file(&module.path))
-        })
+        python_places(&self.user)
     }
 
     /// From the outermost coroutine to the innermost, each with its offset in its code.

@@ -7,7 +7,7 @@ use profd_capture::model::WaitState;
 
 use crate::MILLISECOND;
 use crate::collectors::{Span, Tick};
-use crate::stacks::{PythonPlace, RawStack};
+use crate::stacks::RawStack;
 
 /// CPU time is added up over this span and the one before it.
 const BUCKET_NS: u64 = 500 * MILLISECOND;
@@ -55,11 +55,6 @@ pub(super) struct Seen {
     pub is_pure_python: bool,
 }
 
-fn is_same_function(a: PythonPlace<'_>, b: PythonPlace<'_>) -> bool {
-    std::ptr::eq(a.code, b.code)
-        || (a.code.first_line, &a.code.name) == (b.code.first_line, &b.code.name)
-}
-
 impl Activity {
     pub fn new(stack: &Arc<RawStack>, time_ns: u64) -> Self {
         Self {
@@ -67,7 +62,7 @@ impl Activity {
             is_sample: false,
             sampled_ns: 0,
             first_ns: time_ns,
-            called_ns: vec![time_ns; stack.python_places().count()],
+            called_ns: vec![time_ns; stack.python_calls.len()],
             steady_since_ns: time_ns,
             driver_call: stack.driver_call,
             sleep: (time_ns, time_ns),
@@ -94,7 +89,7 @@ impl Activity {
         if stack.cause == Some(Counter::StacksTruncatedPythonChain) {
             return;
         }
-        if !stack.is_pure_python() {
+        if !stack.is_pure_python {
             self.native_ns = tick.time_ns;
         }
         self.is_sample = true;
@@ -125,14 +120,14 @@ impl Activity {
             return;
         }
         let (mut kept, mut is_steady) = (0, true);
-        for (old, new) in self.stack.python_places().zip(stack.python_places()) {
-            kept += usize::from(is_same_function(old, new));
-            is_steady = is_same_function(old, new) && old.offset == new.offset;
+        for (old, new) in self.stack.python_calls.iter().zip(&stack.python_calls) {
+            kept += usize::from(old.function == new.function);
+            is_steady = old == new;
             if !is_steady {
                 break;
             }
         }
-        let depth = stack.python_places().count();
+        let depth = stack.python_calls.len();
         is_steady &= depth == self.called_ns.len();
         if !is_steady {
             (self.gil_since_ns, self.driver_call) = (None, None);
