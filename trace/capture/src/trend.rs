@@ -46,12 +46,12 @@ impl Trend {
     /// An even one of all the points or, if growth began later, of their last half or quarter. Failing
     /// that, an uneven one of all, as when a leak fills holes in a heap for a time.
     pub fn of(points: &[(f64, f64)]) -> Option<Self> {
-        Self::of_leak(points, f64::INFINITY)
+        Self::of_leak(points, None)
     }
 
-    /// As [`Self::of`], where blocks were seen to stay at `rate`. The end need only keep up with that,
+    /// As [`Self::of`], where blocks may have been seen to stay at `rate`. The end need only keep up with that,
     /// since a heap that warms up adds to the rise at first.
-    pub fn of_leak(points: &[(f64, f64)], rate: f64) -> Option<Self> {
+    pub fn of_leak(points: &[(f64, f64)], rate: Option<f64>) -> Option<Self> {
         let (first, last) = points
             .iter()
             .map(|point| point.0)
@@ -69,7 +69,7 @@ impl Trend {
         let uneven = trends[0].filter(|trend| trend.stretches >= LEAST_STRETCHES_OF_A_PART);
         let even = trends.into_iter().flatten().find(|trend| trend.is_even);
         let starts = [
-            even.map(|trend| trend.from),
+            even.map(|trend| trend.telling_from),
             uneven.map(|trend| trend.from.midpoint(trend.to)),
         ];
         Some(Self {
@@ -78,7 +78,7 @@ impl Trend {
         })
     }
 
-    fn of_floors(floors: &[(f64, f64)], rate: f64) -> Option<Self> {
+    fn of_floors(floors: &[(f64, f64)], rate: Option<f64>) -> Option<Self> {
         // The median of all slopes, which a few stray readings do not move.
         let pairs = floors.iter().array_combinations();
         let slope = median(pairs.map(|[a, b]| (b.1 - a.1) / (b.0 - a.0)));
@@ -86,7 +86,7 @@ impl Trend {
         let offset = median(offsets(floors).into_iter());
         let mut trend = Self {
             is_even: false,
-            telling_from: 0.0,
+            telling_from: floors[0].0,
             slope,
             from: floors[0].0,
             to: floors[floors.len() - 1].0,
@@ -102,7 +102,7 @@ impl Trend {
         let paces = Vec::from_iter(middles.tuple_windows().map(pace));
         trend.is_even = trend.rise() >= CLEAR * trend.scatter
             && paces.iter().all(|pace| (EVEN..=1.0 / EVEN).contains(pace));
-        let least_pace = EVEN * (rate / slope).clamp(0.5, 1.0);
+        let least_pace = EVEN * rate.map_or(1.0, |rate| (rate / slope).clamp(0.5, 1.0));
         let goes_on = TAILS.into_iter().all(|length| {
             let tail = &floors[floors.len() - 1 - length.min(floors.len() / 4)..];
             let is_hidden = slope * (trend.to - tail[0].0) < 4.0 * trend.scatter;
@@ -110,8 +110,8 @@ impl Trend {
             let start = (tail[0].0, tail[0].1.min(offset + slope * tail[0].0));
             // A heap gives pages back, or fills a hole, now and then. The end may lie in such a dip as came before.
             let (x, y) = tail[tail.len() - 1];
-            let dip = deepest_dip(&offsets(&floors[..=floors.len() - tail.len()]));
-            is_hidden || pace((start, (x, y + dip))) >= least_pace
+            let dip = || deepest_dip(&offsets(&floors[..=floors.len() - tail.len()]));
+            is_hidden || pace((start, (x, y + dip()))) >= least_pace
         });
         let is_rising =
             slope > 0.0 && trend.rise() >= CLEAR / 2.0 * trend.scatter && paces[2] >= least_pace;
@@ -185,7 +185,7 @@ mod tests {
             let amount = |x: f64| 3.0 * x.min(28.0) + late * (x - 28.0).max(0.0);
             Vec::from_iter((0..40).map(f64::from).map(|x| (x, amount(x))))
         };
-        let is_found = |late, rate| Trend::of_leak(&points(late), rate).is_some();
+        let is_found = |late, rate| Trend::of_leak(&points(late), Some(rate)).is_some();
         assert!(is_found(0.8, 1.5));
         assert!(!is_found(0.8, 3.0));
         assert!(!is_found(0.0, 1.5));

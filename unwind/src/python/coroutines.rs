@@ -3,7 +3,7 @@
 //! From 3.11 a coroutine holds its frame. Before that, the two point to each other.
 
 use super::frames::read_frame;
-use super::{FIRST_ENTRY_OWNER, Frame, Layout, POINTER_TAGS};
+use super::{FIRST_ENTRY_OWNER, Frame, Layout, Objects, POINTER_TAGS};
 use crate::Memory;
 
 const MOST_AWAITS: usize = 64;
@@ -147,7 +147,7 @@ impl<M: Memory> Coroutines<'_, M> {
             next = match type_of(awaited) == Some(class) {
                 true => Some(self.frame_of(awaited)?),
                 // What a coroutine is sent lands on its stack just before it is marked as running.
-                false if frames.len() == 1 && self.is_none_type(type_of(awaited)) => return None,
+                false if frames.len() == 1 && self.is_none(awaited) => return None,
                 false => None,
             };
             if self.state(frame)? != Progress::Suspended {
@@ -157,9 +157,9 @@ impl<M: Memory> Coroutines<'_, M> {
         Some(frames)
     }
 
-    fn is_none_type(&self, class: Option<u64>) -> bool {
-        let name = class.and_then(|class| self.field::<u64>(class, self.layout.bytes_length + 8));
-        name.and_then(|name| self.memory.value::<[u8; 8]>(name)) == Some(*b"NoneType")
+    fn is_none(&self, object: u64) -> bool {
+        let (memory, layout) = (self.memory, self.layout);
+        Objects { memory, layout }.class_name(object).as_deref() == Some("NoneType")
     }
 
     /// The addresses of a frame's variables, from 3.11.

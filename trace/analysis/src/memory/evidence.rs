@@ -242,22 +242,26 @@ impl Account {
         self.share >= Self::MOST
     }
 
-    /// Whether blocks were counted, and came to more than the growth.
-    pub fn has_counted_more(&self) -> bool {
-        self.share > 1.0 && (self.found.as_ref()).is_some_and(|search| is_counted(search.allocator))
-    }
-
     pub fn is_tentative(&self) -> bool {
         self.share < Self::SOME
     }
 
     /// The share of the growth that is the line's own. It is all, unless the search clearly says otherwise.
-    pub fn own_share(&self, is_slope_sure: bool) -> f64 {
-        match &self.found {
-            Some(_) if !is_slope_sure && self.share < Self::TOO_MUCH => self.share,
-            Some(search) if self.share < 0.92 && is_counted(search.allocator) => self.share,
-            Some(_) if self.share < 0.75 => self.share,
-            _ => 1.0,
+    /// With `makes_steps`, the search has covered whole steps.
+    pub fn own_share(&self, is_slope_sure: bool, makes_steps: bool) -> f64 {
+        let Some(search) = &self.found else {
+            return 1.0;
+        };
+        // The shares by which a search can stray from the slope, if both are of one leak.
+        let agreeing = match (is_slope_sure, is_counted(search.allocator)) {
+            (false, _) => 1.0..=1.0,
+            (true, true) if makes_steps => 0.92..=1.0,
+            (true, true) => 0.92..=Self::TOO_MUCH,
+            (true, false) => 0.75..=Self::TOO_MUCH,
+        };
+        match agreeing.contains(&self.share) || self.share >= Self::TOO_MUCH {
+            true => 1.0,
+            false => self.share,
         }
     }
 }

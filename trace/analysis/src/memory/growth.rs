@@ -112,7 +112,7 @@ impl<'a> Growth<'a> {
             let xy = points
                 .iter()
                 .filter_map(|point| Some((x(point)?, point.bytes as f64)));
-            let trend = Trend::of_leak(&Vec::from_iter(xy), counted_rate.unwrap_or(f64::INFINITY))?;
+            let trend = Trend::of_leak(&Vec::from_iter(xy), counted_rate)?;
             let inside = points
                 .iter()
                 .filter(|point| x(point).is_some_and(|x| (trend.from..=trend.to).contains(&x)));
@@ -461,13 +461,10 @@ fn finding(
         Some(_) => "The rest is free memory in the heap, which malloc cannot use again while blocks stay in between.".into(),
         None => "No blocks were seen to stay, so this is free memory in the heap, in pieces that malloc cannot use again.".into(),
     }));
-    // A leak that fills holes in the heap outruns the rise. That shows in a small rise at the end, and
-    // where the blocks of whole steps were counted.
+    // A leak that fills holes in the heap outruns the rise, which then shows only as a small one at the end.
+    let is_slope_sure = trend.is_even && (first.is_from_start || rise >= LEAST_SHORT_BYTES);
     let makes_steps = first.process == first.head && first.step_ns.is_some();
-    let is_slope_sure = trend.is_even
-        && (first.is_from_start || rise >= LEAST_SHORT_BYTES)
-        && !(makes_steps && account.has_counted_more());
-    let own_share = account.own_share(is_slope_sure);
+    let own_share = account.own_share(is_slope_sure, makes_steps);
     let own_slope = slope * own_share;
     let in_all = (own_slope < slope).then(|| format!(", and {} in all", amount(slope)));
     let is_of_forward = match found.map(Search::cause) {

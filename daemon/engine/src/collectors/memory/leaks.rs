@@ -49,7 +49,6 @@ struct Own {
     /// The round that found blocks to stay, and the growth at that time. If the growth pauses, they may have
     /// been filling a cache, so the round is repeated.
     to_confirm: Option<(usize, u64)>,
-    is_confirming: bool,
     /// How many old tensors and arrays were freed in its last search of those.
     old_releases: Option<usize>,
     makes_steps: bool,
@@ -88,23 +87,19 @@ impl Own {
 
     fn searched(&mut self, search: &Search, rounds: usize) {
         let (round, is_explained) = (search.round, search.explains(ENOUGH));
-        tracing::debug!(
-            round,
-            is_explained,
-            self.is_confirming,
-            "searched for a leak"
-        );
+        let is_confirming = search.is_confirming;
+        tracing::debug!(round, is_explained, is_confirming, "searched for a leak");
         if round == 0 {
             (self.old_releases, self.to_confirm) = (Some(search.old_releases), None);
         }
         // A heap's warm-up can dwarf what stays at first, so any tensors are worth a second look.
         let has_found = is_explained || round == 0 && search.explains(0.0);
-        if self.is_confirming && (self.has_paused() || !has_found) {
+        if is_confirming && (self.has_paused() || !has_found) {
             self.to_confirm = None;
         } else if has_found {
             self.to_confirm.get_or_insert((round, search.growth_bytes));
         }
-        if self.is_confirming {
+        if is_confirming {
             return;
         }
         self.next_round = if is_explained {
@@ -269,15 +264,15 @@ impl Leaks {
                     (_, false) => BEATS_OF_A_WORKER,
                     (_, true) => 1 + 2 * u32::from(round == 0),
                 };
+                let is_confirming = own.has_paused();
                 own.search = Some(Search::start(
                     &means,
                     (process, own.new_pages.clone().into()),
-                    round,
+                    (round, is_confirming),
                     (growth_bytes, period),
                     now_ns,
                 ));
-                own.is_confirming = own.has_paused();
-                self.searched += usize::from(round == 0 || own.is_confirming);
+                self.searched += usize::from(round == 0 || is_confirming);
             }
         }
     }

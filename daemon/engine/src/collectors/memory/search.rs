@@ -66,6 +66,8 @@ struct Span {
 
 pub(super) struct Search {
     pub round: usize,
+    /// It repeats a round that found blocks to stay, now that the growth has paused.
+    pub is_confirming: bool,
     /// What the process grows by in a beat, and in how many beats it surely does all its work once.
     pub growth_bytes: u64,
     period: u32,
@@ -95,7 +97,7 @@ impl Search {
     pub fn start(
         means: &Means,
         (process, pages): (&Process, Vec<u64>),
-        round: usize,
+        (round, is_confirming): (usize, bool),
         (growth_bytes, period): (u64, u32),
         now_ns: u64,
     ) -> Self {
@@ -118,6 +120,7 @@ impl Search {
         };
         Self {
             round,
+            is_confirming,
             growth_bytes,
             period,
             began_ns: now_ns,
