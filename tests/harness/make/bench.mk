@@ -9,7 +9,7 @@ $(BENCHES): $(if $(PROGRAMS),,build)
 		--programs "$(or $(PROGRAMS),$(TARGET))" --py-spy "$$spy" --python "$$python" --nvidia "$$nvidia" \
 		--job "$(or $(JOB),tests/fixtures/workloads/train.py)" --effort $(or $(EFFORT),1) $(ROWS)
 
-bench-scaling: ROWS = threads processes libraries depth launch-rate duration
+bench-scaling: ROWS = threads processes libraries depth launch-rate duration requests ranks
 bench-cpu: ROWS = attach latency accuracy
 bench-daemon: ROWS = idle always-on sessions
 bench-gpu: ROWS = launch records

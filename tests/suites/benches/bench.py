@@ -52,6 +52,8 @@ ROWS = {
     "depth": scaling.depth,
     "launch-rate": scaling.launch_rate,
     "duration": scaling.duration,
+    "requests": scaling.requests,
+    "ranks": scaling.ranks,
 }
 
 

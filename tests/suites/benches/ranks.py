@@ -17,10 +17,10 @@ KERNELS_IN_A_LAYER = 24
 KERNEL_US, LATE_KERNEL_US, TRANSFER_US = 50, 75, 200
 LAYER_US = KERNELS_IN_A_LAYER * LATE_KERNEL_US + TRANSFER_US
 REDUCE = "ncclDevKernel_AllReduce_Sum_bf16_RING_LL"
-GROUP = {"Collective name": "allreduce", "Process Group Name": "0", "Group size": RANKS}
 
 
-def events(kernel_us: int) -> list[dict[str, object]]:
+def events(kernel_us: int, ranks: int) -> list[dict[str, object]]:
+    group = {"Collective name": "allreduce", "Process Group Name": "0", "Group size": ranks}
     found: list[dict[str, object]] = []
 
     def span(category: str, name: str, start: int, length: int, arguments: object) -> None:
@@ -29,7 +29,7 @@ def events(kernel_us: int) -> list[dict[str, object]]:
         found.append({"ph": "X", "cat": category, "name": name, "args": arguments} | place | times)
 
     compute = [(f"gemm_{number}", kernel_us, {}) for number in range(KERNELS_IN_A_LAYER)]
-    layer = [*compute, (REDUCE, LAYER_US - KERNELS_IN_A_LAYER * kernel_us, GROUP)]
+    layer = [*compute, (REDUCE, LAYER_US - KERNELS_IN_A_LAYER * kernel_us, group)]
     now = 10**6
     for step in range(STEPS):
         span("user_annotation", f"ProfilerStep#{step}", now, LAYERS * LAYER_US + 10, {})
@@ -44,16 +44,20 @@ def events(kernel_us: int) -> list[dict[str, object]]:
     return found
 
 
-def main(profctl: str, folder: str) -> bool:
+def write_traces(folder: str, ranks: int, late: int) -> None:
     bodies = [
-        gzip.compress(f"{json.dumps(events(kernel_us))}}}".encode())
+        gzip.compress(f"{json.dumps(events(kernel_us, ranks))}}}".encode())
         for kernel_us in (KERNEL_US, LATE_KERNEL_US)
     ]
-    for rank in range(RANKS):
-        facts = json.dumps({"rank": rank, "world_size": RANKS})
+    for rank in range(ranks):
+        facts = json.dumps({"rank": rank, "world_size": ranks})
         head = f'{{"host_name": "node{rank // 8}", "distributedInfo": {facts}, "traceEvents": '
         with open(f"{folder}/{rank}.json.gz", "wb") as file:
-            file.write(gzip.compress(head.encode()) + bodies[rank == LATE])
+            file.write(gzip.compress(head.encode()) + bodies[rank == late])
+
+
+def main(profctl: str, folder: str) -> bool:
+    write_traces(folder, RANKS, LATE)
     report = [profctl, "report", folder, "--format", "json"]
     seconds, megabytes = measure(report, runs=1)
     first = json.loads(subprocess.run(report, check=True, capture_output=True).stdout)["rows"][0]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import shutil
+import tempfile
 from dataclasses import dataclass
 from typing import Callable, Iterator
 
 from gpu import GPU_ONLY
+from ranks import write_traces
 from rig import BENCHES, Command, Daemon, Rig, answer, losses, measured, started
 from table import Row, single, spread
 from training import training
@@ -14,6 +16,17 @@ from training import training
 SECONDS = 3
 # Linear growth, with room for noise.
 MOST_GROWTH = 12
+
+SERVER = """
+import sys, time
+def handle(): sum(range(2000))
+print(flush=True)
+period, due = 1 / int(sys.argv[1]), time.monotonic()
+while True:
+    handle()
+    due += period
+    time.sleep(max(0, due - time.monotonic()))
+"""
 
 
 @dataclass
@@ -23,7 +36,11 @@ class Cost:
     lost: int
 
 
-def session_cost(rig: Rig, client: Callable[[Daemon], Command]) -> Cost:
+def session_cost(
+    rig: Rig,
+    client: Callable[[Daemon], Command],
+    kinds: tuple[str, ...] = ("samples", "gpu_records"),
+) -> Cost:
     with rig.daemon() as daemon:
         daemon.forget_peak()
         before = daemon.cpu_s()
@@ -38,7 +55,7 @@ def session_cost(rig: Rig, client: Callable[[Daemon], Command]) -> Cost:
         amounts["client's CPU", "s"] = usage.cpu_s
         amounts["client's peak memory", "MB"] = usage.peak_mb
     quality = rig.quality()
-    return Cost(amounts, quality["samples"] + quality["gpu_records"], losses(quality))
+    return Cost(amounts, sum(quality[kind] for kind in kinds), losses(quality))
 
 
 def growth(rig: Rig, what: str, size: int, cost: Callable[[int], Cost]) -> Iterator[Row]:
@@ -47,7 +64,7 @@ def growth(rig: Rig, what: str, size: int, cost: Callable[[int], Cost]) -> Itera
     sides = dict(zip(labels, zip(*pairs)))
     kept = {label: spread(each.kept for each in costs) for label, costs in sides.items()}
     ratio = spread((large.kept / small.kept for small, large in pairs), "times")
-    yield Row(f"ten times the {what}: samples or records", ratio, kept)
+    yield Row(f"ten times the {what}: what is kept", ratio, kept)
     for key in pairs[0][0].amounts:
         name, unit = key
         ratio = spread((large.amounts[key] / small.amounts[key] for small, large in pairs), "times")
@@ -103,3 +120,24 @@ def launch_rate(rig: Rig) -> Iterator[Row]:
         return session_cost(rig, lambda daemon: [*rig.client("run", GPU_ONLY, daemon), *job])
 
     return growth(rig, "launch rate", 20_000, cost)
+
+
+def requests(rig: Rig) -> Iterator[Row]:
+    def cost(rate: int) -> Cost:
+        with started([rig.python, "-c", SERVER, rate]) as job:
+            answer(job)
+            options = f"-d {SECONDS} --request-on py:handle"
+            return session_cost(rig, lambda one: rig.record(job.pid, options, one), ("requests",))
+
+    return growth(rig, "requests", 200, cost)
+
+
+def ranks(rig: Rig) -> Iterator[Row]:
+    def cost(count: int) -> Cost:
+        with tempfile.TemporaryDirectory(dir=rig.scratch) as folder:
+            write_traces(folder, count, late=1)
+            usage = measured([rig.profctl, "report", folder])
+        amounts = {("report's CPU", "s"): usage.cpu_s, ("its peak memory", "MB"): usage.peak_mb}
+        return Cost(amounts, kept=count, lost=0)
+
+    return growth(rig, "ranks", 32, cost)
