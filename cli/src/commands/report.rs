@@ -25,7 +25,7 @@ pub struct ReportArgs {
     /// Sort by this column: amounts from large to small, names and ids upwards
     #[arg(long, value_name = "COLUMN")]
     sort_by: Option<String>,
-    /// Show at most N rows, or all with 0 [default: 25 in a table of functions, operators or kernels]
+    /// Show at most N rows, or all with 0 [default: 25 in the views that can have very many]
     #[arg(long, value_name = "N")]
     row_limit: Option<usize>,
     /// Report on this step alone

@@ -1,5 +1,5 @@
 #!/bin/sh
-# check.sh PROCESSOR: in the root with the oldest glibc, installs the tarball and the wheel as the README says, and
+# check.sh PROCESSOR: in the root with the oldest glibc, installs the tarball and the wheel as docs/install.md says, and
 # records with each. It leaves a capture and its report in /work, and reports on the other processor's.
 set -eu
 
