@@ -30,6 +30,8 @@ struct Imports {
     count: usize,
     /// By the address of each key, the name if a server speaks of it.
     names: FxHashMap<u64, Option<&'static str>>,
+    /// The modules that servers speak of, as they were last listed.
+    modules: FxHashMap<&'static str, u64>,
     looks_left: u32,
     /// When its calls were last counted, and how many they were.
     counted: Option<(Instant, u64)>,
@@ -47,7 +49,7 @@ impl Imports {
     }
 
     /// The modules that servers speak of. None if nothing has been imported lately.
-    fn look(&mut self, heap: &Heap) -> Option<FxHashMap<&'static str, u64>> {
+    fn look(&mut self, heap: &Heap) -> Option<&FxHashMap<&'static str, u64>> {
         self.dict = self.dict.or_else(|| heap.modules());
         let objects = heap.objects();
         // A dict's first field is its length.
@@ -56,6 +58,11 @@ impl Imports {
             self.looks_left = LOOKS_AFTER_IMPORT;
         }
         self.looks_left = self.looks_left.checked_sub(1)?;
+        // A listing has thousands of entries. With no import, it changes only if a module replaces itself.
+        let looks = LOOKS_AFTER_IMPORT - self.looks_left;
+        if !looks.is_power_of_two() && self.looks_left > 0 {
+            return Some(&self.modules);
+        }
         let entries = objects.entries(self.dict?)?;
         if self.names.len() > 2 * entries.len() {
             self.names.clear();
@@ -71,7 +78,8 @@ impl Imports {
             });
             Some(((*name)?, module))
         });
-        Some(named.collect())
+        self.modules = named.collect();
+        Some(&self.modules)
     }
 }
 
@@ -105,7 +113,7 @@ pub(super) fn watch(searcher: &Searcher, with_requests: bool) {
             {
                 // A trainer's helpers, such as the engine that it generates with, serve nobody either.
                 has_trainer |= TRAINERS.iter().any(|name| modules.contains_key(name));
-                let found = find(heap, &modules, has_trainer, with_requests);
+                let found = find(heap, modules, has_trainer, with_requests);
                 arm(searcher, (*key, heap), &found);
             }
             searcher.with(*key, |target| target.searches = 1);
