@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Callable, Iterator
 
 from gpu import GPU_ONLY
 from ranks import write_traces
-from rig import BENCHES, Command, Daemon, Rig, answer, losses, measured, started
+from rig import BENCHES, Command, Daemon, Rig, answer, losses, measured, run, started
 from table import Row, single, spread
 from training import training
 
@@ -36,11 +37,7 @@ class Cost:
     lost: int
 
 
-def session_cost(
-    rig: Rig,
-    client: Callable[[Daemon], Command],
-    kinds: tuple[str, ...] = ("samples", "gpu_records"),
-) -> Cost:
+def session_cost(rig: Rig, client: Callable[[Daemon], Command]) -> Cost:
     with rig.daemon() as daemon:
         daemon.forget_peak()
         before = daemon.cpu_s()
@@ -55,7 +52,7 @@ def session_cost(
         amounts["client's CPU", "s"] = usage.cpu_s
         amounts["client's peak memory", "MB"] = usage.peak_mb
     quality = rig.quality()
-    return Cost(amounts, sum(quality[kind] for kind in kinds), losses(quality))
+    return Cost(amounts, quality["samples"] + quality["gpu_records"], losses(quality))
 
 
 def growth(rig: Rig, what: str, size: int, cost: Callable[[int], Cost]) -> Iterator[Row]:
@@ -127,7 +124,9 @@ def requests(rig: Rig) -> Iterator[Row]:
         with started([rig.python, "-c", SERVER, rate]) as job:
             answer(job)
             options = f"-d {SECONDS} --request-on py:handle"
-            return session_cost(rig, lambda one: rig.record(job.pid, options, one), ("requests",))
+            whole = session_cost(rig, lambda daemon: rig.record(job.pid, options, daemon))
+        table = run([rig.profctl, "report", rig.out, "--view", "requests", "--format", "json"])
+        return replace(whole, kept=len(json.loads(table)["rows"]))
 
     return growth(rig, "requests", 200, cost)
 
