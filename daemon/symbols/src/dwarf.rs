@@ -92,6 +92,8 @@ pub(crate) struct Dwarf {
 struct Contexts {
     /// By its offset. None for a unit that refers to others.
     of_units: FxHashMap<usize, Option<Context>>,
+    /// The bytes of lines that those have read. Units that all name one part must not each get a copy.
+    line_bytes: usize,
     whole: Option<Option<Context>>,
 }
 
@@ -107,7 +109,8 @@ impl Dwarf {
         use SectionId::*;
         let (info, lines) = (elf.section(".debug_info")?, elf.section(".debug_line"));
         let size = |section: &Section| section.sh_size.get(LE);
-        let bytes = size(info).saturating_add(lines.map_or(0, size));
+        let is_plain = |section: &&Section| !section.sh_flags.get(LE).contains(SHF_COMPRESSED);
+        let bytes = size(info).saturating_add(lines.filter(is_plain).map_or(0, size));
         let Some(mut budget) = LARGEST_DWARF.checked_sub(bytes) else {
             tracing::debug!(bytes, "too much DWARF to read source lines");
             return None;
@@ -131,7 +134,7 @@ impl Dwarf {
             read(elf.section(id.name()).filter(|_| is_used)).ok_or(())
         });
         let mut parted = |section: Option<&Section>| match section {
-            Some(one) if !one.sh_flags.get(LE).contains(SHF_COMPRESSED) => Some(Parted::InFile {
+            Some(one) if is_plain(&one) => Some(Parted::InFile {
                 offset: one.sh_offset.get(LE),
                 size: size(one) as usize,
             }),
@@ -174,7 +177,12 @@ impl Dwarf {
         Context::from_dwarf(sections).ok()
     }
 
-    fn unit_context(&self, elf: &Elf, unit: Range<usize>) -> Option<Context> {
+    fn unit_context(
+        &self,
+        elf: &Elf,
+        unit: Range<usize>,
+        line_bytes: &mut usize,
+    ) -> Option<Context> {
         let info = self.info.bytes(elf, unit)?;
         let header = gimli::DebugInfo::from(info.clone()).units().next().ok()??;
         let abbreviations = header.abbreviations(&self.sections.debug_abbrev).ok()?;
@@ -191,7 +199,10 @@ impl Dwarf {
             let attribute = root.read_attribute(attribute).ok()?;
             if let gimli::AttributeValue::DebugLineRef(offset) = attribute.value() {
                 // The unit's lines are read alone, so its reference to them becomes 0.
-                let lines = self.lines.bytes(elf, self.lines.part_at(elf, offset.0)?)?;
+                let part = self.lines.part_at(elf, offset.0)?;
+                *line_bytes =
+                    Some(*line_bytes + part.len()).filter(|&all| all <= self.lines.size())?;
+                let lines = self.lines.bytes(elf, part)?;
                 let mut info = info.to_vec();
                 info.get_mut(start..root.next_offset().0)?.fill(0);
                 return self.context(shared(info), lines);
@@ -202,13 +213,17 @@ impl Dwarf {
 
     /// The functions that hold `address`, outermost first. `elf` is the file that it was loaded from.
     pub fn scopes(&self, elf: &Elf, address: u64) -> Vec<Scope> {
-        let Contexts { of_units, whole } = &mut *lock(&self.contexts);
+        let Contexts {
+            of_units,
+            line_bytes,
+            whole,
+        } = &mut *lock(&self.contexts);
         let before = self
             .index
             .partition_point(|(addresses, _)| addresses.start <= address);
         let of_unit = match self.index[..before].last() {
             Some((addresses, unit)) if addresses.contains(&address) => {
-                let read = || self.unit_context(elf, unit.clone());
+                let read = || self.unit_context(elf, unit.clone(), line_bytes);
                 of_units.entry(unit.start).or_insert_with(read).as_ref()
             }
             _ if self.index.is_empty() => None,

@@ -58,7 +58,7 @@ impl Imports {
             self.looks_left = LOOKS_AFTER_IMPORT;
         }
         self.looks_left = self.looks_left.checked_sub(1)?;
-        // A listing has thousands of entries. With no import, it changes only if a module replaces itself.
+        // A listing has thousands of entries. While their number stays, they seldom change.
         let looks = LOOKS_AFTER_IMPORT - self.looks_left;
         if !looks.is_power_of_two() && self.looks_left > 0 {
             return Some(&self.modules);
