@@ -2,11 +2,12 @@
 
 use prost::Message;
 
+use crate::borrowed::{ApiCallRef, GpuOpRef};
 use crate::interner::{FrameId, Interner, StackId};
-use crate::model::{Event, Frame};
+use crate::model::{Event, Frame, Stack};
 use crate::proto::record::Kind;
 use crate::proto::{Note, Record};
-use crate::table::{Cell, TableWriter};
+use crate::table::{Cell, RowWriter, TableWriter};
 use crate::{framing, rows, wire};
 
 /// A chunk is sealed at about this size, before compression.
@@ -16,9 +17,10 @@ const CELL_BYTES: usize = 4;
 const MAX_RECORD_BYTES: usize = 256 << 10;
 /// Bounds how far the loss of a chunk's names can reach.
 const CHUNKS_PER_DICTIONARY: u64 = 128;
-/// The fields of `Chunk` that hold tables.
+/// The fields of `Chunk` that are encoded as their events come.
 const FRAMES_FIELD: u32 = 6;
 const NODES_FIELD: u32 = 7;
+const ORDER_FIELD: u32 = 8;
 const EVENTS_FIELD: u32 = 10;
 
 /// The bytes from every call of [`flush`](Self::flush), one after the other, are the file.
@@ -30,28 +32,34 @@ pub struct Encoder {
     dictionary: u64,
     names: Interner,
     events: Events,
+    /// The latest chunk, before compression. New memory for each would cost its page faults.
+    body: Vec<u8>,
     compressor: zstd::bulk::Compressor<'static>,
 }
 
 /// The events that no chunk holds yet.
 #[derive(Default)]
 struct Events {
-    order: Vec<u32>,
+    /// Each of these values is its own varint.
+    order: Vec<u8>,
     records: Vec<Vec<u8>>,
     tables: [TableWriter; rows::TABLES],
     bytes: usize,
 }
 
 impl Events {
-    fn row(&mut self, table: u32, row: impl Iterator<Item = Cell>) {
-        self.order.push(table);
-        self.bytes += CELL_BYTES * self.tables[table as usize - 1].push(row);
+    #[inline(always)]
+    fn row(&mut self, table: u32, write: impl FnOnce(&mut RowWriter<'_>)) {
+        self.order.push(table as u8);
+        let mut row = self.tables[table as usize - 1].next_row();
+        write(&mut row);
+        self.bytes += CELL_BYTES * row.cells;
     }
 
     fn record(&mut self, kind: &Kind) {
         let kind = Some(fit(kind.clone()));
         let record = Record { kind }.encode_to_vec();
-        self.order.push(rows::RECORD);
+        self.order.push(rows::RECORD as u8);
         self.bytes += record.len() + CELL_BYTES;
         self.records.push(record);
     }
@@ -90,25 +98,55 @@ impl Encoder {
             Cell::Plain(stack.0.into()),
         );
         match event {
-            Event::Sample(sample) => out.row(rows::SAMPLE, rows::sample(sample, stack)),
-            Event::Wait(wait) => out.row(rows::WAIT, rows::wait(wait, stack)),
-            Event::Range(range) => out.row(rows::RANGE, rows::range(range, names)),
-            Event::ApiCall(call) => out.row(rows::API_CALL, rows::api_call(call, names)),
-            Event::GpuOp(op) => out.row(rows::GPU_OP, rows::gpu_op(op, stack, names)),
-            Event::Synchronization(sync) => {
-                out.row(rows::SYNCHRONIZATION, rows::synchronization(sync))
+            Event::Sample(sample) => out.row(rows::SAMPLE, |row| rows::sample(row, sample, stack)),
+            Event::Wait(wait) => out.row(rows::WAIT, |row| rows::wait(row, wait, stack)),
+            Event::Range(range) => out.row(rows::RANGE, |row| rows::range(row, range, names)),
+            Event::ApiCall(call) => out.row(rows::API_CALL, |row| {
+                rows::api_call(row, &call.into(), names)
+            }),
+            Event::GpuOp(op) => out.row(rows::GPU_OP, |row| {
+                rows::gpu_op(row, &op.into(), stack, names)
+            }),
+            Event::Synchronization(sync) => out.row(rows::SYNCHRONIZATION, |row| {
+                rows::synchronization(row, sync)
+            }),
+            Event::Allocation(change) => {
+                out.row(rows::ALLOCATION, |row| rows::allocation(row, change, stack))
             }
-            Event::Allocation(change) => out.row(rows::ALLOCATION, rows::allocation(change, stack)),
-            Event::Call(call) => out.row(rows::CALL, rows::call(call, stack, names)),
-            Event::Reading(reading) => out.row(rows::READING, rows::reading(reading)),
-            Event::NodeMade(made) => out.row(rows::NODE_MADE, rows::node_made(made, stack)),
-            Event::Request(request) => out.row(rows::REQUEST, rows::request(request, names)),
-            Event::RequestPart(part) => {
-                out.row(rows::REQUEST_PART, rows::request_part(part, stack))
+            Event::Call(call) => out.row(rows::CALL, |row| rows::call(row, call, stack, names)),
+            Event::Reading(reading) => out.row(rows::READING, |row| rows::reading(row, reading)),
+            Event::NodeMade(made) => {
+                out.row(rows::NODE_MADE, |row| rows::node_made(row, made, stack))
             }
+            Event::Request(request) => {
+                out.row(rows::REQUEST, |row| rows::request(row, request, names))
+            }
+            Event::RequestPart(part) => out.row(rows::REQUEST_PART, |row| {
+                rows::request_part(row, part, stack)
+            }),
             Event::Record(kind) => out.record(kind),
         }
-        if out.bytes + self.names.unwritten_bytes() >= FULL_BYTES {
+        self.seal_if_full();
+    }
+
+    pub fn push_api_call(&mut self, call: &ApiCallRef<'_>) {
+        (self.events).row(rows::API_CALL, |row| {
+            rows::api_call(row, call, &mut self.names)
+        });
+        self.seal_if_full();
+    }
+
+    pub fn push_gpu_op(&mut self, op: &GpuOpRef<'_>, launch_stack: Option<&Stack>) {
+        let stack = launch_stack.map(|stack| self.names.stack(stack));
+        let stack = Cell::Plain(stack.unwrap_or_default().0.into());
+        (self.events).row(rows::GPU_OP, |row| {
+            rows::gpu_op(row, op, stack, &mut self.names)
+        });
+        self.seal_if_full();
+    }
+
+    fn seal_if_full(&mut self) {
+        if self.events.bytes + self.names.unwritten_bytes() >= FULL_BYTES {
             self.seal();
         }
     }
@@ -128,22 +166,26 @@ impl Encoder {
     }
 
     fn seal(&mut self) {
-        let mut events = std::mem::take(&mut self.events);
         let (names, [mut frames, mut nodes]) = self.names.take_unwritten();
         let mut chunk = wire::Chunk {
             dictionary: self.dictionary,
-            order: events.order,
-            records: events.records,
+            records: std::mem::take(&mut self.events.records),
             ..names
         };
         self.write_excess_strings(&mut chunk);
-        let mut body = chunk.encode_to_vec();
+        let (events, mut body) = (&mut self.events, std::mem::take(&mut self.body));
+        body.clear();
+        chunk.encode(&mut body).expect("a vector grows as needed");
         frames.take_into(FRAMES_FIELD, &mut body);
         nodes.take_into(NODES_FIELD, &mut body);
+        prost::encoding::bytes::encode(ORDER_FIELD, &events.order, &mut body);
+        events.order.clear();
         for table in &mut events.tables {
             table.take_into(EVENTS_FIELD, &mut body);
         }
+        events.bytes = 0;
         self.write(&body);
+        self.body = body;
         if self.names.should_restart() || self.sequence - self.dictionary >= CHUNKS_PER_DICTIONARY {
             self.names = Interner::default();
             self.dictionary = self.sequence;

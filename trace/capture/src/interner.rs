@@ -1,8 +1,9 @@
 //! The writer's dictionary: gives strings, frames and stacks their indices.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::codes::Coded;
 use crate::dictionary::{MAX_DEPTH, MAX_ENTRIES, MAX_TEXT_BYTES, remark};
@@ -17,6 +18,7 @@ const MAX_STRING_BYTES: usize = 128 << 10;
 const ENTRY_BYTES: usize = 48;
 const OMITTED: &str = "[frames omitted]";
 const MAX_RECENT_FRAMES: usize = 14_000;
+const RECENT_NAMES: usize = 512;
 
 type FrameAddresses = ([usize; 3], u64, u32, FrameKind, bool);
 
@@ -31,6 +33,8 @@ pub struct StackId(pub(crate) u32);
 #[derive(Default)]
 pub struct Interner {
     strings: FxHashMap<Arc<str>, u32>,
+    /// As `recent_frames`, for the names in events. An address decides its slot.
+    recent_names: Vec<Option<(Arc<str>, u64)>>,
     text_bytes: usize,
     frames: FxHashMap<Frame, FrameId>,
     /// Recent frames by the addresses of their names, which spares hashing the names. Holding a
@@ -57,7 +61,21 @@ struct Unwritten {
 }
 
 impl Interner {
-    pub fn string(&mut self, text: &str) -> u64 {
+    #[inline]
+    pub fn name(&mut self, text: &Arc<str>) -> u64 {
+        let slot = FxBuildHasher.hash_one(text.as_ptr().addr()) as usize % RECENT_NAMES;
+        if let Some(Some((known, index))) = self.recent_names.get(slot)
+            && Arc::ptr_eq(known, text)
+        {
+            return *index;
+        }
+        let index = self.string(text);
+        self.recent_names.resize(RECENT_NAMES, None);
+        self.recent_names[slot] = Some((Arc::clone(text), index));
+        index
+    }
+
+    fn string(&mut self, text: &str) -> u64 {
         let mut text = &text[..text.floor_char_boundary(MAX_STRING_BYTES)];
         if let Some(&index) = self.strings.get(text) {
             return index.into();
@@ -106,7 +124,7 @@ impl Interner {
             let node = *self.nodes.entry((parent, frame)).or_insert(next);
             if node == next {
                 let row = [Delta(parent.into()), Plain(frame.0.into())];
-                self.unwritten.nodes.push(row);
+                self.unwritten.nodes.next_row().put(row);
                 self.unwritten.bytes += ENTRY_BYTES;
             }
             self.last.push((frame, node));
@@ -142,7 +160,7 @@ impl Interner {
             Plain(frame.offset),
             Plain(frame.inlined.into()),
         ];
-        self.unwritten.frames.push(row);
+        self.unwritten.frames.next_row().put(row);
         let index = FrameId(self.frames.len() as u32);
         self.frames.insert(frame.clone(), index);
         index

@@ -19,6 +19,7 @@
 //! # Ok::<(), profd_capture::Error>(())
 //! ```
 
+mod borrowed;
 mod codes;
 mod counter;
 mod dictionary;
@@ -35,6 +36,7 @@ mod stack_frame;
 mod table;
 pub mod trend;
 
+pub use borrowed::{ApiCallRef, GpuOpRef};
 pub use counter::{Counter, CounterTotals};
 pub use encoder::Encoder;
 pub use framing::Error;

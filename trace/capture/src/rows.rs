@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::Malformed;
+use crate::borrowed::{ApiCallRef, GpuOpRef};
 use crate::codes::Coded;
 use crate::dictionary::Dictionary;
 use crate::interner::Interner;
@@ -12,7 +13,7 @@ use crate::model::{
     Reading, Request, RequestPart, Sample, StepId, StepPosition, Synchronization, Wait,
 };
 use crate::table::Cell::{self, Delta, Plain};
-use crate::table::RowReader;
+use crate::table::{RowReader, RowWriter};
 
 /// The values of `Chunk.order`.
 pub const RECORD: u32 = 0;
@@ -51,8 +52,8 @@ fn optional_number(value: Option<u64>) -> u64 {
 }
 
 /// For a column that older captures lack, where 0 must mean no text.
-fn optional_text(text: &str, names: &mut Interner) -> u64 {
-    optional_number((!text.is_empty()).then(|| names.string(text)))
+fn optional_text(text: &Arc<str>, names: &mut Interner) -> u64 {
+    optional_number((!text.is_empty()).then(|| names.name(text)))
 }
 
 fn decode_optional_text(cell: u64, names: &Dictionary) -> Arc<str> {
@@ -60,12 +61,8 @@ fn decode_optional_text(cell: u64, names: &Dictionary) -> Arc<str> {
 }
 
 /// The columns that every table starts with.
-fn common(
-    owner: u32,
-    start_ns: u64,
-    length_ns: u64,
-    place: StepPosition,
-) -> impl Iterator<Item = Cell> {
+#[inline(always)]
+fn common(owner: u32, start_ns: u64, length_ns: u64, place: StepPosition) -> [Cell; 6] {
     [
         Plain(owner.into()),
         Delta(start_ns),
@@ -74,30 +71,29 @@ fn common(
         optional(place.step.map(|step| step.process)),
         Delta(place.step.map_or(0, |step| step.number)),
     ]
-    .into_iter()
 }
 
-pub fn sample(sample: &Sample, stack: Cell) -> impl Iterator<Item = Cell> + use<> {
-    common(
+pub fn sample(row: &mut RowWriter<'_>, sample: &Sample, stack: Cell) {
+    row.put(common(
         sample.thread,
         sample.time_ns,
         sample.weight_ns,
         sample.place,
-    )
-    .chain([Plain(sample.cpu.into()), stack, sample.outcome.cell()])
-    .chain(autograd(sample.autograd))
+    ))
+    .put([Plain(sample.cpu.into()), stack, sample.outcome.cell()])
+    .put(autograd(sample.autograd));
 }
 
-pub fn wait(wait: &Wait, stack: Cell) -> impl Iterator<Item = Cell> + use<> {
+pub fn wait(row: &mut RowWriter<'_>, wait: &Wait, stack: Cell) {
     let length_ns = wait.end_ns.saturating_sub(wait.start_ns);
-    common(wait.thread, wait.start_ns, length_ns, wait.place)
-        .chain([
+    row.put(common(wait.thread, wait.start_ns, length_ns, wait.place))
+        .put([
             wait.state.cell(),
             stack,
             wait.outcome.cell(),
             optional(wait.waker),
         ])
-        .chain(autograd(wait.autograd))
+        .put(autograd(wait.autograd));
 }
 
 fn autograd(Autograd { next, node }: Autograd) -> [Cell; 2] {
@@ -111,53 +107,56 @@ fn decode_autograd(row: &mut RowReader<'_>) -> Autograd {
     }
 }
 
-pub fn node_made(made: &NodeMade, stack: Cell) -> impl Iterator<Item = Cell> + use<> {
-    common(made.thread, made.time_ns, 0, made.place).chain([Delta(made.node), stack])
+pub fn node_made(row: &mut RowWriter<'_>, made: &NodeMade, stack: Cell) {
+    row.put(common(made.thread, made.time_ns, 0, made.place))
+        .put([Delta(made.node), stack]);
 }
 
-pub fn request(request: &Request, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
-    common(
+pub fn request(row: &mut RowWriter<'_>, request: &Request, names: &mut Interner) {
+    row.put(common(
         request.thread,
         request.start_ns,
         request.ns(),
         request.place,
-    )
-    .chain([
+    ))
+    .put([
         Delta(request.id.into()),
-        Plain(names.string(&request.name)),
-        Plain(names.string(&request.function)),
+        Plain(names.name(&request.name)),
+        Plain(names.name(&request.function)),
         Plain(request.is_partial.into()),
         Plain(request.is_end_sampled.into()),
         Plain(request.is_coroutine.into()),
-    ])
+    ]);
 }
 
-pub fn request_part(part: &RequestPart, stack: Cell) -> impl Iterator<Item = Cell> + use<> {
+pub fn request_part(row: &mut RowWriter<'_>, part: &RequestPart, stack: Cell) {
     let length_ns = part.end_ns.saturating_sub(part.start_ns);
-    common(part.thread, part.start_ns, length_ns, part.place)
-        .chain([Delta(part.request.into()), stack])
+    row.put(common(part.thread, part.start_ns, length_ns, part.place))
+        .put([Delta(part.request.into()), stack]);
 }
 
-pub fn range(range: &Range, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+pub fn range(row: &mut RowWriter<'_>, range: &Range, names: &mut Interner) {
     let length_ns = range.end_ns.saturating_sub(range.start_ns);
-    common(range.thread, range.start_ns, length_ns, range.place).chain([
-        Plain(names.string(&range.name)),
-        Plain(optional_text(&range.domain, names)),
-    ])
+    row.put(common(range.thread, range.start_ns, length_ns, range.place))
+        .put([
+            Plain(names.name(&range.name)),
+            Plain(optional_text(&range.domain, names)),
+        ]);
 }
 
-pub fn api_call(call: &ApiCall, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+pub fn api_call(row: &mut RowWriter<'_>, call: &ApiCallRef<'_>, names: &mut Interner) {
     let length_ns = call.end_ns.saturating_sub(call.start_ns);
-    common(call.thread, call.start_ns, length_ns, call.place).chain([
-        call.api.cell(),
-        Plain(names.string(&call.name)),
-        Delta(call.correlation),
-    ])
+    row.put(common(call.thread, call.start_ns, length_ns, call.place))
+        .put([
+            call.api.cell(),
+            Plain(names.name(call.name)),
+            Delta(call.correlation),
+        ]);
 }
 
-pub fn gpu_op(op: &GpuOp, stack: Cell, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+pub fn gpu_op(row: &mut RowWriter<'_>, op: &GpuOpRef<'_>, stack: Cell, names: &mut Interner) {
     let mut work = [Plain(0); WORK_COLUMNS];
-    match &op.work {
+    match op.work {
         GpuWork::Kernel {
             name,
             grid,
@@ -165,7 +164,7 @@ pub fn gpu_op(op: &GpuOp, stack: Cell, names: &mut Interner) -> impl Iterator<It
             registers_per_thread,
             shared_memory_bytes,
         } => {
-            work[..2].copy_from_slice(&[Plain(KERNEL), Plain(names.string(name))]);
+            work[..2].copy_from_slice(&[Plain(KERNEL), Plain(names.name(name))]);
             let resources = [registers_per_thread, shared_memory_bytes];
             let values = grid.iter().chain(block).chain(resources);
             for (cell, &value) in work[2..].iter_mut().zip(values) {
@@ -190,20 +189,20 @@ pub fn gpu_op(op: &GpuOp, stack: Cell, names: &mut Interner) -> impl Iterator<It
         GpuWork::Memset { bytes } => work[..2].copy_from_slice(&[Plain(MEMSET), Plain(*bytes)]),
     }
     let length_ns = op.end_ns.saturating_sub(op.start_ns);
-    common(op.process, op.start_ns, length_ns, op.place)
-        .chain([op.device, op.context, op.stream].map(|id| Plain(id.into())))
-        .chain([Delta(op.correlation)])
-        .chain(work)
-        .chain([
+    row.put(common(op.process, op.start_ns, length_ns, op.place))
+        .put([op.device, op.context, op.stream].map(|id| Plain(id.into())))
+        .put([Delta(op.correlation)])
+        .put(work)
+        .put([
             stack,
             Plain(op.graph.map_or(0, |at| at.graph.into())),
             Delta(op.graph.map_or(0, |at| at.node)),
         ])
-        .chain(op.collective.as_ref().map_or([Plain(0); 8], |collective| {
+        .put(op.collective.map_or([Plain(0); 8], |collective| {
             [
-                names.string(&collective.name) + 1,
-                names.string(&collective.group),
-                names.string(&collective.ranks),
+                names.name(&collective.name) + 1,
+                names.name(&collective.group),
+                names.name(&collective.ranks),
                 collective.size.into(),
                 optional_number(collective.bytes),
                 optional_number(collective.elements[0]),
@@ -211,25 +210,26 @@ pub fn gpu_op(op: &GpuOp, stack: Cell, names: &mut Interner) -> impl Iterator<It
                 optional_text(&collective.element_type, names),
             ]
             .map(Plain)
-        }))
+        }));
 }
 
-pub fn synchronization(sync: &Synchronization) -> impl Iterator<Item = Cell> + use<> {
+pub fn synchronization(row: &mut RowWriter<'_>, sync: &Synchronization) {
     let length_ns = sync.end_ns.saturating_sub(sync.start_ns);
-    common(sync.thread, sync.start_ns, length_ns, sync.place).chain([
-        sync.kind.cell(),
-        Plain(sync.context.into()),
-        optional(sync.stream),
-        optional(sync.cuda_event),
-        Delta(sync.correlation),
-        optional(sync.awaited.map(|record| record.stream)),
-        Delta(sync.awaited.map_or(0, |record| record.correlation)),
-    ])
+    row.put(common(sync.thread, sync.start_ns, length_ns, sync.place))
+        .put([
+            sync.kind.cell(),
+            Plain(sync.context.into()),
+            optional(sync.stream),
+            optional(sync.cuda_event),
+            Delta(sync.correlation),
+            optional(sync.awaited.map(|record| record.stream)),
+            Delta(sync.awaited.map_or(0, |record| record.correlation)),
+        ]);
 }
 
-pub fn allocation(change: &Allocation, stack: Cell) -> impl Iterator<Item = Cell> + use<> {
-    common(change.process, change.time_ns, 0, change.place)
-        .chain([
+pub fn allocation(row: &mut RowWriter<'_>, change: &Allocation, stack: Cell) {
+    row.put(common(change.process, change.time_ns, 0, change.place))
+        .put([
             Plain(change.is_release.into()),
             Plain(change.device.into()),
             change.memory.cell(),
@@ -241,28 +241,28 @@ pub fn allocation(change: &Allocation, stack: Cell) -> impl Iterator<Item = Cell
             Delta(change.details.allocated_bytes),
             Delta(change.details.reserved_bytes),
         ])
-        .chain(autograd(change.details.autograd))
+        .put(autograd(change.details.autograd));
 }
 
-pub fn call(call: &Call, stack: Cell, names: &mut Interner) -> impl Iterator<Item = Cell> + use<> {
+pub fn call(row: &mut RowWriter<'_>, call: &Call, stack: Cell, names: &mut Interner) {
     let length_ns = call.end_ns.saturating_sub(call.start_ns);
     let counts: [Cell; MOST_COUNTERS] =
         std::array::from_fn(|index| Plain(call.counts.get(index).copied().unwrap_or(0)));
-    common(call.thread, call.start_ns, length_ns, call.place)
-        .chain([
+    row.put(common(call.thread, call.start_ns, length_ns, call.place))
+        .put([
             call.kind.cell(),
-            Plain(names.string(&call.name)),
-            Plain(names.string(&call.shapes)),
+            Plain(names.name(&call.name)),
+            Plain(names.name(&call.shapes)),
             Plain(optional_number(call.sequence)),
             stack,
             Plain(call.is_cut.into()),
             Plain(call.counts.len() as u64),
         ])
-        .chain(counts)
-        .chain([&call.types, &call.values].map(|text| Plain(optional_text(text, names))))
+        .put(counts)
+        .put([&call.types, &call.values].map(|text| Plain(optional_text(text, names))));
 }
 
-pub fn reading(reading: &Reading) -> impl Iterator<Item = Cell> + use<> {
+pub fn reading(row: &mut RowWriter<'_>, reading: &Reading) {
     let (metric, index, gauge) = match reading.metric {
         Metric::ResidentBytes => (RESIDENT_BYTES, 0, Plain(0)),
         Metric::PerfEvent(index) => (PERF_EVENT, index.into(), Plain(0)),
@@ -270,12 +270,8 @@ pub fn reading(reading: &Reading) -> impl Iterator<Item = Cell> + use<> {
         Metric::Tokens(phase) => (TOKENS, 0, phase.cell()),
         Metric::Memory(level) => (MEMORY, 0, level.cell()),
     };
-    common(reading.process, reading.time_ns, 0, reading.place).chain([
-        Plain(metric),
-        Plain(index),
-        Plain(reading.value),
-        gauge,
-    ])
+    row.put(common(reading.process, reading.time_ns, 0, reading.place))
+        .put([Plain(metric), Plain(index), Plain(reading.value), gauge]);
 }
 
 /// `None` for a kind of event that only a newer profd knows.

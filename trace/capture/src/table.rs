@@ -39,10 +39,12 @@ struct ColumnWriter {
 impl ColumnWriter {
     #[inline(always)]
     fn push(&mut self, row: usize, cell: Cell) {
-        self.is_delta = matches!(cell, Delta(_));
         let stored = match cell {
             Plain(value) => value,
-            Delta(value) => value.wrapping_sub(std::mem::replace(&mut self.previous, value)),
+            Delta(value) => {
+                self.is_delta = true;
+                value.wrapping_sub(std::mem::replace(&mut self.previous, value))
+            }
         };
         if stored != self.repeated {
             self.end_run(row);
@@ -80,28 +82,25 @@ fn begin_message(field: u32, size: usize, into: &mut Vec<u8>) {
 }
 
 impl TableWriter {
-    /// Returns the number of cells, which `row` must know beforehand.
-    pub fn push(&mut self, row: impl IntoIterator<Item = Cell>) -> usize {
-        let row = row.into_iter();
-        let cells = row.size_hint().0;
-        if self.columns.is_empty() {
-            self.columns.resize_with(cells, ColumnWriter::default);
-        }
-        let (columns, number) = (&mut self.columns[..], self.rows);
+    /// Every row must be given the same number of cells.
+    #[inline(always)]
+    pub fn next_row(&mut self) -> RowWriter<'_> {
         self.rows += 1;
-        row.fold(
-            0,
-            #[inline(always)]
-            |index, cell| {
-                columns[index].push(number, cell);
-                index + 1
-            },
-        )
+        RowWriter {
+            columns: &mut self.columns,
+            number: self.rows - 1,
+            cells: 0,
+        }
     }
 
-    /// Appends the table to a message as this field, and starts a new one.
+    /// Appends the table to a message as this field, and starts a new one in the same memory.
     pub fn take_into(&mut self, field: u32, message: &mut Vec<u8>) {
-        let Self { mut columns, rows } = std::mem::take(self);
+        let rows = std::mem::take(&mut self.rows);
+        let columns = if rows > 0 {
+            &mut self.columns[..]
+        } else {
+            &mut []
+        };
         columns.iter_mut().for_each(|column| column.end_run(rows));
         let framed =
             |size| encoding::key_len(COLUMNS_FIELD) + prost::length_delimiter_len(size) + size;
@@ -118,7 +117,34 @@ impl TableWriter {
             if column.is_delta {
                 encoding::bool::encode(DELTA_FIELD, &true, message);
             }
+            column.packed.clear();
+            *column = ColumnWriter {
+                packed: std::mem::take(&mut column.packed),
+                ..ColumnWriter::default()
+            };
         }
+    }
+}
+
+/// Takes one row's values from left to right.
+pub struct RowWriter<'a> {
+    columns: &'a mut Vec<ColumnWriter>,
+    number: usize,
+    pub cells: usize,
+}
+
+impl RowWriter<'_> {
+    #[inline(always)]
+    pub fn put<const N: usize>(&mut self, cells: [Cell; N]) -> &mut Self {
+        let (start, end) = (self.cells, self.cells + N);
+        if self.columns.len() < end {
+            self.columns.resize_with(end, ColumnWriter::default);
+        }
+        for (column, cell) in self.columns[start..end].iter_mut().zip(&cells) {
+            column.push(self.number, *cell);
+        }
+        self.cells = end;
+        self
     }
 }
 
@@ -206,7 +232,9 @@ mod tests {
         let mut writer = TableWriter::default();
         for _ in 0..2 {
             for (row, &value) in (0..).zip(&values) {
-                writer.push([Plain(value), Delta(value), Delta(1000 * row), Plain(0)]);
+                (writer.next_row())
+                    .put([Plain(value), Delta(value)])
+                    .put([Delta(1000 * row), Plain(0)]);
             }
             let mut bytes = Vec::new();
             writer.take_into(EVENTS_FIELD, &mut bytes);
