@@ -1,5 +1,7 @@
 //! Which GPU kernels communicate. They mostly wait for other ranks, so they are no compute.
 
+use std::sync::LazyLock;
+
 use profd_capture::model::GpuWork;
 
 use crate::known::FRAMEWORKS;
@@ -7,22 +9,30 @@ use crate::known::FRAMEWORKS;
 /// It goes by how the name, or one of its namespaces, starts. Words such as `all_reduce` are not
 /// enough: a compiler names the kernels around a collective after it, and thread blocks reduce too.
 pub fn is_communication(kernel: &str) -> bool {
-    let prefixes = || FRAMEWORKS.iter().flat_map(|one| one.communication_kernels);
-    let is_known = |name: &str| prefixes().any(|prefix| name.starts_with(prefix));
+    static PREFIXES: LazyLock<Vec<&str>> = LazyLock::new(|| {
+        let all = FRAMEWORKS.iter().flat_map(|one| one.communication_kernels);
+        all.copied().collect()
+    });
+    // Each GPU record is tested several times, and the first byte rules out nearly all prefixes.
+    let is_known = |name: &str| {
+        let may_match = |prefix: &&&str| prefix.as_bytes().first() == name.as_bytes().first();
+        (PREFIXES.iter().filter(may_match)).any(|prefix| name.starts_with(prefix))
+    };
     // ROCm leaves some names mangled, where each part follows its length.
     if kernel.starts_with("_Z") {
         return (kernel.split(|c: char| c.is_ascii_digit()).take(4)).any(is_known);
     }
-    for part in kernel.trim_start_matches("void ").split("::") {
-        if is_known(part) {
-            return true;
-        }
+    let mut rest = kernel.trim_start_matches("void ");
+    while !is_known(rest) {
         // The parameters' types say nothing of what it does.
-        if part != "(anonymous namespace)" && part.contains(['<', '(']) {
-            break;
+        let name = rest.strip_prefix("(anonymous namespace)").unwrap_or(rest);
+        let end = name.bytes().position(|byte| b":<(".contains(&byte));
+        match end.and_then(|end| name[end..].strip_prefix("::")) {
+            Some(inner) => rest = inner,
+            None => return false,
         }
     }
-    false
+    true
 }
 
 /// Whether this is a kernel of NCCL or its like.
