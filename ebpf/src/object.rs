@@ -141,6 +141,12 @@ impl Object {
             .relocate_maps(linked, &code)
             .map_err(io::Error::other)?;
         object.relocate_calls(&code).map_err(io::Error::other)?;
+        // Each program now has its own copy of its callees, and the kernel has the types.
+        let programs =
+            HashSet::<_>::from_iter(object.programs.values().map(|one| one.function_key()));
+        object.functions.retain(|key, _| programs.contains(key));
+        (object.functions.values_mut()).for_each(|one| one.line_info = Default::default());
+        (object.btf, object.btf_ext) = (None, None);
         Ok(Self {
             object,
             types,
