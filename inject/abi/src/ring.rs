@@ -25,6 +25,8 @@ const COUNTER_WORDS: usize = 512;
 
 /// Small enough that the allocator reuses its memory, and maps none for it.
 const PIECE_WORDS: usize = 1 << 13;
+/// A piece ends with a whole record, and nearly all are shorter than this.
+const USUAL_RECORD_WORDS: usize = 32;
 const LARGEST_BACKLOG_WORDS: usize = (256 << 20) / 8;
 
 struct Mapping {
@@ -200,7 +202,9 @@ impl Reader {
     pub fn fetch(&mut self) {
         let limit = self.position + self.ring.capacity as u64;
         while self.position < limit && self.backlog_words < LARGEST_BACKLOG_WORDS {
-            let mut piece = Vec::new();
+            let reserved = self.ring.counter(RESERVED).load(Relaxed);
+            let waiting = reserved.wrapping_sub(self.position) as usize;
+            let mut piece = Vec::with_capacity(waiting.min(PIECE_WORDS + USUAL_RECORD_WORDS));
             while piece.len() < PIECE_WORDS && self.fetch_record(&mut piece) {}
             if piece.is_empty() {
                 return;

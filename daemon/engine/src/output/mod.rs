@@ -2,6 +2,7 @@
 //!
 //! The engine never waits for the writer. If that falls too far behind, events are dropped and counted.
 
+mod gpu_run;
 mod header;
 mod pending;
 mod writer;
@@ -16,6 +17,7 @@ use profd_capture::model::{Event, StepPosition};
 use profd_capture::proto::record::Kind;
 use profd_frameworks::command_line;
 
+pub(crate) use self::gpu_run::{GpuRun, RunKind};
 pub use self::header::header;
 use self::pending::{Build, PendingEvent, PendingEvents};
 pub(crate) use self::writer::{Frames, LateRecords, LateText};
@@ -27,6 +29,8 @@ use crate::steps::{Assignment, StepAssigner};
 use crate::{MILLISECOND, SECOND, metrics};
 
 const LARGEST_BACKLOG_BYTES: usize = 128 << 20;
+/// The backlog counts a batch only once it is sent.
+const LARGEST_BATCH_BYTES: usize = 4 << 20;
 const SPARE_BATCHES: usize = 32;
 const EVENT_BYTES: usize = size_of::<Unsymbolized>();
 const STACK_BYTES: usize = 4096;
@@ -129,11 +133,12 @@ impl Output {
         let bytes = EVENT_BYTES + usize::from(matches!(frames, Frames::Unwound(_))) * STACK_BYTES;
         self.check_room(LARGEST_BACKLOG_BYTES)?;
         match assignment {
-            Assignment::Final(place) => self.push((build(span, place), frames), bytes),
+            Assignment::Final(place) => {
+                self.push(Unsymbolized::Event(build(span, place), frames), bytes)
+            }
             Assignment::Pending(position) => self.hold(PendingEvent {
                 position,
-                frames,
-                build: Build::Whole(Box::new(build)),
+                build: Build::Whole(Box::new(build), frames),
                 bytes,
             })?,
         }
@@ -153,11 +158,32 @@ impl Output {
         self.check_room(LARGEST_BACKLOG_BYTES / 2)?;
         let frames = Frames::Unwound(Arc::clone(stack));
         match assignment {
-            Assignment::Final(place) => self.push((build(span, place), frames), bytes),
+            Assignment::Final(place) => {
+                self.push(Unsymbolized::Event(build(span, place), frames), bytes)
+            }
             Assignment::Pending(position) => self.hold(PendingEvent {
                 position,
-                frames,
-                build: Build::Split(Box::new(build)),
+                build: Build::Split(Box::new(build), frames),
+                bytes,
+            })?,
+        }
+        Ok(())
+    }
+
+    /// As [`Self::event`], for each of the run's records. `bytes` is its share of the batch that it holds.
+    pub fn gpu_run(
+        &mut self,
+        assignment: Assignment,
+        run: GpuRun,
+        bytes: usize,
+    ) -> Result<(), Backlogged> {
+        let bytes = bytes.max(EVENT_BYTES);
+        self.check_room(LARGEST_BACKLOG_BYTES)?;
+        match assignment {
+            Assignment::Final(place) => self.push(Unsymbolized::Gpu(run, place), bytes),
+            Assignment::Pending(position) => self.hold(PendingEvent {
+                position,
+                build: Build::Gpu(run),
                 bytes,
             })?,
         }
@@ -190,7 +216,10 @@ impl Output {
             }
             _ => {}
         }
-        self.push((Event::Record(record), Frames::None), EVENT_BYTES);
+        self.push(
+            Unsymbolized::Event(Event::Record(record), Frames::None),
+            EVENT_BYTES,
+        );
     }
 
     /// As [`Self::record`], for records that are slow to make. Nothing in them is screened.
@@ -322,24 +351,32 @@ impl Output {
         self.tally(&event);
         self.batch.push(event);
         self.batch_bytes += bytes;
-        if self.batch.len() == LARGEST_BATCH {
+        if self.batch.len() == LARGEST_BATCH || self.batch_bytes > LARGEST_BATCH_BYTES {
             self.send_batch();
         }
     }
 
-    fn tally(&mut self, (event, frames): &Unsymbolized) {
-        self.totals.samples += u64::from(matches!(event, Event::Sample(_)));
-        self.totals.gpu_records += u64::from(matches!(event, Event::GpuOp(_)));
-        match (event, frames) {
-            (Event::Sample(_), Frames::Unwound(stack)) => stack
-                .cause
-                .into_iter()
-                .for_each(|cause| self.count(cause, 1)),
-            (Event::GpuOp(_), Frames::None) => self.count(Counter::GpuRecordsWithoutStack, 1),
-            (Event::GpuOp(_), Frames::Launch(stack)) if stack.is_cut => {
-                self.count(Counter::GpuStacksTruncated, 1)
+    fn tally(&mut self, event: &Unsymbolized) {
+        match event {
+            Unsymbolized::Event(Event::Sample(_), frames) => {
+                self.totals.samples += 1;
+                if let Frames::Unwound(stack) = frames
+                    && let Some(cause) = stack.cause
+                {
+                    self.count(cause, 1);
+                }
             }
-            _ => {}
+            Unsymbolized::Event(..) => {}
+            Unsymbolized::Gpu(run, _) => {
+                for op in run.operations() {
+                    self.totals.gpu_records += 1;
+                    match &op.stack {
+                        None => self.count(Counter::GpuRecordsWithoutStack, 1),
+                        Some(stack) if stack.is_cut => self.count(Counter::GpuStacksTruncated, 1),
+                        Some(_) => {}
+                    }
+                }
+            }
         }
     }
 

@@ -4,20 +4,21 @@ use std::ops::Range;
 
 use profd_capture::model::{Event, StepPosition};
 
+use super::gpu_run::GpuRun;
 use super::writer::{Frames, Unsymbolized};
 use crate::steps::{PendingPosition, StepAssigner};
 
 /// Makes an event from its span and its place, so that no event exists before its step is known.
 pub(super) enum Build {
     /// One event, from the first kept moment to the last.
-    Whole(Box<dyn FnOnce(Range<u64>, StepPosition) -> Event>),
+    Whole(Box<dyn FnOnce(Range<u64>, StepPosition) -> Event>, Frames),
     /// One for each step that the span touches.
-    Split(Box<dyn Fn(Range<u64>, StepPosition) -> Event>),
+    Split(Box<dyn Fn(Range<u64>, StepPosition) -> Event>, Frames),
+    Gpu(GpuRun),
 }
 
 pub(super) struct PendingEvent {
     pub position: PendingPosition,
-    pub frames: Frames,
     pub build: Build,
     /// Roughly the memory that it takes.
     pub bytes: usize,
@@ -50,13 +51,18 @@ impl PendingEvents {
             bytes += event.bytes;
             let mut pieces = steps.resolve(&event.position);
             match event.build {
-                Build::Split(build) => kept.extend(
-                    pieces.map(|(piece, place)| (build(piece, place), event.frames.clone())),
-                ),
-                Build::Whole(build) => kept.extend(pieces.next().map(|(first, place)| {
-                    let end_ns = pieces.last().map_or(first.end, |(last, _)| last.end);
-                    (build(first.start..end_ns, place), event.frames)
+                Build::Split(build, frames) => kept.extend(pieces.map(|(piece, place)| {
+                    Unsymbolized::Event(build(piece, place), frames.clone())
                 })),
+                Build::Whole(build, frames) => kept.extend(pieces.next().map(|(first, place)| {
+                    let end_ns = pieces.last().map_or(first.end, |(last, _)| last.end);
+                    Unsymbolized::Event(build(first.start..end_ns, place), frames)
+                })),
+                Build::Gpu(run) => kept.extend(
+                    pieces
+                        .next()
+                        .map(|(_, place)| Unsymbolized::Gpu(run, place)),
+                ),
             }
         }
         let positions = self.events.iter().map(|event| &event.position);

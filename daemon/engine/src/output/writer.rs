@@ -5,10 +5,11 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use profd_capture::Encoder;
-use profd_capture::model::{Allocation, Event, GpuOp};
+use profd_capture::model::{Event, StepPosition};
 use profd_capture::proto::{End, Note, record::Kind};
 use profd_symbols::Detail;
 
+use super::gpu_run::GpuRun;
 use crate::plan::{Plan, Retention};
 use crate::sink::{Finished, Sink, Update};
 use crate::stacks::{LaunchStack, RawStack, StackEncoder};
@@ -37,7 +38,10 @@ pub(crate) enum Frames {
     Launch(Arc<LaunchStack>),
 }
 
-pub(super) type Unsymbolized = (Event, Frames);
+pub(super) enum Unsymbolized {
+    Event(Event, Frames),
+    Gpu(GpuRun, StepPosition),
+}
 
 pub(super) enum Item {
     /// With their bytes, and the total from which to take those once they are written.
@@ -105,8 +109,14 @@ impl Writer {
     fn handle(&mut self, item: Item) {
         match item {
             Item::Events(mut events, bytes, total) => {
-                for (event, frames) in &mut events {
-                    self.push_with(event, frames);
+                for event in &mut events {
+                    match event {
+                        Unsymbolized::Event(event, frames) => self.push_with(event, frames),
+                        Unsymbolized::Gpu(run, place) => {
+                            run.encode(*place, &mut self.encoder);
+                            self.flush_if_full();
+                        }
+                    }
                 }
                 events.clear();
                 if events.capacity() <= LARGEST_BATCH {
@@ -153,15 +163,8 @@ impl Writer {
         let stack = match (frames, &mut *event) {
             (Frames::Unwound(raw), Event::Wait(wait)) => stacks.of_wait(encoder, raw, wait.state),
             (Frames::Unwound(raw) | Frames::Python(raw), _) => stacks.of(encoder, raw, self.detail),
-            (
-                Frames::Launch(launch),
-                Event::Allocation(Allocation { stack, .. })
-                | Event::GpuOp(GpuOp {
-                    launch_stack: stack,
-                    ..
-                }),
-            ) => {
-                *stack = launch.symbolize();
+            (Frames::Launch(launch), Event::Allocation(change)) => {
+                change.stack = launch.symbolize().clone();
                 return self.push(event);
             }
             _ => return self.push(event),

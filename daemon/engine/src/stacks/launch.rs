@@ -20,7 +20,9 @@ use crate::processes::{Process, is_injection_library};
 /// Between the CUDA call and the library's callback lie only these, and the library itself.
 const CUDA_LIBRARIES: [&str; 3] = ["libcupti", "libcuda.so", "libcudart"];
 
-/// The stack to which a piece of work is charged.
+/// The stack to which a piece of work is charged. The alignment keeps what the writer reads out of the
+/// cache line in which the link counts its references.
+#[repr(align(64))]
 pub struct LaunchStack {
     /// The launch's own frames do not reach the thread's outermost one.
     pub is_cut: bool,
@@ -133,26 +135,31 @@ impl LaunchStack {
     }
 
     /// Empty if it could not be resolved.
-    pub(crate) fn symbolize(&self) -> Stack {
+    pub(crate) fn symbolize(&self) -> &Stack {
         let name = || match &self.content {
             Content::Walked(walked, raw) => {
                 (raw.get()).map_or_else(Stack::default, |raw| walked.symbolize(raw))
             }
             Content::Backward { forward, launch } => {
                 let launch = launch.symbolize();
-                origins::splice_backward(&forward.symbolize(), &launch).unwrap_or(launch)
+                origins::splice_backward(forward.symbolize(), launch)
+                    .unwrap_or_else(|| launch.clone())
             }
             Content::Captured {
                 replay,
                 beginning,
                 capture,
             } => {
-                let [replay, beginning] = [replay, beginning]
-                    .map(|part| part.as_deref().map(Self::symbolize).unwrap_or_default());
-                origins::splice_captured(&replay, &beginning, &capture.symbolize())
+                let [replay, beginning] = [replay, beginning].map(|part| {
+                    part.as_deref()
+                        .map(Self::symbolize)
+                        .cloned()
+                        .unwrap_or_default()
+                });
+                origins::splice_captured(&replay, &beginning, capture.symbolize())
             }
         };
-        self.named.get_or_init(name).clone()
+        self.named.get_or_init(name)
     }
 }
 

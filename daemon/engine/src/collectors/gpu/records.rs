@@ -4,19 +4,16 @@ use std::ops;
 use std::sync::Arc;
 
 use profd_capture::Counter;
-use profd_capture::model::{
-    Allocation, ApiCall, Event, GpuOp, GpuWork, Range, Stack, Synchronization,
-};
+use profd_capture::model::{Allocation, Event, GpuWork, Range, Stack, Synchronization};
 
 use crate::members::Member;
-use crate::output::{Frames, Output};
+use crate::output::{Frames, GpuRun, Output, RunKind};
 use crate::sources::gpu::{Operation, Records};
-use crate::stacks::LaunchStack;
-use crate::steps::StepAssigner;
+use crate::steps::{Assignment, StepAssigner};
 
 /// Work on the GPU falls in the step of the call that launched it, however late it ran.
 pub(super) fn write(
-    records: &Records,
+    records: &Arc<Records>,
     member: &mut Member,
     steps: &StepAssigner,
     output: &mut Output,
@@ -24,37 +21,34 @@ pub(super) fn write(
 ) {
     let (lineage, process) = (member.lineage.clone(), member.id());
     let mut assign = steps.assign_many(&lineage);
-    let frames = |stack: Option<Arc<LaunchStack>>| stack.map_or(Frames::None, Frames::Launch);
     // Only operations are counted when they are lost, as the other records serve to explain them.
     let (mut lost_operations, mut is_any_lost) = (0, false);
 
-    for op in &records.operations {
-        let Some(assignment) = assign(op.launch_ns.unwrap_or(op.start_ns)) else {
-            continue;
-        };
-        member.declare(output);
-        if is_unsized_collective(op) {
-            output.count(Counter::GpuCollectivesUnsized, 1);
+    let mut runs = Runs::of(records);
+    for (index, op) in records.operations.iter().enumerate() {
+        if let Some(assignment) = assign(op.launch_ns.unwrap_or(op.start_ns)) {
+            member.declare(output);
+            output.count(
+                Counter::GpuCollectivesUnsized,
+                is_unsized_collective(op).into(),
+            );
+            runs.add(index, RunKind::Operations { process }, assignment);
         }
-        let mut op = op.clone();
-        let frames = frames(op.stack.take());
-        let build = move |place| {
-            Event::GpuOp(GpuOp {
-                process,
-                device: op.device,
-                context: op.context,
-                stream: op.stream,
-                start_ns: op.start_ns,
-                end_ns: op.end_ns,
-                correlation: op.correlation,
-                work: op.work,
-                graph: op.graph,
-                collective: op.collective,
-                launch_stack: Stack::default(),
-                place,
-            })
-        };
-        lost_operations += u64::from(output.event(assignment, frames, build).is_err());
+    }
+    for (index, call) in records.calls.iter().enumerate() {
+        if let Some(assignment) = assign(call.place_ns) {
+            let thread = member.inner_thread(output, call.tid);
+            runs.add(index, RunKind::Calls { thread }, assignment);
+        }
+    }
+    // However few of its records are kept, the whole batch stays in memory for them.
+    let kept: usize = runs.all.iter().map(|(_, run)| run.indices.len()).sum();
+    for (assignment, run) in runs.all {
+        let bytes = records.bytes() * run.indices.len() / kept;
+        let operations = run.operations().len() as u64;
+        if output.gpu_run(assignment, run, bytes).is_err() {
+            (lost_operations, is_any_lost) = (lost_operations + operations, true);
+        }
     }
     for change in records.allocations.iter().filter(|_| wants_allocations) {
         let Some(assignment) = assign(change.time_ns) else {
@@ -62,7 +56,7 @@ pub(super) fn write(
         };
         member.declare(output);
         let mut change = change.clone();
-        let frames = frames(change.stack.take());
+        let frames = change.stack.take().map_or(Frames::None, Frames::Launch);
         let build = move |place| {
             Event::Allocation(Allocation {
                 process,
@@ -78,24 +72,6 @@ pub(super) fn write(
             })
         };
         is_any_lost |= output.event(assignment, frames, build).is_err();
-    }
-    for call in &records.calls {
-        let Some(assignment) = assign(call.place_ns) else {
-            continue;
-        };
-        let (thread, call) = (member.inner_thread(output, call.tid), call.clone());
-        let build = move |place| {
-            Event::ApiCall(ApiCall {
-                thread,
-                start_ns: call.start_ns,
-                end_ns: call.end_ns,
-                api: call.api,
-                name: call.name,
-                correlation: call.correlation,
-                place,
-            })
-        };
-        is_any_lost |= output.event(assignment, Frames::None, build).is_err();
     }
     for wait in &records.waits {
         let Some(assignment) = assign(wait.start_ns) else {
@@ -137,8 +113,39 @@ pub(super) fn write(
         };
         is_any_lost |= output.span(kept, Frames::None, build).is_err();
     }
-    if is_any_lost || lost_operations > 0 {
+    if is_any_lost {
         output.count_backlogged(Counter::GpuRecordsLost, lost_operations);
+    }
+}
+
+/// The records of a batch that are kept.
+struct Runs<'a> {
+    records: &'a Arc<Records>,
+    all: Vec<(Assignment, GpuRun)>,
+}
+
+impl<'a> Runs<'a> {
+    fn of(records: &'a Arc<Records>) -> Self {
+        let all = Vec::new();
+        Self { records, all }
+    }
+
+    fn add(&mut self, index: usize, kind: RunKind, assignment: Assignment) {
+        match self.all.last_mut() {
+            Some((own, run))
+                if (run.indices.end, run.kind, &*own) == (index, kind, &assignment) =>
+            {
+                run.indices.end += 1
+            }
+            _ => {
+                let run = GpuRun {
+                    records: Arc::clone(self.records),
+                    indices: index..index + 1,
+                    kind,
+                };
+                self.all.push((assignment, run));
+            }
+        }
     }
 }
 

@@ -59,6 +59,27 @@ impl Records {
             + self.allocations.len()
             + self.ranges.len()
     }
+
+    pub(crate) fn bytes(&self) -> usize {
+        size_of_val(&self.calls[..])
+            + size_of_val(&self.operations[..])
+            + size_of_val(&self.waits[..])
+            + size_of_val(&self.allocations[..])
+            + size_of_val(&self.ranges[..])
+    }
+
+    /// Keeps room for at most this many records of each kind.
+    pub(super) fn clear(&mut self, room: usize) {
+        fn clear<T>(list: &mut Vec<T>, room: usize) {
+            list.clear();
+            list.shrink_to(room);
+        }
+        clear(&mut self.calls, room);
+        clear(&mut self.operations, room);
+        clear(&mut self.waits, room);
+        clear(&mut self.allocations, room);
+        clear(&mut self.ranges, room);
+    }
 }
 
 /// A call into CUDA.

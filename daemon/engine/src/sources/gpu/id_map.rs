@@ -55,9 +55,15 @@ impl<T: Default> IdMap<T> {
     }
 
     pub fn get_or_default(&mut self, id: u64) -> &mut T {
-        let page = self.pages.entry(id / PAGE_IDS).or_insert_with(|| Page {
+        let number = id / PAGE_IDS;
+        // The gaps are likely to go on as they were. Where there are none, a page begins with its first id.
+        let before = id
+            .is_multiple_of(PAGE_IDS)
+            .then(|| self.pages.get(&number.wrapping_sub(1)));
+        let room = before.flatten().map_or(1, |page| page.values.len());
+        let page = self.pages.entry(number).or_insert_with(|| Page {
             present: 0,
-            values: Vec::with_capacity(1),
+            values: Vec::with_capacity(room),
         });
         let index = page.find(id).unwrap_or_else(|index| {
             page.present |= bit(id);

@@ -102,9 +102,11 @@ impl Join {
         }
         origin.tid = tid;
         let place_ns = origin.start_ns.max(start_ns);
-        for (_, record) in self.parked.remove(&correlation).unwrap_or_default() {
-            self.parked_count -= 1;
-            self.release(correlation, record);
+        if self.parked_count > 0 {
+            for (_, record) in self.parked.remove(&correlation).unwrap_or_default() {
+                self.parked_count -= 1;
+                self.release(correlation, record);
+            }
         }
         place_ns
     }

@@ -3,6 +3,7 @@
 
 mod annotations;
 mod attach;
+mod batches;
 mod channel;
 mod clock;
 mod correlation;

@@ -14,6 +14,7 @@ use rustc_hash::FxHashMap;
 
 use super::LinkEvent;
 use super::annotations::Annotations;
+use super::batches::{BATCH_RECORDS, Batches};
 use super::clock::Clock;
 use super::correlation::Correlations;
 use super::counts::Counts;
@@ -25,8 +26,6 @@ use super::stacks::Stacks;
 use super::timing::Timing;
 
 const RING_BYTES: usize = 16 << 20;
-/// Few enough records that their events stay in the CPU's cache, and need no newly mapped memory.
-const BATCH_RECORDS: usize = 1024;
 
 /// Why no more records will come.
 #[derive(Clone, Copy, PartialEq)]
@@ -44,6 +43,7 @@ pub(super) struct Window {
     clock: Clock,
     names: Names,
     join: Join,
+    batches: Batches,
     stacks: Stacks,
     collectives: Annotations<Arc<Collective>>,
     awaited_events: Annotations<EventRecord>,
@@ -71,6 +71,7 @@ impl Window {
             clock: Clock::new(),
             names: Names::default(),
             join: Join::default(),
+            batches: Batches::default(),
             stacks: Stacks::default(),
             collectives: Annotations::default(),
             awaited_events: Annotations::default(),
@@ -156,12 +157,12 @@ impl Window {
         if !self.stacks.new.is_empty() {
             sink(LinkEvent::Stacks(take(&mut self.stacks.new)));
         }
-        let (mut records, counts) = (take(&mut self.join.ready), &mut self.counts);
+        let (records, counts) = (&mut self.join.ready, &mut self.counts);
         (records.operations.iter_mut()).for_each(|operation| self.stacks.add_capture(operation));
         if records.len() > 0 {
             self.timing
-                .check(&mut records, profd_ebpf::monotonic_ns(), counts);
-            sink(LinkEvent::Records(Arc::new(records)));
+                .check(records, profd_ebpf::monotonic_ns(), counts);
+            sink(LinkEvent::Records(self.batches.lend(records)));
         }
         counts.add(
             Counter::GpuRecordsBeforeTracing,
