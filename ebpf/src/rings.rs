@@ -2,6 +2,7 @@
 //! thread of its own.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -27,6 +28,12 @@ pub struct StackRing {
 }
 
 impl StackRing {
+    fn oldest_ns(&mut self) -> Option<u64> {
+        // Only dropping a record takes it out of the ring.
+        let record = ManuallyDrop::new(self.ring.next()?);
+        split::<Header>(&record).map(|(header, _)| header.time_ns)
+    }
+
     /// Hands out the events up to the first that is later than `until_ns`. Those that follow it were
     /// not complete at that time, so they are the cause of nothing before it.
     ///
@@ -78,6 +85,11 @@ pub struct StackRings {
 }
 
 impl StackRings {
+    /// The time of the oldest record that has not been read.
+    pub fn oldest_ns(&mut self) -> Option<u64> {
+        self.rings.iter_mut().filter_map(StackRing::oldest_ns).min()
+    }
+
     /// How many of the rings have been filling up since the last call.
     pub fn take_filling(&self) -> usize {
         let mut ready = vec![EpollEvent::empty(); self.rings.len()];

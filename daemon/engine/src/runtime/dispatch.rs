@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
 use profd_capture::Counter;
 use profd_ebpf::{Credentials, Event, EventKind, Mapping, Stack};
 use profd_frameworks::command_line;
@@ -13,18 +14,38 @@ use super::probing::Arrival;
 use super::readers::Arrived;
 use super::sampling::{period_for, watch_for};
 use crate::collectors::{CallHit, OffCpu, Span, Tick};
-use crate::processes::LiveMemory;
-use crate::processes::autograd;
+use crate::processes::{LiveMemory, ProcessKey, autograd};
 use crate::session::Hit;
+use crate::sources::gpu::MarkerHit;
 use crate::stacks::{self, RawStack};
 use crate::steps::{ProbeId, Role};
 
 impl EventLoop {
     /// Also applies the markers that injection libraries have reported, each in its place in time.
     pub fn dispatch_all(&mut self, events: Vec<Event>, now_ns: u64) {
-        let events = self.readers.merge(&self.processes, events, now_ns);
+        let markers = self.gpu_links.take_markers(&mut self.sessions, now_ns);
+        let (mut events, mut markers) = (
+            events.into_iter().peekable(),
+            markers.into_iter().peekable(),
+        );
+        for end_ns in self.readers.begin_turn(now_ns) {
+            let is_due = |time_ns| time_ns <= end_ns || end_ns == now_ns;
+            let due = events.peeking_take_while(|event| is_due(event.time_ns));
+            let arrived = self.readers.merge(&self.processes, due.collect(), end_ns);
+            self.dispatch_slice(
+                arrived,
+                markers.peeking_take_while(|(_, hit)| is_due(hit.time_ns)),
+            );
+        }
+    }
+
+    fn dispatch_slice(
+        &mut self,
+        events: Vec<Arrived>,
+        markers: impl Iterator<Item = (ProcessKey, MarkerHit)>,
+    ) {
         let mut events = events.into_iter().peekable();
-        for (key, hit) in self.gpu_links.take_markers(&mut self.sessions, now_ns) {
+        for (key, hit) in markers {
             let is_earlier = |(event, _): &Arrived| {
                 event.time_ns < hit.time_ns || matches!(event.kind, EventKind::Code { .. })
             };

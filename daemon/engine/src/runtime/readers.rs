@@ -1,6 +1,6 @@
 //! Empties the rings of stacks, on as many threads as their load calls for.
 //!
-//! A stack needs the mappings of its own moment. Most processes change none in a turn of the loop, so
+//! A stack needs the mappings of its own moment. Most processes change none in a slice of time, so
 //! their stacks are unwound here, straight from the ring and in any order. The rest keep their copy of
 //! the stack until the engine's thread comes to them in order of time.
 
@@ -15,10 +15,13 @@ use rustc_hash::FxHashSet;
 use super::priority::raise_priority;
 use crate::processes::{Codes, ProcessTable};
 use crate::stacks::{self, RawStack, Unwinder};
-use crate::{SECOND, lock};
+use crate::{MILLISECOND, SECOND, lock};
 
 /// How long the other rings' events wait for a ring that is held up.
 const LONGEST_WAIT_NS: u64 = SECOND / 4;
+/// In a shorter slice, a ring would have too few stacks to be worth waking a thread for.
+const SHORTEST_SLICE_NS: u64 = 8 * MILLISECOND;
+const MOST_SLICES: u64 = 8;
 
 /// An event, and its stack if that has been unwound.
 pub(super) type Arrived = (Event, Option<Arc<RawStack>>);
@@ -31,6 +34,8 @@ pub(super) struct Readers {
     helpers: Vec<Unwinder>,
     /// Those threads. A new one would have to wait its turn behind the job's before it could raise its priority.
     pool: Option<ThreadPool>,
+    /// How many rings were filling up as this turn began.
+    filling: usize,
     /// Events whose cause may be in a ring that is held up.
     early: Vec<Arrived>,
 }
@@ -47,6 +52,7 @@ impl Readers {
             rings,
             // Without them, the engine's thread reads all the rings.
             pool: (threads > 1).then(|| pool.build().ok()).flatten(),
+            filling: 0,
             early: Vec::new(),
             unwinder: Unwinder::default(),
             helpers: Vec::from_iter((1..threads).map(|_| Unwinder::default())),
@@ -56,6 +62,17 @@ impl Readers {
     /// Becomes readable when a ring is filling up.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.rings.as_ref().map(AsFd::as_fd)
+    }
+
+    /// The ends of the slices in which to read this turn's events. A large backlog is read in several, so
+    /// that the writers encode one while the next is unwound, and fewer stacks are in memory at once.
+    pub fn begin_turn(&mut self, now_ns: u64) -> impl Iterator<Item = u64> + use<> {
+        self.filling = self.rings.as_ref().map_or(0, StackRings::take_filling);
+        let behind = self.rings.as_mut().filter(|_| self.filling > 1);
+        slice_ends(
+            behind.and_then(StackRings::oldest_ns).unwrap_or(now_ns),
+            now_ns,
+        )
     }
 
     /// Merges the rings' events up to `now_ns` with the source's `others`, in order of time.
@@ -84,10 +101,7 @@ impl Readers {
             return (Vec::new(), now_ns);
         };
         // If these are too few, more rings will be filling up by the next turn.
-        let helpers = self
-            .helpers
-            .iter_mut()
-            .take(all.take_filling().saturating_sub(1));
+        let helpers = self.helpers.iter_mut().take(self.filling.saturating_sub(1));
         let unread = Mutex::new(all.rings.iter_mut());
         let result = Mutex::new((Vec::new(), now_ns));
         let read = |unwinder: &mut Unwinder| {
@@ -117,6 +131,14 @@ impl Readers {
     }
 }
 
+fn slice_ends(oldest_ns: u64, now_ns: u64) -> impl Iterator<Item = u64> {
+    let span_ns = now_ns.saturating_sub(oldest_ns);
+    let count = (span_ns / SHORTEST_SLICE_NS).clamp(1, MOST_SLICES);
+    (0..count)
+        .rev()
+        .map(move |later| now_ns - later * (span_ns / count))
+}
+
 /// Leaves in `events` all that are due by `until_ns`, and in `early` the rest.
 fn keep_back(early: &mut Vec<Arrived>, events: &mut Vec<Arrived>, until_ns: u64) {
     events.splice(..0, std::mem::take(early));
@@ -125,7 +147,7 @@ fn keep_back(early: &mut Vec<Arrived>, events: &mut Vec<Arrived>, until_ns: u64)
     }));
 }
 
-/// The processes that the table shows as they are throughout a turn.
+/// The processes that the table shows as they are throughout a slice.
 struct Steady<'a> {
     processes: &'a ProcessTable,
     changing: FxHashSet<u32>,
@@ -188,6 +210,17 @@ impl<'a> Steady<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_long_backlog_is_sliced_and_the_last_slice_ends_now() {
+        let ends_ms = |oldest_ms: u64| {
+            let ends = slice_ends(oldest_ms * MILLISECOND, 1000 * MILLISECOND);
+            Vec::from_iter(ends.map(|end_ns| end_ns / MILLISECOND))
+        };
+        assert_eq!([1001, 1000, 985].map(ends_ms), [[1000]; 3]);
+        assert_eq!(ends_ms(970), [980, 990, 1000]);
+        assert_eq!(ends_ms(200), [300, 400, 500, 600, 700, 800, 900, 1000]);
+    }
 
     #[test]
     fn events_wait_for_a_ring_that_is_held_up_and_none_is_dropped() {
