@@ -15,6 +15,7 @@ from typing import Iterator
 SYS_BPF = {"x86_64": 321, "aarch64": 280}[platform.machine()]
 MAP_CREATE, PROG_LOAD, PROG_TEST_RUN, MAP_GET_FD_BY_ID = 0, 5, 10, 14
 ARRAY, RING, MMAPABLE, RAW_TRACEPOINT, RINGBUF_OUTPUT = 2, 27, 1 << 10, 17, 130
+NO_WAKEUP, FORCE_WAKEUP = 1, 2
 BUSY, DISCARDED = 1 << 31, 1 << 30
 LARGEST_RECORD = 64 << 10
 # `struct header` and `enum kind` in ebpf/bpf/records.h.
@@ -48,13 +49,13 @@ class Ring:
         self.consumer = held.enter_context(mmap.mmap(ring, page, prot=read))
         self.producer = held.enter_context(mmap.mmap(ring, page + 2 * size, prot=read, offset=page))
         self.staged = held.enter_context(mmap.mmap(staging, LARGEST_RECORD))
-        # bpf_ringbuf_output(ring, staged, its argument, BPF_RB_FORCE_WAKEUP)
+        # bpf_ringbuf_output(ring, staged, its first argument, its second)
         code = [
+            instruction(0x79, 4, 1, offset=8),
             instruction(0x79, 3, 1),
-            instruction(0x25, 3, offset=6, value=LARGEST_RECORD),
+            instruction(0x25, 3, offset=5, value=LARGEST_RECORD),
             instruction(0x18, 1, 1, value=ring) + instruction(0),
             instruction(0x18, 2, 2, value=staging) + instruction(0),
-            instruction(0xB7, 4, value=2),
             instruction(0x85, value=RINGBUF_OUTPUT),
             instruction(0xB7, 0),
             instruction(0x95),
@@ -83,12 +84,12 @@ class Ring:
             if not word & DISCARDED:
                 yield self.producer[start : start + length]
 
-    def write(self, record: bytes, time_ns: int, pid: int) -> None:
+    def write(self, record: bytes, time_ns: int, pid: int, wakes: bool = True) -> None:
         """As if the main thread of that process had sent it at that time."""
         self.staged[: len(record)] = record
         HEADER.pack_into(self.staged, 0, time_ns, *HEADER.unpack_from(record)[1:3], pid, pid)
-        length = ctypes.c_uint64(len(record))
-        bpf(PROG_TEST_RUN, "I36xI4xQ", self.writer, 8, ctypes.addressof(length))
+        arguments = (ctypes.c_uint64 * 2)(len(record), FORCE_WAKEUP if wakes else NO_WAKEUP)
+        bpf(PROG_TEST_RUN, "I36xI4xQ", self.writer, 16, ctypes.addressof(arguments))
 
 
 @contextlib.contextmanager
