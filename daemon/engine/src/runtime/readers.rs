@@ -36,7 +36,7 @@ pub(super) struct Readers {
     pool: Option<ThreadPool>,
     /// How many rings were filling up as this turn began.
     filling: usize,
-    /// Events whose cause may be in a ring that is held up.
+    /// Events that may come after some in a ring that is held up.
     early: Vec<Arrived>,
 }
 
@@ -82,17 +82,9 @@ impl Readers {
         others: Vec<Event>,
         now_ns: u64,
     ) -> Vec<Arrived> {
-        let (mut events, read_ns) = self.read(&Steady::among(processes, &others), now_ns);
+        let (events, read_ns) = self.read(&Steady::among(processes, &others), now_ns);
         let until_ns = read_ns.max(now_ns.saturating_sub(LONGEST_WAIT_NS));
-        keep_back(&mut self.early, &mut events, until_ns);
-        // Last, so that a reading of the counters comes before the marker that it was taken for.
-        events.extend(others.into_iter().map(|event| (event, None)));
-        // Another CPU can use a code object's id in a stack that began before the code was sent.
-        events.sort_by_key(|(event, _)| match event.kind {
-            EventKind::Code { .. } => 0,
-            _ => event.time_ns,
-        });
-        events
+        in_order(&mut self.early, events, others, until_ns)
     }
 
     /// Also returns the time up to which every ring has been read.
@@ -137,6 +129,36 @@ fn slice_ends(oldest_ns: u64, now_ns: u64) -> impl Iterator<Item = u64> {
     (0..count)
         .rev()
         .map(move |later| now_ns - later * (span_ns / count))
+}
+
+/// The rings have been read up to `until_ns`. What has to wait for the rest of them stays in `early`.
+fn in_order(
+    early: &mut Vec<Arrived>,
+    mut events: Vec<Arrived>,
+    mut others: Vec<Event>,
+    until_ns: u64,
+) -> Vec<Arrived> {
+    // A process's last events would be dropped if they came after its end.
+    let ends_process = |event: &Event| {
+        matches!(
+            event.kind,
+            EventKind::Exit {
+                last_thread: true,
+                ..
+            }
+        )
+    };
+    let ends = others.extract_if(.., |event| ends_process(event));
+    events.extend(ends.map(|event| (event, None)));
+    keep_back(early, &mut events, until_ns);
+    // Last, so that a reading of the counters comes before the marker that it was taken for.
+    events.extend(others.into_iter().map(|event| (event, None)));
+    // Another CPU can use a code object's id in a stack that began before the code was sent.
+    events.sort_by_key(|(event, _)| match event.kind {
+        EventKind::Code { .. } => (0, false),
+        _ => (event.time_ns, ends_process(event)),
+    });
+    events
 }
 
 /// Leaves in `events` all that are due by `until_ns`, and in `early` the rest.
@@ -220,6 +242,40 @@ mod tests {
         assert_eq!([1001, 1000, 985].map(ends_ms), [[1000]; 3]);
         assert_eq!(ends_ms(970), [980, 990, 1000]);
         assert_eq!(ends_ms(200), [300, 400, 500, 600, 700, 800, 900, 1000]);
+    }
+
+    #[test]
+    fn a_process_ends_only_after_its_events_in_a_ring_that_was_held_up() {
+        let event = |time_ns, kind| Event {
+            time_ns,
+            pid: 1,
+            tid: 1,
+            kind,
+        };
+        let exit = || EventKind::Exit {
+            last_thread: true,
+            status: None,
+            oom_kill: None,
+        };
+        let mut early = Vec::new();
+        let mut turn = |in_ring: &[u64], others, until_ns| {
+            let in_ring = in_ring
+                .iter()
+                .map(|&time_ns| (event(time_ns, EventKind::SwitchIn), None));
+            let all = in_order(&mut early, in_ring.collect(), others, until_ns);
+            let is_exit = |event: &Event| matches!(event.kind, EventKind::Exit { .. });
+            Vec::from_iter(all.iter().map(|(event, _)| (event.time_ns, is_exit(event))))
+        };
+        let others = vec![event(4, EventKind::HoldEnds), event(9, exit())];
+        assert_eq!(turn(&[1], others, 1), [(1, false), (4, false)]);
+        assert_eq!(
+            turn(&[5, 9], Vec::new(), 20),
+            [(5, false), (9, false), (9, true)]
+        );
+        assert_eq!(
+            turn(&[21], vec![event(22, exit())], 30),
+            [(21, false), (22, true)]
+        );
     }
 
     #[test]
