@@ -236,12 +236,9 @@ impl Member {
 
     /// The id in the capture of a thread, which this declares if it is new or has a new name.
     pub fn thread(&mut self, output: &mut Output, tid: u32, identity: &Identity) -> u32 {
-        if !self.threads.contains_key(&tid) || !self.by_inner_tid.contains_key(&identity.inner_tid)
-        {
-            let id = self.named_thread(output, tid, &identity.name);
-            self.by_inner_tid.insert(identity.inner_tid, id);
-        }
-        self.named_thread(output, tid, &identity.name)
+        let id = self.named_thread(output, tid, &identity.name);
+        self.by_inner_tid.insert(identity.inner_tid, id);
+        id
     }
 
     pub fn named_thread(&mut self, output: &mut Output, tid: u32, name: &str) -> u32 {
@@ -287,8 +284,10 @@ impl Member {
         id
     }
 
+    /// In a process that uses a GPU, the thread keeps its id. Its last calls into CUDA come later, and
+    /// a sample of its exit may come before them.
     pub fn thread_ended(&mut self, tid: u32, uses_gpu: bool) {
-        if let Some(thread) = self.threads.remove(&tid).filter(|_| !uses_gpu) {
+        if !uses_gpu && let Some(thread) = self.threads.remove(&tid) {
             self.by_inner_tid.retain(|_, id| *id != thread.id);
         }
     }
