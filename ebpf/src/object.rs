@@ -154,9 +154,11 @@ impl Object {
         })
     }
 
-    /// Points each call of `schedule_work` at the kernel's function. Only the newest kernels have it.
+    /// Points each call of `schedule_work` at the kernel's function, which came with Linux 6.18.
     pub(crate) fn link_work_scheduler(&mut self, kernel: &KernelTypes) -> io::Result<()> {
-        let id = kernel.function("bpf_task_work_schedule_resume")?;
+        // The second is its first name.
+        let id = (kernel.function("bpf_task_work_schedule_resume"))
+            .or_else(|_| kernel.function("bpf_task_work_schedule_resume_impl"))?;
         let functions = self.object.functions.values_mut();
         for instruction in functions.flat_map(|function| &mut function.instructions) {
             if u32::from(instruction.code) == BPF_JMP | BPF_CALL

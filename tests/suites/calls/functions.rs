@@ -148,7 +148,7 @@ fn a_held_thread_that_loses_its_cpu_keeps_no_other_waiting() {
         }
     }
     // An older kernel has no other way to let a held thread yield.
-    let has_turns = linux_version() >= (7, 3);
+    let has_turns = linux_version() >= (6, 18);
     assert!(
         if has_turns {
             by_turns > 0 && with_map_locked == 0
