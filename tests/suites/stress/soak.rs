@@ -53,10 +53,12 @@ impl Soak {
 
     /// The rings are shared, so a session may also count another's losses.
     #[track_caller]
-    fn account(&self, truth: u64, kept: u64, lost: u64) {
+    fn account(&self, truth: u64, results: &Results, what: &str) {
+        let (kept, lost) = (results.count(what), results.count(&format!("{what}_lost")));
         assert!(
             (kept..=kept + lost).contains(&truth),
-            "{kept} kept and {lost} lost of {truth}"
+            "{kept} kept and {lost} lost of {truth}: {:?}",
+            results.rows("quality")
         );
         self.kept.fetch_add(kept, Ordering::Relaxed);
         self.lost.fetch_add(truth - kept, Ordering::Relaxed);
@@ -71,11 +73,7 @@ impl Soak {
         ]);
         let results = self.run("gpu", "", &job);
         let truth = standin.truth().operations.len() as u64;
-        self.account(
-            truth,
-            results.count("gpu_records"),
-            results.count("gpu_records_lost"),
-        );
+        self.account(truth, &results, "gpu_records");
     }
 
     fn churn(&self, random: u64) {
@@ -87,11 +85,7 @@ impl Soak {
             &format!("for _ in $(seq {programs}); do ./calls processes & done; wait"),
         ]);
         let results = self.run("churn", "--trace-fn counted_leaf", &job);
-        self.account(
-            programs * CALLS_OF_EACH,
-            results.count("calls"),
-            results.count("calls_lost"),
-        );
+        self.account(programs * CALLS_OF_EACH, &results, "calls");
     }
 }
 
