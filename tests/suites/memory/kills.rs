@@ -1,5 +1,7 @@
 //! How a job ended, and why, when it was for memory.
 
+use std::process::Command;
+
 use profd_tests::{Cgroup, Job, Scratch, torch_python, workload};
 use serde_json::Value;
 
@@ -90,6 +92,35 @@ fn a_killed_worker_is_named_and_shared_pages_count_once() {
         held.len() == 2 && (LIMIT * 3 / 4..=LIMIT).contains(&held.iter().sum()),
         "{held:?}"
     );
+}
+
+#[test]
+fn no_allocator_is_probed_in_a_process_that_grows_near_its_limit() {
+    for (limit, is_traced) in [(LIMIT, false), (2 * LIMIT, true)] {
+        let (scratch, cgroup) = (Scratch::default(), Cgroup::with_memory("brink", limit));
+        let script = cgroup.enter() + &hoard("brink");
+        let mut command = scratch.run_command("--step-on py:creep", "sh", "-ec");
+        let said = Job::run(command.arg(script)).succeeded().stderr;
+        assert_eq!(said.contains("so near its limit"), !is_traced, "{said}");
+        let rows = rows_of(&scratch.results(), "memory_growth");
+        let cause = if is_traced { "malloc" } else { "pages" };
+        assert!(rows.len() == 1 && rows[0]["cause"] == cause, "{rows:?}");
+    }
+}
+
+#[test]
+fn a_process_at_its_limit_gets_no_probe() {
+    let (scratch, cgroup) = (Scratch::default(), Cgroup::with_memory("full", 3 * MB));
+    let program = scratch.compile("calls.cc", "");
+    let script = format!("{} exec {} many", cgroup.enter(), program.display());
+    let mut job = Job::start(Command::new("sh").args(["-ec", &script]));
+    job.expect("ready");
+    let words = format!("record --pid {} --trace-fn counted_leaf", job.pid());
+    Job::run(&mut scratch.profctl(&words))
+        .exited(1)
+        .said("of its memory limit");
+    job.go();
+    job.finish().succeeded();
 }
 
 #[test]

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use profd_ebpf::{Probe, Probes, Reach, monotonic_ns};
 use profd_unwind::Memory;
 
+use super::headroom;
 use super::request::{Guard, Need, ProbeGap, Report, Reporter, Sites, Usage};
 use crate::arch::BREAKPOINT;
 use crate::lock;
@@ -81,6 +82,7 @@ impl Installer {
             sets: Vec::new(),
             links: Vec::new(),
             swept_ns: 0,
+            pid: None,
         };
         let thread = thread::Builder::new().name("probes".into());
         thread.spawn_scoped(scope, move || placed.serve(queue))?;
@@ -110,6 +112,8 @@ struct Placed<'scope, 'env> {
     links: Vec<Probe>,
     /// Children that were forked up to this time have been swept.
     swept_ns: u64,
+    /// The process for which probes were last placed.
+    pid: Option<u32>,
 }
 
 impl<'scope> Placed<'scope, '_> {
@@ -147,7 +151,7 @@ impl<'scope> Placed<'scope, '_> {
         let (placed_ns, problem) = match known {
             Some(&(_, placed_ns)) => (placed_ns, None),
             None => {
-                let problem = self.attach(&sites).err();
+                let problem = self.attach(&sites, need.pid).err();
                 let placed_ns = monotonic_ns();
                 self.sets.push((Arc::clone(&sites), placed_ns));
                 (placed_ns, problem)
@@ -172,8 +176,10 @@ impl<'scope> Placed<'scope, '_> {
         }
     }
 
-    fn attach(&mut self, sites: &Sites) -> Result<(), String> {
+    fn attach(&mut self, sites: &Sites, pid: u32) -> Result<(), String> {
         if let Some(file) = sites.module.descriptor().filter(|_| !self.is_over()) {
+            headroom::await_enough(pid, sites.set.count())?;
+            self.pid = Some(pid);
             let links = self.probes.attach(&sites.set, file, self.reach);
             let links = links.map_err(|error| format!("in {}: {error}", sites.module.path))?;
             self.links.extend(links);
@@ -183,6 +189,8 @@ impl<'scope> Placed<'scope, '_> {
 
     /// The kernel waits for a grace period after each removal, and can wait for many at once.
     fn remove(&self, links: Vec<Probe>) -> Vec<ScopedJoinHandle<'scope, ()>> {
+        // A removal can copy a page too, but has to be made in the end.
+        let _ = self.pid.map(|pid| headroom::await_enough(pid, 0));
         let remove = |link| thread::Builder::new().spawn_scoped(self.scope, move || drop(link));
         links.into_iter().flat_map(remove).collect()
     }

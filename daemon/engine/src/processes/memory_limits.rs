@@ -15,18 +15,46 @@ struct Hierarchy {
     limit: &'static str,
     /// The fields of `memory.stat` that only swap can free.
     used: [&'static str; 2],
+    /// The file that has all that counts towards the limit.
+    charged: &'static str,
+    /// The fields of `memory.stat` that the kernel frees before it kills anything.
+    reclaimable: &'static [&'static str],
+    /// The files of the limit and the use that bound swapping.
+    swap: [&'static str; 2],
 }
 
 const UNIFIED: Hierarchy = Hierarchy {
     mount: "/sys/fs/cgroup",
     limit: "memory.max",
     used: ["anon", "shmem"],
+    charged: "memory.current",
+    reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
+    swap: ["memory.swap.max", "memory.swap.current"],
 };
 const OLDER: Hierarchy = Hierarchy {
     mount: "/sys/fs/cgroup/memory",
     limit: "memory.limit_in_bytes",
     used: ["total_rss", "total_shmem"],
+    charged: "memory.usage_in_bytes",
+    reclaimable: &["total_active_file", "total_inactive_file"],
+    swap: ["memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"],
 };
+
+/// None for a file that is missing, or that says `max`.
+fn number_in(directory: &Path, name: &str) -> Option<u64> {
+    read_to_string(directory.join(name))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
+}
+
+/// How much more can be taken under a limit before the kernel kills a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Headroom {
+    pub bytes: u64,
+    pub limit_bytes: u64,
+}
 
 #[derive(Clone, Copy)]
 pub struct MemoryUsage {
@@ -43,9 +71,8 @@ impl MemoryUsage {
     }
 
     fn of_cgroup(hierarchy: &Hierarchy, directory: &Path) -> Option<Self> {
-        let read = |name| read_to_string(directory.join(name)).ok();
-        let limit_bytes = read(hierarchy.limit)?.trim().parse().ok()?;
-        let statistics = read("memory.stat")?;
+        let limit_bytes = number_in(directory, hierarchy.limit)?;
+        let statistics = read_to_string(directory.join("memory.stat")).ok()?;
         let used = hierarchy.used.iter().map(|name| field(&statistics, name));
         Some(Self {
             used_bytes: used.sum::<Option<_>>()?,
@@ -98,6 +125,37 @@ impl MemoryLimits {
         let lower = all.filter(|one| one.limit_bytes < host.limit_bytes);
         Some((lower.max_by(|a, b| a.share().total_cmp(&b.share()))).unwrap_or(host))
     }
+
+    /// Under the limit that leaves the least.
+    pub(crate) fn headroom(&self) -> Option<Headroom> {
+        self.headroom_on(&read_to_string("/proc/meminfo").ok()?)
+    }
+
+    fn headroom_on(&self, meminfo: &str) -> Option<Headroom> {
+        let of_host = |name| Some(field(meminfo, name)? << 10);
+        let free_swap = of_host("SwapFree:").unwrap_or(0);
+        let host = Headroom {
+            bytes: of_host("MemAvailable:")? + free_swap,
+            limit_bytes: of_host("MemTotal:")?,
+        };
+        let cgroups = self.0.iter().filter_map(|(hierarchy, at)| {
+            let limit_bytes =
+                number_in(at, hierarchy.limit).filter(|&own| own < host.limit_bytes)?;
+            let statistics = read_to_string(at.join("memory.stat")).ok()?;
+            let reclaimable =
+                (hierarchy.reclaimable.iter()).filter_map(|name| field(&statistics, name));
+            let held = number_in(at, hierarchy.charged)?.saturating_sub(reclaimable.sum());
+            let swap = match hierarchy.swap.map(|name| number_in(at, name)) {
+                [Some(limit), Some(used)] => free_swap.min(limit.saturating_sub(used)),
+                _ => free_swap,
+            };
+            Some(Headroom {
+                bytes: limit_bytes.saturating_sub(held) + swap,
+                limit_bytes,
+            })
+        });
+        cgroups.chain([host]).min_by_key(|one| one.bytes)
+    }
 }
 
 /// Inside a cgroup namespace, a path is relative to a root that need not be the mount's.
@@ -125,6 +183,35 @@ fn locate(mount: &Path, path: &Path, pid: u32) -> Option<PathBuf> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn headroom_counts_the_page_cache_and_swap_as_free_and_page_tables_as_taken() {
+        let (inner, outer) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let write = |at: &Path, name, text: &str| std::fs::write(at.join(name), text).unwrap();
+        write(inner.path(), "memory.max", "max\n");
+        write(outer.path(), "memory.max", "10000\n");
+        write(outer.path(), "memory.current", "9990\n");
+        let statistics = "anon 7000\npagetables 1990\ninactive_file 600\nactive_file 300\nslab_reclaimable 100\n";
+        write(outer.path(), "memory.stat", statistics);
+        let limits = MemoryLimits(
+            [&inner, &outer]
+                .map(|at| (&UNIFIED, at.path().into()))
+                .into(),
+        );
+        let on_host = |available_kb: u32, swap_kb: u32| {
+            let meminfo = format!(
+                "MemTotal: 100 kB\nMemAvailable: {available_kb} kB\nSwapFree: {swap_kb} kB\n"
+            );
+            let room = limits.headroom_on(&meminfo).unwrap();
+            (room.bytes, room.limit_bytes)
+        };
+        assert_eq!(on_host(50, 0), (1010, 10_000));
+        assert_eq!(on_host(0, 0), (0, 102_400));
+        assert_eq!(on_host(50, 2), (1010 + 2048, 10_000));
+        write(outer.path(), "memory.swap.max", "500\n");
+        write(outer.path(), "memory.swap.current", "480\n");
+        assert_eq!(on_host(50, 2), (1010 + 20, 10_000));
+    }
 
     #[test]
     fn a_cgroup_is_found_from_another_namespace() {

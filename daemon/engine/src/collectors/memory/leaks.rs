@@ -305,6 +305,13 @@ impl Leaks {
             search.conclude(own.old_releases);
             own.searched(&search, rounds);
             let process = context.declare(key).unwrap_or(0);
+            if search.was_near_limit() {
+                context.output.note("allocator_not_traced", || {
+                    "memory rose, but the process was so near its limit that tracing an allocator could \
+                     have got it killed. To find the line for certain, record earlier or raise the limit"
+                        .into()
+                });
+            }
             if search.is_costly() {
                 self.slowed.push(search.began_ns..time_ns);
                 if context.window_start().is_some() {

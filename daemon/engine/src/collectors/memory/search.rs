@@ -13,7 +13,7 @@ use profd_symbols::Detail;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::background::Background;
-use super::traps::{Means, Traps};
+use super::traps::{Means, Traps, Unplaced};
 use super::turnover::Turnover;
 use crate::output::LateRecords;
 use crate::probes::allocators::Family;
@@ -203,7 +203,7 @@ impl Search {
             beats: 0,
         };
         let Some(span) = self.watched.as_mut().or(self.collected.as_mut()) else {
-            let placed_ns = self.traps.placed_ns.get().copied().flatten();
+            let placed_ns = self.traps.placed_ns.get().and_then(|placed| placed.ok());
             self.collected = placed_ns.filter(|&ns| ns <= time_ns).map(|_| fresh);
             return;
         };
@@ -263,8 +263,13 @@ impl Search {
     pub fn is_over(&self) -> bool {
         self.is_spoiled
             || self.hits > MOST_HITS
-            || self.traps.placed_ns.get() == Some(&None)
+            || self.traps.placed_ns.get().is_some_and(Result::is_err)
             || self.has_watched_enough()
+    }
+
+    /// Whether it was given up, since its probes could have got the process killed.
+    pub fn was_near_limit(&self) -> bool {
+        self.traps.placed_ns.get() == Some(&Err(Unplaced::NearLimit))
     }
 
     fn has_watched_enough(&self) -> bool {

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock, mpsc};
 use profd_ebpf::{Probes, Reach, Watchpoints};
 
 use super::pools::growing_lists;
-use crate::probes::Usage;
 use crate::probes::allocators::{self, Family, Tag};
+use crate::probes::{Usage, headroom};
 use crate::processes::{MemoryFile, Process};
 
 #[derive(Clone)]
@@ -19,16 +19,25 @@ pub(crate) struct Means {
 /// Dropping one removes it.
 type Trap = Box<dyn Send>;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Unplaced {
+    /// The process lacks that allocator, or the kernel refused.
+    NoTraps,
+    NearLimit,
+}
+
 pub(super) struct Traps {
-    /// When they were in place, or None if there are none.
-    pub placed_ns: Arc<OnceLock<Option<u64>>>,
+    /// When they were in place.
+    pub placed_ns: Arc<OnceLock<Result<u64, Unplaced>>>,
     /// Dropping these removes those that see only allocations, and the rest.
     pub allocating: Option<mpsc::Sender<()>>,
     _freeing: mpsc::Sender<()>,
 }
 
 /// Removing a probe waits for the kernel, which can wait for many at once.
-fn remove(traps: Vec<Trap>) {
+fn remove(pid: u32, traps: Vec<Trap>) {
+    // A removal can copy a page too, but has to be made in the end.
+    let _ = headroom::await_enough(pid, 0);
     std::thread::scope(|scope| {
         for trap in traps {
             let _ = std::thread::Builder::new().spawn_scoped(scope, move || drop(trap));
@@ -38,20 +47,29 @@ fn remove(traps: Vec<Trap>) {
 
 impl Traps {
     /// `place` gives those that see releases, and the others.
-    fn hold(place: impl FnOnce() -> Option<(Vec<Trap>, Vec<Trap>)> + Send + 'static) -> Self {
+    fn hold(
+        pid: u32,
+        place: impl FnOnce() -> Result<(Vec<Trap>, Vec<Trap>), Unplaced> + Send + 'static,
+    ) -> Self {
         let ((allocating, allocating_ends), (_freeing, freeing_ends)) =
             (mpsc::channel(), mpsc::channel());
         let placed_ns = Arc::<OnceLock<_>>::default();
         let placed = Arc::clone(&placed_ns);
         let hold = move || {
             let traps = place();
-            placed.get_or_init(|| traps.as_ref().map(|_| profd_ebpf::monotonic_ns()));
-            if let Some((freeing, allocating)) = traps {
+            placed.get_or_init(|| {
+                traps
+                    .as_ref()
+                    .map(|_| profd_ebpf::monotonic_ns())
+                    .map_err(|&why| why)
+            });
+            if let Ok((freeing, allocating)) = traps {
                 std::thread::scope(|scope| {
                     let _ = allocating_ends.recv();
-                    let _ = std::thread::Builder::new().spawn_scoped(scope, || remove(allocating));
+                    let _ =
+                        std::thread::Builder::new().spawn_scoped(scope, || remove(pid, allocating));
                     let _ = freeing_ends.recv();
-                    remove(freeing);
+                    remove(pid, freeing);
                 });
             }
         };
@@ -60,7 +78,7 @@ impl Traps {
             .spawn(hold)
             .is_err()
         {
-            placed_ns.get_or_init(|| None);
+            placed_ns.get_or_init(|| Err(Unplaced::NoTraps));
         }
         Self {
             placed_ns,
@@ -82,11 +100,12 @@ impl Traps {
         let mut modules = Vec::from_iter(process.image.space.modules().cloned());
         modules.sort_by_key(|module| module.id);
         modules.dedup_by_key(|module| module.id);
+        let pid = process.info.pid;
         let reach = match probes.can_single_out() {
-            true => Reach::Process(process.info.pid),
-            false => Reach::ProcessOfThread(process.info.pid),
+            true => Reach::Process(pid),
+            false => Reach::ProcessOfThread(pid),
         };
-        Self::hold(move || {
+        Self::hold(pid, move || {
             let tags = families.iter().map(|&family| Tag {
                 family,
                 is_of_search: true,
@@ -99,21 +118,25 @@ impl Traps {
             });
             let sets = Vec::from_iter(sets);
             let attach = |half: usize| {
-                let links = sets.iter().filter_map(|halves| {
-                    let sites = halves[half].as_ref()?;
-                    Some(probes.attach(&sites.set, sites.module.descriptor()?, reach))
-                });
-                let links: Result<Vec<_>, _> = links.collect();
-                let links =
-                    links.inspect_err(|error| tracing::debug!(%error, "cannot probe an allocator"));
-                let traps = links
-                    .ok()?
-                    .into_iter()
-                    .flatten()
-                    .map(|probe| Box::new(probe) as Trap);
-                Some(Vec::from_iter(traps)).filter(|all| !all.is_empty())
+                let mut traps = Vec::new();
+                for sites in sets.iter().filter_map(|halves| halves[half].as_ref()) {
+                    let Some(file) = sites.module.descriptor() else {
+                        continue;
+                    };
+                    if !headroom::is_ample(pid) {
+                        return Err(Unplaced::NearLimit);
+                    }
+                    let links = probes.attach(&sites.set, file, reach).map_err(|error| {
+                        tracing::debug!(%error, "cannot probe an allocator");
+                        Unplaced::NoTraps
+                    })?;
+                    traps.extend(links.into_iter().map(|probe| Box::new(probe) as Trap));
+                }
+                (!traps.is_empty())
+                    .then_some(traps)
+                    .ok_or(Unplaced::NoTraps)
             };
-            attach(0).and_then(|freeing| Some((freeing, attach(1)?)))
+            Ok((attach(0)?, attach(1)?))
         })
     }
 
@@ -121,8 +144,9 @@ impl Traps {
     pub fn on_pools(means: &Means, process: &Process, pages: Vec<u64>) -> Self {
         let (watchpoints, procfs, pid) =
             (means.watchpoints.clone(), process.procfs, process.info.pid);
-        Self::hold(move || {
-            let (watchpoints, memory) = (watchpoints?, MemoryFile::open(procfs, pid).ok()?);
+        Self::hold(pid, move || {
+            let both = watchpoints.zip(MemoryFile::open(procfs, pid).ok());
+            let (watchpoints, memory) = both.ok_or(Unplaced::NoTraps)?;
             // A thread without one could free unseen, so a list is watched in all or in none.
             let lists = growing_lists(&memory, &pages)
                 .into_iter()
@@ -139,7 +163,9 @@ impl Traps {
                         .ok()
                 });
             let traps = Vec::from_iter(lists.map(|all| Box::new(all) as Trap));
-            (!traps.is_empty()).then_some((traps, Vec::new()))
+            (!traps.is_empty())
+                .then_some((traps, Vec::new()))
+                .ok_or(Unplaced::NoTraps)
         })
     }
 }

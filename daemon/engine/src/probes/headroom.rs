@@ -1,0 +1,43 @@
+//! Keeps breakpoints from being written into a process that has no memory to spare.
+//!
+//! Writing one copies a page of the process's code, at the process's expense and with its memory map
+//! locked. If that meets the limit, the kernel's victim cannot exit, and after 3 s the kernel kills
+//! a second process.
+
+use std::time::{Duration, Instant};
+
+use crate::processes::MemoryLimits;
+
+/// For the copies, and for what the job takes while they are made.
+const LEAST_BYTES: u64 = 4 << 20;
+const PAGE_BYTES: u64 = 4096;
+/// A fast leak takes tens of milliseconds to use this up.
+const AMPLE_BYTES: u64 = 64 << 20;
+/// Under a small limit, one part in so many is ample too.
+const AMPLE_PARTS: u64 = 8;
+/// A kill at the limit makes room well within this time.
+const PATIENCE: Duration = Duration::from_secs(1);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
+
+/// Waits briefly until the process has room for so many breakpoints.
+pub(crate) fn await_enough(pid: u32, breakpoints: usize) -> Result<(), String> {
+    let (limits, start) = (MemoryLimits::of(pid), Instant::now());
+    let needed_bytes = LEAST_BYTES + breakpoints as u64 * PAGE_BYTES;
+    while let Some(room) = limits.headroom().filter(|room| room.bytes < needed_bytes) {
+        if start.elapsed() > PATIENCE {
+            return Err(format!(
+                "process {pid} is within {:.1} MB of its memory limit, so a probe could get it \
+                 killed; raise the limit",
+                room.bytes as f64 / 1e6
+            ));
+        }
+        std::thread::sleep(BETWEEN_LOOKS);
+    }
+    Ok(())
+}
+
+/// Whether a process that is growing stays clear of its limit while probes are placed.
+pub(crate) fn is_ample(pid: u32) -> bool {
+    (MemoryLimits::of(pid).headroom())
+        .is_none_or(|room| room.bytes >= AMPLE_BYTES.min(room.limit_bytes / AMPLE_PARTS))
+}
