@@ -29,6 +29,11 @@ pub fn has_hit_a_probe(tid: u32) -> bool {
     maps.contains("[uprobes]")
 }
 
+/// These kernels give each new process its own probes, and cannot hold it meanwhile.
+pub fn may_miss_first_calls() -> bool {
+    ((6, 6)..(7, 3)).contains(&linux_version())
+}
+
 /// The kernel's major and minor version.
 pub fn linux_version() -> (u32, u32) {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();

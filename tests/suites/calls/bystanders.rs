@@ -5,7 +5,9 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 use profd_tests::processor::NO_LANDING_PADS;
-use profd_tests::{Job, Scratch, eventually, has_hit_a_probe, is_probed, linux_version};
+use profd_tests::{
+    Job, Scratch, eventually, has_hit_a_probe, is_probed, linux_version, may_miss_first_calls,
+};
 
 use crate::{MILLISECOND, number, row};
 
@@ -149,8 +151,7 @@ fn a_childs_first_calls_are_counted_or_the_count_is_not_exact() {
     order(&mut job, "call 1");
     order(&mut job, "children 6");
     let finished = job.finish().succeeded();
-    // These kernels give each child its own probes, and cannot hold it meanwhile.
-    if ((6, 6)..(7, 3)).contains(&linux_version()) && rig.calls() != (121, true) {
+    if may_miss_first_calls() && rig.calls() != (121, true) {
         assert!(!rig.calls().1);
         finished.said("first calls may be missing");
     } else {

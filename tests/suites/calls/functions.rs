@@ -3,7 +3,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use profd_capture::model::{Event, Outcome};
 use profd_tests::processor::{LANDING_PADS, NO_LANDING_PADS, TRAP_HANDLER};
-use profd_tests::{Finished, Job, Scratch, linux_version};
+use profd_tests::{Finished, Job, Scratch, linux_version, may_miss_first_calls};
 use serde_json::Value;
 
 use crate::{MILLISECOND, number, row};
@@ -15,14 +15,28 @@ fn traced(scratch: &Scratch, flags: &str, scene: &str) -> (Finished, Vec<Value>)
     (finished, scratch.results().rows("calls"))
 }
 
+/// The scene `processes` makes `own` calls in three threads, and then ten in each of three children.
+#[track_caller]
+fn assert_counts_all(recorder: Finished, leaf: &Value, own: u64) {
+    let found = ["count", "threads", "unreturned"].map(|column| number(leaf, column));
+    if may_miss_first_calls() && leaf["source"] != "exact" {
+        recorder.said("first calls may be missing");
+        assert!((own..=own + 30).contains(&found[0]), "{leaf}");
+    } else {
+        assert_eq!(
+            (found, &leaf["source"]),
+            ([own + 30, 6, 0], &"exact".into())
+        );
+    }
+}
+
 #[test]
 fn every_call_counts_from_before_main_in_threads_and_children() {
     for flags in ["", "-static", "-O0", &format!("{LANDING_PADS} -no-pie")] {
-        let (_, rows) = traced(&Scratch::default(), flags, "processes");
-        let leaf = row(&rows, "counted_leaf");
-        let found = ["count", "threads", "unreturned"].map(|column| number(leaf, column));
-        assert_eq!(found, [1 + 1000 + 500 + 30, 6, 0], "{flags}");
-        assert_eq!((rows.len(), &leaf["source"]), (1, &"exact".into()));
+        println!("compiled with {flags:?}");
+        let (recorder, rows) = traced(&Scratch::default(), flags, "processes");
+        assert_counts_all(recorder, row(&rows, "counted_leaf"), 1 + 1000 + 500);
+        assert_eq!(rows.len(), 1);
     }
 }
 
@@ -33,9 +47,9 @@ fn a_running_job_is_traced_from_then_on() {
     let recorder = scratch.start_recording(&job, "--trace-fn counted_leaf");
     job.go();
     job.finish().succeeded();
-    recorder.finish().succeeded();
+    let recorder = recorder.finish().succeeded();
     let rows = scratch.results().rows("calls");
-    assert_eq!(row(&rows, "counted_leaf")["count"], 1530);
+    assert_counts_all(recorder, row(&rows, "counted_leaf"), 1500);
 }
 
 #[test]

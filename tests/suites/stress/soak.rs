@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use profd_tests::standin::{Cuda, Standin};
-use profd_tests::{Daemon, Job, Results, Scratch, next_random, profctl};
+use profd_tests::{Daemon, Job, Results, Scratch, may_miss_first_calls, next_random, profctl};
 
 use crate::setting;
 
@@ -85,7 +85,12 @@ impl Soak {
             &format!("for _ in $(seq {programs}); do ./calls processes & done; wait"),
         ]);
         let results = self.run("churn", "--trace-fn counted_leaf", &job);
-        self.account(programs * CALLS_OF_EACH, &results, "calls");
+        let truth = programs * CALLS_OF_EACH;
+        if may_miss_first_calls() && results.count("probes_placed_late") > 0 {
+            assert!(results.count("calls") <= truth);
+        } else {
+            self.account(truth, &results, "calls");
+        }
     }
 }
 
