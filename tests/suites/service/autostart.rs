@@ -1,5 +1,7 @@
 //! Jobs that start with `PROFD_AUTOSTART`.
 
+use std::process::Command;
+
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use profd_tests::standin::{Cuda, Standin};
@@ -9,6 +11,16 @@ use crate::rig::{ALICE, BOB, ON_TRAIN_STEP, ROOT, Rig};
 
 fn run(rig: &Rig, uid: u32, value: &str, script: &str) -> Finished {
     Job::run(rig.command(uid, script).env("PROFD_AUTOSTART", value))
+}
+
+/// A program runs freely until the daemon has woken up, so this one waits for its input until then.
+/// It is usually still held when that input ends.
+fn run_once_noticed(rig: &Rig, command: &mut Command) -> Finished {
+    let earlier = rig.sessions(ROOT).len();
+    let job = Job::start(command);
+    let status = || std::fs::read_to_string(format!("/proc/{}/status", job.pid())).unwrap();
+    eventually(|| !status().contains("TracerPid:\t0") || rig.sessions(ROOT).len() > earlier);
+    job.finish()
 }
 
 #[test]
@@ -21,7 +33,7 @@ fn a_job_is_recorded_from_its_first_step_as_its_owners() {
     let mut command = rig.command(ALICE, "exec ./steps 14 20");
     // The kernel program reads variables in pieces, and this one comes after many.
     command.envs((0..300).map(|length| (format!("A{length}"), "x".repeat(length * 3))));
-    Job::run(command.env("PROFD_AUTOSTART", value)).succeeded();
+    run_once_noticed(&rig, command.env("PROFD_AUTOSTART", value)).succeeded();
     assert_eq!(rig.wait_for_end(id)["origin"], "autostart");
     assert!(rig.sessions(BOB).is_empty());
     let results = rig.fetch(ALICE, id);
@@ -32,10 +44,10 @@ fn a_job_is_recorded_from_its_first_step_as_its_owners() {
 }
 
 #[test]
-fn a_program_that_steps_at_once_misses_none() {
+fn a_program_that_has_been_noticed_makes_no_step_until_it_is_probed() {
     let rig = Rig::new("");
-    let script = format!("PROFD_AUTOSTART='{ON_TRAIN_STEP}' ./steps 4 10");
-    Job::run(&mut rig.command(ALICE, &script)).succeeded();
+    let script = format!("PROFD_AUTOSTART='{ON_TRAIN_STEP}' exec ./steps 4 10");
+    run_once_noticed(&rig, &mut rig.command(ALICE, &script)).succeeded();
     rig.wait_for_end(1);
     let results = rig.fetch(ALICE, 1);
     assert_eq!(results.step_numbers(), [0, 1, 2, 3]);
@@ -69,8 +81,9 @@ fn a_daemon_that_is_stopped_lets_go_of_the_job_that_it_holds() {
 #[test]
 fn those_that_inherit_the_variable_start_no_sessions() {
     let rig = Rig::new("");
-    let family = "./steps 2 20; sh -c './steps 2 20; true'; env ./steps 2 20; exec ./steps 2 20";
-    run(&rig, ALICE, "1", family).succeeded();
+    let family =
+        "read -r _; ./steps 2 20; sh -c './steps 2 20; true'; env ./steps 2 20; exec ./steps 2 20";
+    run_once_noticed(&rig, rig.command(ALICE, family).env("PROFD_AUTOSTART", "1")).succeeded();
     rig.wait_for_end(1);
     let processes = rig.fetch(ALICE, 1).processes();
     let programs = processes.iter().filter(|one| one.name == "steps");
