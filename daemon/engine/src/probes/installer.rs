@@ -11,11 +11,10 @@ use std::time::{Duration, Instant};
 use profd_ebpf::{Probe, Probes, Reach, monotonic_ns};
 use profd_unwind::Memory;
 
-use super::headroom;
 use super::request::{Guard, Need, ProbeGap, Report, Reporter, Sites, Usage};
 use crate::arch::BREAKPOINT;
 use crate::lock;
-use crate::processes::{AddressSpace, LiveMemory, PROC};
+use crate::processes::{AddressSpace, LiveMemory, PROC, headroom};
 
 /// How long the other threads get to follow the main one, before the process is taken to live on.
 const EXIT_PATIENCE: Duration = Duration::from_millis(100);

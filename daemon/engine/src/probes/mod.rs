@@ -2,7 +2,6 @@
 
 pub(crate) mod allocators;
 pub(crate) mod calls;
-pub(crate) mod headroom;
 mod holds;
 mod installer;
 mod prober;

@@ -3,6 +3,7 @@
 pub(crate) mod autograd;
 mod codes;
 mod groups;
+pub(crate) mod headroom;
 mod memory;
 mod memory_limits;
 pub(crate) mod objects;

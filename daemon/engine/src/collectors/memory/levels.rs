@@ -12,7 +12,7 @@ use super::shared::TakenShared;
 use crate::collectors::Context;
 use crate::processes::procfs::Resident;
 use crate::processes::sharing::{SharedMemory, Sharing};
-use crate::processes::{MemoryLimits, MemoryUsage, ProcessKey};
+use crate::processes::{MemoryLimits, MemoryUsage, ProcessKey, headroom};
 use crate::{MILLISECOND, SECOND, lock};
 
 const BETWEEN_READINGS_NS: u64 = 5 * MILLISECOND;
@@ -38,6 +38,8 @@ struct Own {
     taken_shared: TakenShared,
     aged_ns: u64,
     sharing: Option<Sharing>,
+    /// Near its limit, a process keeps the count that it has, if it has one.
+    is_counted: bool,
     /// What it has copied since its shared pages were counted, and whether that count is in the capture.
     copied_bytes: u64,
     is_sharing_written: bool,
@@ -187,7 +189,7 @@ impl Levels {
                     for (key, sharing) in all {
                         if let Some(own) = self.processes.get_mut(&key) {
                             (own.sharing, own.is_sharing_written) = (Some(sharing), false);
-                            own.written.0 = 0;
+                            (own.written.0, own.is_counted) = (0, true);
                         }
                     }
                 }
@@ -238,16 +240,18 @@ impl Levels {
 
     fn ask_for_sharing(&mut self, context: &Context, keys: &[ProcessKey]) {
         let members = keys.iter().filter_map(|key| {
-            self.processes.get_mut(key)?.copied_bytes = 0;
+            let own = self.processes.get_mut(key)?;
+            own.copied_bytes = 0;
             let member = context.members.by_key.get(key)?;
-            Some((*key, member.procfs, member.pid()))
+            Some((*key, member.procfs, member.pid(), own.is_counted))
         });
         let members = Vec::from_iter(members);
         if !members.is_empty() {
             self.is_counting = self.background.run(move || {
                 let start = Instant::now();
                 let all = (members.into_iter())
-                    .filter_map(|(key, procfs, pid)| Some((key, Sharing::of(procfs, pid)?)));
+                    .filter(|&(_, _, pid, is_counted)| !is_counted || headroom::is_ample(pid))
+                    .filter_map(|(key, procfs, pid, _)| Some((key, Sharing::of(procfs, pid)?)));
                 Answer::Sharing(all.collect(), start.elapsed().as_nanos() as u64)
             });
         }

@@ -5,9 +5,9 @@ use std::sync::{Arc, OnceLock, mpsc};
 use profd_ebpf::{Probes, Reach, Watchpoints};
 
 use super::pools::growing_lists;
+use crate::probes::Usage;
 use crate::probes::allocators::{self, Family, Tag};
-use crate::probes::{Usage, headroom};
-use crate::processes::{MemoryFile, Process};
+use crate::processes::{MemoryFile, Process, headroom};
 
 #[derive(Clone)]
 pub(crate) struct Means {

@@ -1,12 +1,12 @@
-//! Keeps breakpoints from being written into a process that has no memory to spare.
+//! Tells whether the kernel may be about to kill a process for memory.
 //!
-//! Writing one copies a page of the process's code, at the process's expense and with its memory map
-//! locked. If that meets the limit, the kernel's victim cannot exit, and after 3 s the kernel kills
-//! a second process.
+//! If the victim's memory is not freed in time, the kernel kills a second process. A breakpoint can
+//! cause that: its page is copied at the process's expense with the memory map locked, so the victim
+//! cannot exit. So can a long read of the process's pages, which keeps them in use after it has exited.
 
 use std::time::{Duration, Instant};
 
-use crate::processes::MemoryLimits;
+use super::MemoryLimits;
 
 /// For the copies, and for what the job takes while they are made.
 const LEAST_BYTES: u64 = 4 << 20;
@@ -36,7 +36,7 @@ pub(crate) fn await_enough(pid: u32, breakpoints: usize) -> Result<(), String> {
     Ok(())
 }
 
-/// Whether a process that is growing stays clear of its limit while probes are placed.
+/// Whether a process that is growing stays clear of its limit for a moment.
 pub(crate) fn is_ample(pid: u32) -> bool {
     (MemoryLimits::of(pid).headroom())
         .is_none_or(|room| room.bytes >= AMPLE_BYTES.min(room.limit_bytes / AMPLE_PARTS))
