@@ -3,13 +3,42 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Mutex, mpsc};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
-use crate::lock;
+use crate::{PATIENCE, lock};
+
+const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
 
 /// A thread that runs what it is sent, and ends when this is dropped.
-type Helper = mpsc::Sender<Box<dyn FnOnce() + Send>>;
+struct Helper {
+    calls: mpsc::Sender<Box<dyn FnOnce() + Send>>,
+    /// Its folder under /proc, once it has begun to run.
+    task: Arc<OnceLock<PathBuf>>,
+}
+
+impl Helper {
+    fn start() -> io::Result<Self> {
+        let (calls, queue) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        let task = Arc::<OnceLock<_>>::default();
+        let own = Arc::clone(&task);
+        let thread = std::thread::Builder::new().name("files".into());
+        thread.spawn(move || {
+            own.get_or_init(|| std::fs::read_link("/proc/thread-self").unwrap_or_default());
+            queue.into_iter().for_each(|call| call())
+        })?;
+        Ok(Self { calls, task })
+    }
+
+    /// Whether it has a CPU or waits for one, and so is not waiting for a file system.
+    fn is_runnable(&self) -> bool {
+        self.task.get().is_none_or(|task| {
+            let stat = std::fs::read_to_string(Path::new("/proc").join(task).join("stat"));
+            stat.is_ok_and(|stat| stat.contains(") R "))
+        })
+    }
+}
 
 thread_local! {
     /// Kept between calls, because starting a thread for each read would be slow.
@@ -19,14 +48,8 @@ thread_local! {
 /// Devices with a call that has not come back, and when it was made.
 static STALLED: Mutex<BTreeMap<u64, Instant>> = Mutex::new(BTreeMap::new());
 
-fn start_helper() -> io::Result<Helper> {
-    let (helper, calls): (Helper, _) = mpsc::channel();
-    let thread = std::thread::Builder::new().name("files".into());
-    thread.spawn(move || calls.into_iter().for_each(|call| call()))?;
-    Ok(helper)
-}
-
-/// Gives `TimedOut` once calls to `device` have gone unanswered for `patience`.
+/// Gives `TimedOut` once calls to `device` have gone unanswered for `patience`. A call that is only
+/// short of a CPU gets up to [`PATIENCE`].
 pub(crate) fn unless_stalled<T: Send + 'static>(
     device: u64,
     patience: Duration,
@@ -36,10 +59,10 @@ pub(crate) fn unless_stalled<T: Send + 'static>(
     let since = lock(&STALLED).get(&device).copied().unwrap_or(started);
     let patience = patience.checked_sub(since.elapsed());
     let patience = patience.ok_or(io::ErrorKind::TimedOut)?;
-    let helper = IDLE_HELPER.take().map_or_else(start_helper, Ok)?;
+    let helper = IDLE_HELPER.take().map_or_else(Helper::start, Ok)?;
     let (sender, receiver) = mpsc::sync_channel(1);
     // A helper is kept only if it has answered, so it is there to receive this.
-    let _ = helper.send(Box::new(move || {
+    let _ = helper.calls.send(Box::new(move || {
         let result = call();
         let mut stalled = lock(&STALLED);
         stalled.remove(&device);
@@ -48,7 +71,11 @@ pub(crate) fn unless_stalled<T: Send + 'static>(
         drop(stalled);
         drop(unwanted);
     }));
-    let result = receiver.recv_timeout(patience).or_else(|_| {
+    let mut answer = receiver.recv_timeout(patience);
+    while answer.is_err() && started.elapsed() < PATIENCE && helper.is_runnable() {
+        answer = receiver.recv_timeout(BETWEEN_LOOKS);
+    }
+    let result = answer.or_else(|_| {
         let mut stalled = lock(&STALLED);
         receiver.try_recv().map_err(|_| {
             stalled.entry(device).or_insert(started);
@@ -62,6 +89,17 @@ pub(crate) fn unless_stalled<T: Send + 'static>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_call_that_needs_only_a_cpu_has_not_stalled() {
+        let busy = || {
+            let start = Instant::now();
+            while start.elapsed() < Duration::from_millis(100) {}
+            Ok(7)
+        };
+        let (device, patience) = (u64::MAX - 2, Duration::from_millis(30));
+        assert_eq!(unless_stalled(device, patience, busy).unwrap(), 7);
+    }
 
     #[test]
     fn a_helper_serves_until_it_stalls_and_then_only_its_device_is_shunned() {
