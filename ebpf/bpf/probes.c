@@ -55,6 +55,8 @@ int probe(u64 *registers)
 		read_batch(record, SECOND_ARGUMENT_STRUCT(registers));
 	else if (frames)
 		read_callers(record, task, frames);
+	// A tick can come during those reads, and the engine can take its sample before this record.
+	record->header.time_ns = monotonic_ns();
 	ring_submit(record, 0);
 	return 0;
 }
