@@ -98,9 +98,12 @@ fn a_killed_worker_is_named_and_shared_pages_count_once() {
 fn no_allocator_is_probed_in_a_process_that_grows_near_its_limit() {
     for (limit, is_traced) in [(LIMIT, false), (2 * LIMIT, true)] {
         let (scratch, cgroup) = (Scratch::default(), Cgroup::with_memory("brink", limit));
-        let script = cgroup.enter() + &hoard("brink");
+        let script = |how| cgroup.enter() + &hoard(how);
+        let mut ballast = Job::start(Command::new("sh").args(["-ec", &script("ballast")]));
+        ballast.expect("ready");
         let mut command = scratch.run_command("--step-on py:creep", "sh", "-ec");
-        let said = Job::run(command.arg(script)).succeeded().stderr;
+        let said = Job::run(command.arg(script("creep"))).succeeded().stderr;
+        ballast.finish().succeeded();
         assert_eq!(said.contains("so near its limit"), !is_traced, "{said}");
         let rows = rows_of(&scratch.results(), "memory_growth");
         let cause = if is_traced { "malloc" } else { "pages" };
