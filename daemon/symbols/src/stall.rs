@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
-use crate::{PATIENCE, lock};
+use crate::lock;
 
+const LONGEST_WAIT_FOR_CPU: Duration = Duration::from_secs(3);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
 
 /// A thread that runs what it is sent, and ends when this is dropped.
@@ -49,7 +50,7 @@ thread_local! {
 static STALLED: Mutex<BTreeMap<u64, Instant>> = Mutex::new(BTreeMap::new());
 
 /// Gives `TimedOut` once calls to `device` have gone unanswered for `patience`. A call that is only
-/// short of a CPU gets up to [`PATIENCE`].
+/// short of a CPU gets longer.
 pub(crate) fn unless_stalled<T: Send + 'static>(
     device: u64,
     patience: Duration,
@@ -72,7 +73,7 @@ pub(crate) fn unless_stalled<T: Send + 'static>(
         drop(unwanted);
     }));
     let mut answer = receiver.recv_timeout(patience);
-    while answer.is_err() && started.elapsed() < PATIENCE && helper.is_runnable() {
+    while answer.is_err() && started.elapsed() < LONGEST_WAIT_FOR_CPU && helper.is_runnable() {
         answer = receiver.recv_timeout(BETWEEN_LOOKS);
     }
     let result = answer.or_else(|_| {
