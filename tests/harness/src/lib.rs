@@ -15,7 +15,9 @@ pub use cgroup::Cgroup;
 pub use daemon::Daemon;
 pub use iterations::{assert_a_boundary_an_iteration, python_workload};
 pub use job::{Finished, Job};
-pub use probed::{has_hit_a_probe, is_probed, linux_version, may_miss_first_calls};
+pub use probed::{
+    has_hit_a_probe, in_probed_child, is_probed, linux_version, may_miss_first_calls,
+};
 pub use programs::{
     Scratch, cache, marked, profctl, program, pythons, repository, torch_python, workload,
 };

@@ -34,6 +34,17 @@ pub fn may_miss_first_calls() -> bool {
     ((6, 6)..(7, 3)).contains(&linux_version())
 }
 
+/// A shell command that runs a program in a child, which is probed from that program's first call.
+/// Where the kernel cannot hold the child, it leaves the engine time to probe its dynamic loader.
+pub fn in_probed_child(variables: &str, program: &str) -> String {
+    let pause = if may_miss_first_calls() {
+        "sleep 0.5;"
+    } else {
+        ""
+    };
+    format!("({pause} {variables} exec {program})")
+}
+
 /// The kernel's major and minor version.
 pub fn linux_version() -> (u32, u32) {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();

@@ -1,6 +1,6 @@
 //! `symbol:` markers: none is missed, wherever the function is and however soon it is called.
 
-use profd_tests::{Finished, Job, Scratch};
+use profd_tests::{Finished, Job, Scratch, in_probed_child};
 
 use crate::{KEPT, ON_TRAIN_STEP, SCHEDULE};
 
@@ -36,7 +36,8 @@ fn under_run_the_first_call_counts_however_the_program_is_built_or_started() {
     }
     let scratch = Scratch::default();
     scratch.compile("steps.c", "");
-    scratch.shell("echo './steps 14 5; true' > launch");
+    let child = in_probed_child("", "./steps 14 5");
+    scratch.shell(&format!("echo '{child}; true' > launch"));
     assert_numbered_as_logged(&scratch, &scratch.run(&options, "sh", "launch"));
 }
 
@@ -101,9 +102,10 @@ fn the_count_and_the_schedule_go_on_across_an_exec() {
 fn processes_that_each_fire_the_marker_count_for_themselves() {
     let scratch = Scratch::default();
     scratch.compile("steps.c", "");
-    scratch.shell(
-        "echo 'RANK=0 ./steps 14 5 & RANK=1 ./steps 14 30 & RANK=2 ./steps 14 9; wait' > launch",
-    );
+    let ranks = [(0, 5), (1, 30), (2, 9)].map(|(rank, step_ms)| {
+        in_probed_child(&format!("RANK={rank}"), &format!("./steps 14 {step_ms}"))
+    });
+    scratch.shell(&format!("echo '{}; wait' > launch", ranks.join(" & ")));
     scratch
         .run(
             &format!("{ON_TRAIN_STEP} {SCHEDULE} --ranks 0-1"),

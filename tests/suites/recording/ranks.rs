@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
 
-use profd_tests::{Job, Results, Scratch, cache, profctl, python_workload};
+use profd_tests::{Job, Results, Scratch, cache, in_probed_child, profctl, python_workload};
 use serde_json::Value;
 
 use crate::{KEPT, ON_TRAIN_STEP, SCHEDULE};
@@ -114,7 +114,10 @@ fn a_rank_taken_just_before_the_first_step_is_counted_from_that_step() {
 fn two_that_step_with_one_rank_are_reported() {
     let scratch = Scratch::default();
     scratch.compile("steps.c", "");
-    scratch.shell("echo 'export RANK=2; ./steps 4 5 & ./steps 4 5; wait' > launch");
+    let child = in_probed_child("", "./steps 4 5");
+    scratch.shell(&format!(
+        "echo 'export RANK=2; {child} & {child}; wait' > launch"
+    ));
     let recorded = scratch.run(ON_TRAIN_STEP, "sh", "launch").succeeded();
     recorded.said("2 processes that step each have rank 2");
     assert!(has_note(&scratch.results(), "rank_shared"));

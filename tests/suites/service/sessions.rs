@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use nix::sys::signal::Signal;
 use profd_capture::model::Event;
-use profd_tests::{Job, Scratch, eventually, now_ns, profctl};
+use profd_tests::{Job, Scratch, eventually, in_probed_child, now_ns, profctl};
 
 use crate::rig::{ALICE, ON_TRAIN_STEP, ROOT, Rig, let_run};
 
@@ -48,7 +48,8 @@ fn a_detached_session_keeps_its_schedule_and_is_fetched_later() {
 #[test]
 fn run_can_detach() {
     let rig = Rig::new("");
-    let words = format!("run --detach {ON_TRAIN_STEP} --active 3 -- sh -c './steps 5 20; exit 7'");
+    let child = in_probed_child("", "./steps 5 20");
+    let words = format!("run --detach {ON_TRAIN_STEP} --active 3 -- sh -c '{child}; exit 7'");
     let ran = rig
         .profctl(ALICE, &words)
         .exited(7)

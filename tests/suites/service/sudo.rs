@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
-use profd_tests::{Finished, Job, Scratch, eventually};
+use profd_tests::{Finished, Job, Scratch, eventually, in_probed_child};
 
 use crate::rig::{self, ON_TRAIN_STEP};
 
@@ -29,9 +29,9 @@ fn on_a_terminal(scratch: &Scratch, rule: &str, answer: &str, words: &str) -> Fi
 fn only_the_engine_runs_as_root_and_only_if_the_user_agrees() {
     let scratch = rig::scratch();
     let allowed = "nobody ALL=(root) NOPASSWD: ALL";
-    let words = format!(
-        "run --strict {ON_TRAIN_STEP} --active 3 -o out -- sh -c \"id -u; ./steps 5 20 </dev/null\""
-    );
+    let child = in_probed_child("", "./steps 5 20 </dev/null");
+    let words =
+        format!("run --strict {ON_TRAIN_STEP} --active 3 -o out -- sh -c \"id -u; {child}\"");
     let refusals = [
         (allowed, "n", "Run this with sudo"),
         (
