@@ -42,6 +42,10 @@ impl Rig {
         let options = format!("--strict {options}");
         let mut job = Job::start(&mut self.scratch.run_command(&options, &self.program, ""));
         let pid = answer(&mut job);
+        // Nothing names this loader before the exec, at which these kernels cannot hold the job.
+        if may_miss_first_calls() {
+            eventually(|| is_probed(pid, &self.loader));
+        }
         (job, pid)
     }
 
