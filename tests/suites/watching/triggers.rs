@@ -43,7 +43,7 @@ fn each_slow_step_is_saved_with_its_line_and_a_chore_only_once() {
     );
     let recorder = scratch.start_recording(
         &job,
-        &format!("{ON_STEP} --trigger slow:20 --max-triggers 0"),
+        &format!("{ON_STEP} --trigger slow:20 --max-triggers 0 --frequency 4999"),
     );
     job.go();
     job.finish().succeeded();
