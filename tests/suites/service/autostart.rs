@@ -13,13 +13,20 @@ fn run(rig: &Rig, uid: u32, value: &str, script: &str) -> Finished {
     Job::run(rig.command(uid, script).env("PROFD_AUTOSTART", value))
 }
 
+fn status(job: &Job) -> String {
+    std::fs::read_to_string(format!("/proc/{}/status", job.pid())).unwrap()
+}
+
+fn is_held(job: &Job) -> bool {
+    !status(job).contains("TracerPid:\t0")
+}
+
 /// A program runs freely until the daemon has woken up, so this one waits for its input until then.
 /// It is usually still held when that input ends.
 fn run_once_noticed(rig: &Rig, command: &mut Command) -> Finished {
     let earlier = rig.sessions(ROOT).len();
     let job = Job::start(command);
-    let status = || std::fs::read_to_string(format!("/proc/{}/status", job.pid())).unwrap();
-    eventually(|| !status().contains("TracerPid:\t0") || rig.sessions(ROOT).len() > earlier);
+    eventually(|| is_held(&job) || rig.sessions(ROOT).len() > earlier);
     job.finish()
 }
 
@@ -60,17 +67,8 @@ fn a_daemon_that_is_stopped_lets_go_of_the_job_that_it_holds() {
     let script = format!("PROFD_AUTOSTART='{ON_TRAIN_STEP}' exec ./steps 40 10");
     let job = Job::start(&mut rig.command(ALICE, &script));
     // The first session's hold lasts while the kernel's programs are loaded.
-    let status = format!("/proc/{}/status", job.pid());
-    while std::fs::read_to_string(&status)
-        .unwrap()
-        .contains("TracerPid:\t0")
-    {
-        assert!(
-            !std::fs::read_to_string(&status)
-                .unwrap()
-                .contains("(zombie)"),
-            "it was never held"
-        );
+    while !is_held(&job) {
+        assert!(!status(&job).contains("(zombie)"), "it was never held");
     }
     kill(Pid::from_raw(rig.daemon.pid() as i32), Signal::SIGSTOP).unwrap();
     job.finish().succeeded();
