@@ -28,13 +28,13 @@ demo: $(if $(PROFCTL),,build)
 	scripts/setup-system.sh demo
 	python=$$(scripts/setup-torch.sh) && scripts/demo.sh "$$python" "$(or $(PROFCTL),$(TARGET)/profctl)"
 
-# The downloads run beside the build, which needs only the system's packages. The check for arm64
-# takes the CPU time that the tests leave idle.
+# The downloads run beside the build, which needs only the system's packages. Nothing runs beside the
+# tests: placing a probe in libc waits for every process that maps it, even one that gets no CPU time.
 test:
 	scripts/setup-system.sh test
 	$(MAKE) setup & $(MAKE) build && wait $$!
-	$(MAKE) lint
-	chrt --idle 0 $(MAKE) check-arm64 & cargo test --release --locked --workspace --no-fail-fast && wait $$!
+	$(MAKE) lint check-arm64
+	cargo test --release --locked --workspace --no-fail-fast
 
 setup:
 	scripts/setup-system.sh test
