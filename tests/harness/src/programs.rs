@@ -80,6 +80,16 @@ impl Default for Scratch {
     }
 }
 
+impl Drop for Scratch {
+    /// A rare failure may leave no other evidence.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.disable_cleanup(true);
+            eprintln!("The test's files are kept in {}", self.0.path().display());
+        }
+    }
+}
+
 impl Scratch {
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
