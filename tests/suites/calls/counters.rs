@@ -1,8 +1,18 @@
-use profd_tests::{Job, Scratch};
+use std::ops::Range;
+
+use profd_tests::{Job, Results, Scratch};
 
 use crate::{MILLISECOND, number, row};
 
 const STEPS: &str = "--step-on symbol:train_step --wait 1 --warmup 1 --active 3";
+
+/// Whether a count is in a range. Some sandboxes' kernels now and then report no switch to a thread, to
+/// perf either. The count up to its next reading is then missing, and profd must say so.
+fn bounds(results: &Results) -> impl Fn(u64, Range<u64>) -> bool {
+    let lost = results.count("counter_readings_lost");
+    assert!(lost < 3, "a reading is lost in every step: {lost}");
+    move |count, range| count < range.end && (count >= range.start || lost > 0)
+}
 
 #[test]
 fn counters_are_given_for_each_step_and_each_call() {
@@ -12,19 +22,24 @@ fn counters_are_given_for_each_step_and_each_call() {
     scratch.run(&options, program, "steps").succeeded();
     let results = scratch.results();
 
+    let is_within = bounds(&results);
     let steps = results.rows("steps");
     assert_eq!(results.step_numbers(), [2, 3, 4]);
     for (step, pages) in steps.iter().zip([3000, 4000, 5000]) {
         let faults = number(step, "page-faults");
-        assert!((pages..pages + 20).contains(&faults), "{step}");
+        assert!(is_within(faults, pages..pages + 20), "{step}");
     }
     let calls = results.rows("calls");
-    let of = |name, column| number(row(&calls, name), column);
-    assert!((12_000..12_010).contains(&of("counted_toucher", "page-faults")));
-    assert_eq!(of("counted_burner", "page-faults"), 0);
-    assert!(of("counted_burner", "task-clock") > 29 * MILLISECOND);
-    assert!(of("counted_sleeper", "task-clock") < 15 * MILLISECOND);
-    assert!(of("counted_sleeper", "cs") >= 3);
+    for (name, column, range) in [
+        ("counted_toucher", "page-faults", 12_000..12_010),
+        ("counted_burner", "page-faults", 0..1),
+        ("counted_burner", "task-clock", 29 * MILLISECOND..u64::MAX),
+        ("counted_sleeper", "task-clock", 0..15 * MILLISECOND),
+        ("counted_sleeper", "cs", 3..u64::MAX),
+    ] {
+        let row = row(&calls, name);
+        assert!(is_within(number(row, column), range), "{column}: {row}");
+    }
 }
 
 #[test]
@@ -39,8 +54,10 @@ fn a_counter_that_is_unknown_or_missing_is_named() {
     let options = format!("{STEPS} --counters iTLB-stores,faults");
     let recorded = scratch.run(&options, &program, "steps").succeeded();
     recorded.said("missing: iTLB-stores");
-    let step = &scratch.results().rows("steps")[0];
-    assert!(number(step, "faults") >= 3000 && step["iTLB-stores"].is_null());
+    let results = scratch.results();
+    let step = &results.rows("steps")[0];
+    assert!(bounds(&results)(number(step, "faults"), 3000..3020));
+    assert!(step["iTLB-stores"].is_null());
 }
 
 #[test]
