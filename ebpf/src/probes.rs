@@ -92,6 +92,12 @@ impl ProbeSet {
     pub fn count(&self) -> usize {
         self.offsets.len()
     }
+
+    /// The size of the pages that hold a probe. A process gets its own copy of each.
+    pub fn bytes_of_pages(&self, page_bytes: u64) -> u64 {
+        let pages = self.offsets.iter().map(|offset| offset / page_bytes);
+        std::collections::BTreeSet::from_iter(pages).len() as u64 * page_bytes
+    }
 }
 
 /// Which processes get a probe's breakpoint.

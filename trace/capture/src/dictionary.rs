@@ -35,6 +35,7 @@ pub struct Dictionary {
     nodes: FxHashMap<u64, (u64, u64)>,
     stacks: FxHashMap<u64, Stack>,
     cached_frames: usize,
+    /// Its capture is still being made, so more chunks may come after the input has run out.
     pub is_live: bool,
 }
 

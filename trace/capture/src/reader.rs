@@ -23,8 +23,6 @@ use crate::{Counter, Error, Malformed, rows, wire};
 pub struct Reader<R = BufReader<File>> {
     /// `None` once the file has ended or failed.
     pieces: Option<Deframer<R>>,
-    /// More chunks may come after the input has run out.
-    is_live: bool,
     next_sequence: u64,
     /// Damage was the last thing met, so a gap in the sequence is already accounted for.
     after_damage: bool,
@@ -55,7 +53,7 @@ impl Decoder {
             Some(reader) => (reader.pieces.iter_mut()).for_each(|one| one.input.extend(&chunks)),
             None => {
                 let reader = self.0.insert(Reader::new(chunks.into())?);
-                (reader.is_live, reader.names.is_live) = (true, true);
+                reader.names.is_live = true;
             }
         }
         Ok(self.0.iter_mut().flatten())
@@ -72,7 +70,6 @@ impl<R: Read> Reader<R> {
     pub fn new(input: R) -> Result<Self, Error> {
         Ok(Self {
             pieces: Some(Deframer::new(input)?),
-            is_live: false,
             next_sequence: 0,
             after_damage: false,
             names: Dictionary::default(),
@@ -133,7 +130,7 @@ impl<R: Read> Iterator for Reader<R> {
                 Ok(Some(event)) => return Some(Ok(event)),
                 Ok(None) => match self.pieces.as_mut()?.next() {
                     Ok(Some(piece)) => self.accept(piece),
-                    Ok(None) if self.is_live => return None,
+                    Ok(None) if self.names.is_live => return None,
                     Ok(None) => self.pieces = None,
                     Err(error) => {
                         self.pieces = None;

@@ -5,12 +5,14 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
-use std::thread::{self, Scope, ScopedJoinHandle};
+use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
 use profd_ebpf::{Probe, Probes, Reach, monotonic_ns};
+use profd_symbols::page_size;
 use profd_unwind::Memory;
 
+use super::removal::remove;
 use super::request::{Guard, Need, ProbeGap, Report, Reporter, Sites, Usage};
 use crate::arch::BREAKPOINT;
 use crate::lock;
@@ -138,7 +140,7 @@ impl<'scope> Placed<'scope, '_> {
             }
         }
         let links = std::mem::take(&mut self.links);
-        self.remove(links);
+        remove(self.scope, self.pid, links);
     }
 
     fn is_over(&self) -> bool {
@@ -177,21 +179,13 @@ impl<'scope> Placed<'scope, '_> {
 
     fn attach(&mut self, sites: &Sites, pid: u32) -> Result<(), String> {
         if let Some(file) = sites.module.descriptor().filter(|_| !self.is_over()) {
-            headroom::await_enough(pid, sites.set.count())?;
+            headroom::await_enough(pid, sites.set.bytes_of_pages(page_size()))?;
             self.pid = Some(pid);
             let links = self.probes.attach(&sites.set, file, self.reach);
             let links = links.map_err(|error| format!("in {}: {error}", sites.module.path))?;
             self.links.extend(links);
         }
         Ok(())
-    }
-
-    /// The kernel waits for a grace period after each removal, and can wait for many at once.
-    fn remove(&self, links: Vec<Probe>) -> Vec<ScopedJoinHandle<'scope, ()>> {
-        // A removal can copy a page too, but has to be made in the end.
-        let _ = self.pid.map(|pid| headroom::await_enough(pid, 0));
-        let remove = |link| thread::Builder::new().spawn_scoped(self.scope, move || drop(link));
-        links.into_iter().flat_map(remove).collect()
     }
 
     /// The kernel knows the process by the thread that was named to it, which has ended.
@@ -202,7 +196,7 @@ impl<'scope> Placed<'scope, '_> {
         };
         // First, or each hit would be reported twice.
         let links = std::mem::take(&mut self.links);
-        for removal in self.remove(links) {
+        for removal in remove(self.scope, self.pid, links) {
             let _ = removal.join();
         }
         self.reach = reach;
@@ -234,7 +228,7 @@ impl<'scope> Placed<'scope, '_> {
         }
         // The removals end only after the child's hold does, so their effect is watched instead.
         let patience = SWEEP_PATIENCE + 2 * Duration::from_nanos(monotonic_ns() - self.swept_ns);
-        self.remove(sweeps);
+        remove(self.scope, self.pid, sweeps);
         let is_clear = |&address: &u64| LiveMemory(child.pid).value(address) != Some(BREAKPOINT);
         wait_until(patience, || last_addresses.iter().all(is_clear));
     }

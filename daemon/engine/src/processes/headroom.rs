@@ -10,7 +10,6 @@ use super::MemoryLimits;
 
 /// For the copies, and for what the job takes while they are made.
 const LEAST_BYTES: u64 = 4 << 20;
-const PAGE_BYTES: u64 = 4096;
 /// A fast leak takes tens of milliseconds to use this up.
 const AMPLE_BYTES: u64 = 64 << 20;
 /// Under a small limit, one part in so many is ample too.
@@ -19,10 +18,10 @@ const AMPLE_PARTS: u64 = 8;
 const PATIENCE: Duration = Duration::from_secs(1);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
 
-/// Waits briefly until the process has room for so many breakpoints.
-pub(crate) fn await_enough(pid: u32, breakpoints: usize) -> Result<(), String> {
+/// Waits briefly until the process has room for copies of so much of its code.
+pub(crate) fn await_enough(pid: u32, copied_bytes: u64) -> Result<(), String> {
     let (limits, start) = (MemoryLimits::of(pid), Instant::now());
-    let needed_bytes = LEAST_BYTES + breakpoints as u64 * PAGE_BYTES;
+    let needed_bytes = LEAST_BYTES + copied_bytes;
     while let Some(room) = limits.headroom().filter(|room| room.bytes < needed_bytes) {
         if start.elapsed() > PATIENCE {
             return Err(format!(

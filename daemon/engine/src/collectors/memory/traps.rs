@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock, mpsc};
 use profd_ebpf::{Probes, Reach, Watchpoints};
 
 use super::pools::growing_lists;
-use crate::probes::Usage;
 use crate::probes::allocators::{self, Family, Tag};
+use crate::probes::{Usage, remove};
 use crate::processes::{MemoryFile, Process, headroom};
 
 #[derive(Clone)]
@@ -34,21 +34,11 @@ pub(super) struct Traps {
     _freeing: mpsc::Sender<()>,
 }
 
-/// Removing a probe waits for the kernel, which can wait for many at once.
-fn remove(pid: u32, traps: Vec<Trap>) {
-    // A removal can copy a page too, but has to be made in the end.
-    let _ = headroom::await_enough(pid, 0);
-    std::thread::scope(|scope| {
-        for trap in traps {
-            let _ = std::thread::Builder::new().spawn_scoped(scope, move || drop(trap));
-        }
-    });
-}
-
 impl Traps {
-    /// `place` gives those that see releases, and the others.
+    /// `place` gives those that see releases, and the others. Watchpoints change no process's code, and
+    /// so need no `probed_pid`.
     fn hold(
-        pid: u32,
+        probed_pid: Option<u32>,
         place: impl FnOnce() -> Result<(Vec<Trap>, Vec<Trap>), Unplaced> + Send + 'static,
     ) -> Self {
         let ((allocating, allocating_ends), (_freeing, freeing_ends)) =
@@ -66,10 +56,9 @@ impl Traps {
             if let Ok((freeing, allocating)) = traps {
                 std::thread::scope(|scope| {
                     let _ = allocating_ends.recv();
-                    let _ =
-                        std::thread::Builder::new().spawn_scoped(scope, || remove(pid, allocating));
+                    remove(scope, probed_pid, allocating);
                     let _ = freeing_ends.recv();
-                    remove(pid, freeing);
+                    remove(scope, probed_pid, freeing);
                 });
             }
         };
@@ -105,7 +94,7 @@ impl Traps {
             true => Reach::Process(pid),
             false => Reach::ProcessOfThread(pid),
         };
-        Self::hold(pid, move || {
+        Self::hold(Some(pid), move || {
             let tags = families.iter().map(|&family| Tag {
                 family,
                 is_of_search: true,
@@ -144,7 +133,7 @@ impl Traps {
     pub fn on_pools(means: &Means, process: &Process, pages: Vec<u64>) -> Self {
         let (watchpoints, procfs, pid) =
             (means.watchpoints.clone(), process.procfs, process.info.pid);
-        Self::hold(pid, move || {
+        Self::hold(None, move || {
             let both = watchpoints.zip(MemoryFile::open(procfs, pid).ok());
             let (watchpoints, memory) = both.ok_or(Unplaced::NoTraps)?;
             // A thread without one could free unseen, so a list is watched in all or in none.
