@@ -16,6 +16,31 @@ const CLEAR: f64 = 12.0;
 const EVEN: f64 = 0.4;
 /// So must the last stretches, where their rise would stand out of the scatter.
 const TAILS: [usize; 2] = [2, 3];
+/// Blocks that were counted bear out a rise that keeps up with this share of them.
+const BORNE_OUT: f64 = 0.85;
+
+/// Blocks that were seen to stay by each of the latest searches.
+#[derive(Clone, Copy, Debug)]
+pub struct Counted {
+    /// In bytes for each unit of x, in the last of the searches.
+    pub rate: f64,
+    /// Where the first of them began, and the last.
+    pub first: f64,
+    pub last: f64,
+}
+
+impl Counted {
+    /// Whether the amount holds all that must have stayed since, and was highest in its last quarter.
+    /// A heap that rose faster than a leak has holes, and stands still for as long as the leak fills them.
+    fn is_borne_out(&self, floors: &[(f64, f64)]) -> bool {
+        let (first, end) = (floors[0], floors[floors.len() - 1]);
+        let start = floors.iter().rfind(|floor| floor.0 <= self.first);
+        let start = start.unwrap_or(&first);
+        let top = floors.iter().rev().max_by(|a, b| a.1.total_cmp(&b.1));
+        end.1 - start.1 >= BORNE_OUT * self.rate * (end.0 - start.0)
+            && top.is_some_and(|top| end.0 - top.0 <= (end.0 - first.0) / 4.0)
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Trend {
@@ -49,9 +74,8 @@ impl Trend {
         Self::of_leak(points, None)
     }
 
-    /// As [`Self::of`], where blocks may have been seen to stay at `rate`. The end need only keep up with that,
-    /// since a heap that warms up adds to the rise at first.
-    pub fn of_leak(points: &[(f64, f64)], rate: Option<f64>) -> Option<Self> {
+    /// As [`Self::of`]. A rise of all the points that `counted` bears out may also pause or dip at the end.
+    pub fn of_leak(points: &[(f64, f64)], counted: Option<Counted>) -> Option<Self> {
         let (first, last) = points
             .iter()
             .map(|point| point.0)
@@ -62,15 +86,20 @@ impl Trend {
             (0.5, LEAST_STRETCHES_OF_A_PART),
             (0.25, LEAST_STRETCHES_OF_A_PART),
         ];
-        let trends = parts.map(|(share, least)| {
-            let floors = floors(points, last - share * (last - first), last);
-            (floors.len() >= least).then(|| Self::of_floors(&floors, rate))?
+        let parts = parts.map(|(share, least)| {
+            Some(floors(points, last - share * (last - first), last))
+                .filter(|floors| floors.len() >= least)
         });
+        let all = (parts[0].as_ref()).filter(|all| all.len() >= LEAST_STRETCHES_OF_A_PART);
+        let counted = counted.filter(|one| all.is_some_and(|all| one.is_borne_out(all)));
+        let trends = [0, 1, 2]
+            .map(|part| Self::of_floors(parts[part].as_ref()?, part == 0 && counted.is_some()));
         let uneven = trends[0].filter(|trend| trend.stretches >= LEAST_STRETCHES_OF_A_PART);
         let even = trends.into_iter().flatten().find(|trend| trend.is_even);
         let starts = [
             even.map(|trend| trend.telling_from),
             uneven.map(|trend| trend.from.midpoint(trend.to)),
+            counted.map(|counted| counted.last),
         ];
         Some(Self {
             telling_from: starts.into_iter().flatten().reduce(f64::min)?,
@@ -78,7 +107,7 @@ impl Trend {
         })
     }
 
-    fn of_floors(floors: &[(f64, f64)], rate: Option<f64>) -> Option<Self> {
+    fn of_floors(floors: &[(f64, f64)], is_borne_out: bool) -> Option<Self> {
         // The median of all slopes, which a few stray readings do not move.
         let pairs = floors.iter().array_combinations();
         let slope = median(pairs.map(|[a, b]| (b.1 - a.1) / (b.0 - a.0)));
@@ -102,7 +131,6 @@ impl Trend {
         let paces = Vec::from_iter(middles.tuple_windows().map(pace));
         trend.is_even = trend.rise() >= CLEAR * trend.scatter
             && paces.iter().all(|pace| (EVEN..=1.0 / EVEN).contains(pace));
-        let least_pace = EVEN * rate.map_or(1.0, |rate| (rate / slope).clamp(0.5, 1.0));
         let goes_on = TAILS.into_iter().all(|length| {
             let tail = &floors[floors.len() - 1 - length.min(floors.len() / 4)..];
             let is_hidden = slope * (trend.to - tail[0].0) < 4.0 * trend.scatter;
@@ -111,11 +139,10 @@ impl Trend {
             // A heap gives pages back, or fills a hole, now and then. The end may lie in such a dip as came before.
             let (x, y) = tail[tail.len() - 1];
             let dip = || deepest_dip(&offsets(&floors[..=floors.len() - tail.len()]));
-            is_hidden || pace((start, (x, y + dip()))) >= least_pace
+            is_hidden || pace((start, (x, y + dip()))) >= EVEN
         });
-        let is_rising =
-            slope > 0.0 && trend.rise() >= CLEAR / 2.0 * trend.scatter && paces[2] >= least_pace;
-        (is_rising && goes_on).then_some(trend)
+        let is_rising = slope > 0.0 && trend.rise() >= CLEAR / 2.0 * trend.scatter;
+        (is_rising && (is_borne_out || paces[2] >= EVEN && goes_on)).then_some(trend)
     }
 }
 
@@ -179,13 +206,40 @@ mod tests {
         assert_eq!(evenness(|x| x.min(36.0)), None);
     }
 
+    fn counted(rate: f64, at: f64) -> Option<Counted> {
+        Some(Counted {
+            rate,
+            first: at,
+            last: at,
+        })
+    }
+
+    /// The floors, in MiB, of two PyTorch jobs that kept 6.5 MiB of tensors in each stretch.
+    #[test]
+    fn a_heap_may_stand_still_while_a_counted_leak_fills_its_holes() {
+        for floors in [
+            "228 276 288 290 291 321 331 343 341 353 365 374 383 397 409 417 425 413 417 413 416 428 436 449",
+            "243 282 294 302 310 326 333 341 353 365 369 380 388 402 408 420 432 443 452 459 465 477 468 468",
+        ] {
+            let amounts = floors.split(' ').map(|amount| amount.parse().unwrap());
+            let points = Vec::from_iter((0..).map(f64::from).zip(amounts));
+            let tells = |rate| {
+                Trend::of_leak(&points, counted(rate, 5.0))
+                    .is_some_and(|trend| trend.telling_from <= 5.0)
+            };
+            assert!(tells(6.5), "{floors}");
+            // So much cannot have stayed.
+            assert!(!tells(13.0), "{floors}");
+        }
+    }
+
     #[test]
     fn a_leak_may_go_on_more_slowly_than_it_began() {
         let points = |late: f64| {
             let amount = |x: f64| 3.0 * x.min(28.0) + late * (x - 28.0).max(0.0);
             Vec::from_iter((0..40).map(f64::from).map(|x| (x, amount(x))))
         };
-        let is_found = |late, rate| Trend::of_leak(&points(late), Some(rate)).is_some();
+        let is_found = |late, rate| Trend::of_leak(&points(late), counted(rate, 5.0)).is_some();
         assert!(is_found(0.8, 1.5));
         assert!(!is_found(0.8, 3.0));
         assert!(!is_found(0.0, 1.5));

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use profd_capture::proto::retained::Allocator;
 use profd_capture::proto::{Retained, StackFrame};
+use profd_capture::trend::Counted;
 use profd_frameworks::cause::{Cause, Phase};
 
 use crate::site::{Line, Site, Sites};
@@ -85,11 +86,22 @@ fn units_of(record: &Retained) -> f64 {
     }
 }
 
-/// The rate at which tensors and arrays stayed in the latest search of those, if any did.
-pub(super) fn counted_rate<'a>(records: impl Iterator<Item = &'a Retained>) -> Option<f64> {
-    let counted = records.filter(|one| is_counted(one.allocator()));
-    let latest = counted.max_set_by_key(|one| one.start_ns).into_iter();
-    Some(latest.map(|one| one.bytes as f64 / units_of(one)).sum()).filter(|&rate| rate > 0.0)
+/// What the latest searches of tensors and arrays saw stay, if the last saw any. `x` says where a time lies.
+pub(super) fn counted<'a>(
+    records: impl Iterator<Item = &'a Retained>,
+    x: impl Fn(u64) -> Option<f64>,
+) -> Option<Counted> {
+    let mut rates = BTreeMap::<u64, f64>::new();
+    for one in records.filter(|one| is_counted(one.allocator())) {
+        *rates.entry(one.start_ns).or_default() += one.bytes as f64 / units_of(one);
+    }
+    let mut latest = (rates.into_iter().rev()).take_while(|&(_, rate)| rate > 0.0);
+    let (last_ns, rate) = latest.next()?;
+    Some(Counted {
+        rate,
+        first: x(latest.last().map_or(last_ns, |(first_ns, _)| first_ns))?,
+        last: x(last_ns)?,
+    })
 }
 
 /// The others are sampled.
@@ -206,7 +218,7 @@ impl Account {
                 true => *share >= Self::SOME || *share > 0.0 && is_counted(search.allocator),
                 false => *share >= Self::MOST,
             };
-            // The latest search counts, unless it only sees in `malloc` what an earlier one saw as tensors.
+            // The latest search counts. But what one sees in `malloc` and another as tensors is tensors.
             let all = searches
                 .into_iter()
                 .filter(|search| search.is_current)
@@ -216,7 +228,8 @@ impl Account {
             let best = all.reduce(|best, one| {
                 let is_news =
                     one.1.allocator == best.1.allocator || one.1.lines.top() != best.1.lines.top();
-                let is_better = best.0 < Self::ENOUGH && one.0 > 2.0 * best.0;
+                let is_better = best.0 < Self::ENOUGH && one.0 > 2.0 * best.0
+                    || !is_news && is_counted(one.1.allocator) && 2.0 * one.0 >= best.0;
                 if is_better || is_news && one.0 >= Self::ENOUGH {
                     one
                 } else {
@@ -240,6 +253,12 @@ impl Account {
 
     pub fn is_most(&self) -> bool {
         self.share >= Self::MOST
+    }
+
+    /// How much of a rise is known to be blocks that stay, if those were only sampled.
+    pub fn sampled_part(&self, rise: f64) -> Option<f64> {
+        let found = self.found.as_ref();
+        (!is_counted(found?.allocator)).then_some(rise * self.share)
     }
 
     pub fn is_tentative(&self) -> bool {

@@ -10,7 +10,7 @@ use profd_capture::trend::Trend;
 use rustc_hash::FxHashMap;
 
 use super::blocks::{Block, Origins};
-use super::evidence::{Account, Lines, Search, counted_rate};
+use super::evidence::{Account, Lines, Search, counted};
 use super::family::{Families, Source, title};
 use super::finding::{MEMORY_GROWTH, MemoryFinding, at, one_for_each_line};
 use super::levels::{Levels, Limit, Point, ProcessLevels, Series};
@@ -98,7 +98,6 @@ impl<'a> Growth<'a> {
             }
             None => Some(point.time_ns as f64 / 1e9),
         };
-        let counted_rate = counted_rate(retained(capture, process, gpu, last.is_some()));
         let trends = all.iter().filter_map(|series| {
             let mut points = &series.0[..];
             if last.is_none() && capture.exits.contains_key(&process) {
@@ -112,7 +111,9 @@ impl<'a> Growth<'a> {
             let xy = points
                 .iter()
                 .filter_map(|point| Some((x(point)?, point.bytes as f64)));
-            let trend = Trend::of_leak(&Vec::from_iter(xy), counted_rate)?;
+            let x_at = |ns| points.iter().filter(|one| one.time_ns >= ns).find_map(x);
+            let counted = counted(retained(capture, process, gpu, last.is_some()), x_at);
+            let trend = Trend::of_leak(&Vec::from_iter(xy), counted)?;
             let inside = points
                 .iter()
                 .filter(|point| x(point).is_some_and(|x| (trend.from..=trend.to).contains(&x)));
@@ -377,7 +378,11 @@ fn finding(
     let is_enough = match found {
         _ if !trend.is_even && account.is_tentative() => false,
         Some(_) if account.is_most() => rise >= LEAST_FOUND_BYTES,
-        Some(_) => rise >= LEAST_SHORT_BYTES,
+        // Beside a heap that warms up, a few samples may be blocks on their way through a queue.
+        Some(_) => {
+            rise >= LEAST_SHORT_BYTES
+                && (account.sampled_part(rise)).is_none_or(|bytes| bytes >= LEAST_LONG_BYTES)
+        }
         None if account.is_fragmented => {
             was_killed
                 || rise
