@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 
 use nix::sys::signal::{SigHandler, Signal, kill, killpg, signal};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
 use crate::time::PATIENCE;
@@ -121,8 +122,14 @@ impl Job {
         writeln!(self.child.stdin.as_mut().unwrap(), "{line}").unwrap();
     }
 
+    /// Threads go on for a moment after `SIGSTOP` is sent, so this waits until all have stopped.
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+        let pid = Pid::from_raw(self.pid() as i32);
+        kill(pid, signal).unwrap();
+        if signal == Signal::SIGSTOP {
+            let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+            waitid(Id::Pid(pid), flags).unwrap();
+        }
     }
 
     /// Closes its standard input, and waits for its end.
