@@ -262,9 +262,13 @@ impl Searcher {
             }
         } else if !all.is_empty() && !lock(&self.results).has_match {
             let names = all.iter().filter(|one| !one.name.ends_with('>'));
+            // The last search may be of another process, or of one that has begun to exit.
+            let earlier = lock(&self.results).suggestions.clone();
+            let earlier = earlier.iter().filter_map(|one| one.strip_prefix("py:"));
+            let names = names.map(|one| one.name.to_string());
             let near = most_alike(
                 &pattern.name.to_string(),
-                names.map(|one| one.name.to_string()),
+                names.chain(earlier.map(String::from)),
             );
             let near = near.iter().map(|name| format!("py:{name}")).collect();
             lock(&self.results).suggestions = near;
