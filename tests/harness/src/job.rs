@@ -5,8 +5,9 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 
+use nix::libc;
 use nix::sys::signal::{SigHandler, Signal, kill, killpg, signal};
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::unistd::Pid;
 
 use crate::time::PATIENCE;
@@ -130,6 +131,24 @@ impl Job {
             let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
             waitid(Id::Pid(pid), flags).unwrap();
         }
+    }
+
+    /// Stops the thread with this name for as long as `meanwhile` runs. The others go on.
+    pub fn while_thread_is_held<T>(&self, name: &str, meanwhile: impl FnOnce() -> T) -> T {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
+        let is_it = |thread: &std::fs::DirEntry| {
+            std::fs::read_to_string(thread.path().join("comm")).is_ok_and(|its| its.trim() == name)
+        };
+        let thread = threads.flatten().find(is_it).expect(name).file_name();
+        let tid: i32 = thread.to_str().unwrap().parse().unwrap();
+        // SAFETY: none of the requests below takes an address.
+        let ask = |request| assert_eq!(unsafe { libc::ptrace(request, tid, 0_usize, 0_usize) }, 0);
+        ask(libc::PTRACE_SEIZE);
+        ask(libc::PTRACE_INTERRUPT);
+        waitpid(Pid::from_raw(tid), Some(WaitPidFlag::__WALL)).unwrap();
+        let result = meanwhile();
+        ask(libc::PTRACE_DETACH);
+        result
     }
 
     /// Closes its standard input, and waits for its end.

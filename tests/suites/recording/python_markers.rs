@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use profd_tests::{Finished, Job, Scratch, python_workload, pythons};
+use profd_tests::{Finished, Job, Scratch, eventually, python_workload, pythons};
 
 use crate::{KEPT, SCHEDULE};
 
@@ -41,6 +41,28 @@ fn each_call_is_one_boundary_on_every_cpython() {
             "{python}"
         );
     }
+}
+
+#[test]
+fn calls_count_even_if_the_function_has_died_before_the_engine_comes_to_them() {
+    let scratch = Scratch::default();
+    let mut job = Job::start(&mut python_workload("python3", "server.py spawn 1 5"));
+    job.expect("ready");
+    let recorder = scratch.start_recording(&job, "--step-on py:Engine.step");
+    let list = format!("ls -l /proc/{}/fd || true", recorder.pid());
+    let perf_events = || scratch.shell(&list).matches("perf_event").count();
+    let log = recorder.while_thread_is_held("engine", || {
+        let while_watched = perf_events();
+        job.go();
+        let log = job.finish().succeeded();
+        eventually(|| perf_events() < while_watched);
+        log
+    });
+    recorder.finish().succeeded();
+    assert_eq!(
+        calls_that_opened_steps(&scratch, &log),
+        [Vec::from_iter(0..15)]
+    );
 }
 
 #[test]

@@ -367,7 +367,7 @@ impl Session {
         if self.has_ended() || !self.members.has(key) {
             return;
         }
-        if let Some((watcher, called)) = self.markers.python_marker(key, call.code)
+        if let Some((watcher, called)) = self.markers.python_marker(key, call.code, time_ns)
             && let Some(member) = self.members.by_key.get_mut(&key)
         {
             // A free-threaded build from 3.14 reports only that a coroutine is made.

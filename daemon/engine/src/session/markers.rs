@@ -227,10 +227,11 @@ impl Markers {
         &self,
         key: ProcessKey,
         code: u64,
+        time_ns: u64,
     ) -> Option<(&PythonMarkerWatcher, Called)> {
         let watcher = self.python.as_ref()?;
         let called = watcher
-            .called(key, code)
+            .called(key, code, time_ns)
             .filter(|_| !self.plan.marker.is_auto())?;
         Some((watcher, called))
     }

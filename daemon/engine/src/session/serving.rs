@@ -179,8 +179,8 @@ impl Serving {
         may_train: bool,
     ) -> Option<Candidate> {
         let key = process.key;
-        let [named, known] =
-            [&self.named, &self.known].map(|watcher| watcher.as_ref()?.called(key, call.code));
+        let [named, known] = [&self.named, &self.known]
+            .map(|watcher| watcher.as_ref()?.called(key, call.code, time_ns));
         let (mut arrival, mut step) = (None, None);
         if let Some(Called { function, .. }) = named {
             arrival = self.arrival(&function.name, tid, time_ns, false);

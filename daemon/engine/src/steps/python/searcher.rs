@@ -6,17 +6,18 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use profd_ebpf::Watchpoints;
+use profd_ebpf::{Watchpoints, monotonic_ns};
 use profd_frameworks::serving::{Server, ServerFunction};
 use profd_symbols::most_alike;
 
 use super::heap::{Heap, QUICK_SEARCH_BYTES};
 use super::watchpoints::{self, Armed};
 use super::{Function, PythonPattern, WatchpointPool};
-use crate::lock;
 use crate::processes::ProcessKey;
+use crate::{SECOND, lock};
 
 const SHORTEST_REST: Duration = Duration::from_millis(10);
+const RETIRED_FOR_NS: u64 = 10 * SECOND;
 
 pub(super) const LONGEST_REST: Duration = Duration::from_secs(2);
 pub(super) const BETWEEN_CHECKS: Duration = Duration::from_millis(100);
@@ -38,6 +39,8 @@ pub(crate) type Known = (&'static Server, &'static ServerFunction);
 pub(super) struct Target {
     pub heap: Arc<Heap>,
     pub watched: Vec<Watched>,
+    /// Those that were watched until a recent time. The engine may not have come to their last calls yet.
+    pub retired: Vec<(Watched, u64)>,
     /// By code object, what those are to a known server.
     pub known: Vec<(u64, Known)>,
     pub searches: u32,
@@ -127,6 +130,14 @@ impl Searcher {
                     |index| old.swap_remove(index),
                 ));
             }
+            let now_ns = monotonic_ns();
+            (target.retired).retain(|(_, until_ns)| now_ns - until_ns < RETIRED_FOR_NS);
+            let retire = |one: &Watched| Watched {
+                armed: None,
+                returns: None,
+                ..one.clone()
+            };
+            (target.retired).extend(old.iter().map(|one| (retire(one), now_ns)));
             old
         });
         drop(unwanted);
@@ -262,15 +273,10 @@ impl Searcher {
             }
         } else if !all.is_empty() && !lock(&self.results).has_match {
             let names = all.iter().filter(|one| !one.name.ends_with('>'));
+            let names = names.map(|one| format!("py:{}", one.name));
             // The last search may be of another process, or of one that has begun to exit.
             let earlier = lock(&self.results).suggestions.clone();
-            let earlier = earlier.iter().filter_map(|one| one.strip_prefix("py:"));
-            let names = names.map(|one| one.name.to_string());
-            let near = most_alike(
-                &pattern.name.to_string(),
-                names.chain(earlier.map(String::from)),
-            );
-            let near = near.iter().map(|name| format!("py:{name}")).collect();
+            let near = most_alike(&format!("py:{}", pattern.name), names.chain(earlier));
             lock(&self.results).suggestions = near;
         }
     }

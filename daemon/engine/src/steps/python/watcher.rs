@@ -79,6 +79,7 @@ impl PythonMarkerWatcher {
                 let target = Target {
                     heap: Arc::new(heap),
                     watched: Vec::new(),
+                    retired: Vec::new(),
                     known: Vec::new(),
                     searches: 0,
                     next_search: Instant::now(),
@@ -130,13 +131,12 @@ impl PythonMarkerWatcher {
     }
 
     /// Counts a call. None if only others watch that function.
-    pub fn called(&self, key: ProcessKey, code: u64) -> Option<Called> {
+    pub fn called(&self, key: ProcessKey, code: u64, time_ns: u64) -> Option<Called> {
         let mut targets = lock(&self.shared.targets);
         let target = targets.get_mut(&key)?;
-        let found = target
-            .watched
-            .iter_mut()
-            .find(|one| one.function.code == code)?;
+        let retired = (target.retired.iter_mut())
+            .filter_map(|(one, until_ns)| (time_ns <= *until_ns).then_some(one));
+        let found = (retired.chain(&mut target.watched)).find(|one| one.function.code == code)?;
         found.calls += 1;
         Some(Called {
             function: found.function.clone(),
