@@ -33,6 +33,8 @@ pub(super) struct Activity {
     sleep: (u64, u64),
     is_asleep: bool,
     gil_since_ns: Option<u64>,
+    /// How much of the time since then it has been off the CPU.
+    gil_off_cpu_ns: u64,
     /// When it last ran in a native library.
     native_ns: u64,
     /// The number of the latest bucket, and the CPU time in that and in the one before.
@@ -68,6 +70,7 @@ impl Activity {
             sleep: (time_ns, time_ns),
             is_asleep: false,
             gil_since_ns: None,
+            gil_off_cpu_ns: 0,
             native_ns: 0,
             cpu: (0, [0; 2]),
         }
@@ -113,6 +116,10 @@ impl Activity {
             self.gil_since_ns = (span.state == WaitState::Gil).then_some(since_ns);
         }
         self.is_asleep = sleeps;
+        if self.gil_since_ns == Some(span.start_ns) {
+            self.gil_off_cpu_ns = 0;
+        }
+        self.gil_off_cpu_ns += span.end_ns.saturating_sub(span.start_ns);
     }
 
     fn move_to(&mut self, stack: &Arc<RawStack>, time_ns: u64) {
@@ -165,7 +172,13 @@ impl Activity {
         let has_run = self.sampled_ns > self.sleep.1 || self.sleep.0 == self.sleep.1;
         let is_busy = cpu_ns * LEAST_BUSY > BUCKET_NS + now_ns % BUCKET_NS
             || has_run && since(self.sleep.1) >= SETTLED_NS && self.gil_since_ns.is_none();
-        let is_running = is_busy && asleep_ns < SETTLED_NS;
+        // One that wants the GIL wakes every 5 ms. Ticks can keep pace with that, but its waits are exact.
+        let only_wants_gil = self.gil_since_ns.map(since).is_some_and(|wanted_ns| {
+            wanted_ns >= SETTLED_NS
+                && wanted_ns.saturating_sub(self.gil_off_cpu_ns) * LEAST_BUSY < wanted_ns
+                && since(self.sleep.1) * LEAST_BUSY < BUCKET_NS
+        });
+        let is_running = is_busy && asleep_ns < SETTLED_NS && !only_wants_gil;
         let mut calls = self.called_ns.iter().rev();
         Seen {
             stack: Arc::clone(&self.stack),
@@ -178,5 +191,53 @@ impl Activity {
             lasting_frame: calls.position(|&called_ns| since(called_ns) >= LONG_CALL_NS),
             is_pure_python: since(self.native_ns) >= LONG_CALL_NS,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use profd_ebpf::Identity;
+
+    use super::*;
+
+    /// For a second, a thread runs for the start of every 5 ms and then wants the GIL. Every tick finds it.
+    fn is_running(run_ns: u64, then_ns: u64) -> bool {
+        const PERIOD_NS: u64 = 5 * MILLISECOND;
+        let stack = RawStack::not_sampled();
+        let identity = Identity {
+            inner_tid: 1,
+            name: String::new(),
+        };
+        let mut thread = Activity::new(&stack, 0);
+        for time_ns in (0..200).map(|turn| turn * PERIOD_NS) {
+            let tick = Tick {
+                tid: 1,
+                identity: &identity,
+                time_ns,
+                weight_ns: PERIOD_NS,
+                cpu: 0,
+                autograd: Default::default(),
+            };
+            thread.sample(&tick, &stack);
+            thread.wait(&Span {
+                tid: 1,
+                identity: identity.clone(),
+                start_ns: time_ns + run_ns,
+                end_ns: time_ns + PERIOD_NS,
+                state: WaitState::Gil,
+                stack: Arc::clone(&stack),
+                is_estimate: false,
+                waker: None,
+            });
+        }
+        thread.seen(200 * PERIOD_NS + then_ns).is_running
+    }
+
+    #[test]
+    fn ticks_that_keep_pace_with_a_wait_for_the_gil_do_not_make_it_work() {
+        assert!(!is_running(50_000, 0));
+        assert!(is_running(2 * MILLISECOND, 0));
+        // It has got the lock at last.
+        assert!(is_running(50_000, 30 * MILLISECOND));
     }
 }
