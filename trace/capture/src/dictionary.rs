@@ -13,9 +13,6 @@ use crate::{Malformed, wire};
 pub const MAX_ENTRIES: usize = 1 << 20;
 pub const MAX_TEXT_BYTES: usize = 64 << 20;
 pub const MAX_DEPTH: usize = 4096;
-const MAX_CACHED_FRAMES: usize = 1 << 18;
-/// A reader that follows a recording has little to do, and may live as long as the job.
-const MAX_CACHED_WHILE_LIVE: usize = 1 << 13;
 
 /// Stands for whatever a lost chunk defined.
 const LOST: &str = "[damaged]";
@@ -35,18 +32,23 @@ pub struct Dictionary {
     nodes: FxHashMap<u64, (u64, u64)>,
     stacks: FxHashMap<u64, Stack>,
     cached_frames: usize,
-    /// Its capture is still being made, so more chunks may come after the input has run out.
-    pub is_live: bool,
+    most_cached_frames: usize,
 }
 
 impl Dictionary {
+    pub fn caching(most_cached_frames: usize) -> Self {
+        Self {
+            most_cached_frames,
+            ..Self::default()
+        }
+    }
+
     /// Moves the chunk's new entries into the dictionary.
     pub fn extend(&mut self, chunk: &mut wire::Chunk) -> Result<(), Malformed> {
         if chunk.dictionary != self.id {
             *self = Self {
                 id: chunk.dictionary,
-                is_live: self.is_live,
-                ..Self::default()
+                ..Self::caching(self.most_cached_frames)
             };
         }
         for (index, text) in (chunk.first_string.into()..).zip(chunk.strings.drain(..)) {
@@ -105,11 +107,7 @@ impl Dictionary {
             frames.push(frame.map_or_else(|| remark(LOST), Frame::clone));
             rest = node.map_or(0, |&(parent, _)| parent);
         }
-        let most = match self.is_live {
-            true => MAX_CACHED_WHILE_LIVE,
-            false => MAX_CACHED_FRAMES,
-        };
-        if self.cached_frames > most {
+        if self.cached_frames > self.most_cached_frames {
             self.stacks.clear();
             self.cached_frames = 0;
         }

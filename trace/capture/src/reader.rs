@@ -16,6 +16,10 @@ use crate::proto::{Note, Record};
 use crate::table::TableReader;
 use crate::{Counter, Error, Malformed, rows, wire};
 
+const MOST_CACHED_FRAMES: usize = 1 << 18;
+/// A reader that follows a recording has little to do, and may live as long as the job.
+const MOST_CACHED_WHILE_LIVE: usize = 1 << 13;
+
 /// Yields events in the order in which they were pushed, holding one chunk at a time.
 ///
 /// A file that is cut short ends after its last whole chunk, with no `End` record. In place of a
@@ -23,6 +27,8 @@ use crate::{Counter, Error, Malformed, rows, wire};
 pub struct Reader<R = BufReader<File>> {
     /// `None` once the file has ended or failed.
     pieces: Option<Deframer<R>>,
+    /// The capture is still being made, so more chunks may come after the input has run out.
+    is_live: bool,
     next_sequence: u64,
     /// Damage was the last thing met, so a gap in the sequence is already accounted for.
     after_damage: bool,
@@ -52,8 +58,11 @@ impl Decoder {
         match &mut self.0 {
             Some(reader) => (reader.pieces.iter_mut()).for_each(|one| one.input.extend(&chunks)),
             None => {
-                let reader = self.0.insert(Reader::new(chunks.into())?);
-                reader.names.is_live = true;
+                self.0 = Some(Reader {
+                    is_live: true,
+                    names: Dictionary::caching(MOST_CACHED_WHILE_LIVE),
+                    ..Reader::new(chunks.into())?
+                })
             }
         }
         Ok(self.0.iter_mut().flatten())
@@ -70,9 +79,10 @@ impl<R: Read> Reader<R> {
     pub fn new(input: R) -> Result<Self, Error> {
         Ok(Self {
             pieces: Some(Deframer::new(input)?),
+            is_live: false,
             next_sequence: 0,
             after_damage: false,
-            names: Dictionary::default(),
+            names: Dictionary::caching(MOST_CACHED_FRAMES),
             chunk: OpenChunk::default(),
             reports: VecDeque::new(),
         })
@@ -130,7 +140,7 @@ impl<R: Read> Iterator for Reader<R> {
                 Ok(Some(event)) => return Some(Ok(event)),
                 Ok(None) => match self.pieces.as_mut()?.next() {
                     Ok(Some(piece)) => self.accept(piece),
-                    Ok(None) if self.names.is_live => return None,
+                    Ok(None) if self.is_live => return None,
                     Ok(None) => self.pieces = None,
                     Err(error) => {
                         self.pieces = None;
