@@ -81,21 +81,15 @@ impl Trend {
             .map(|point| point.0)
             .minmax_by(f64::total_cmp)
             .into_option()?;
-        let parts = [
-            (1.0, LEAST_STRETCHES),
-            (0.5, LEAST_STRETCHES_OF_A_PART),
-            (0.25, LEAST_STRETCHES_OF_A_PART),
-        ];
-        let parts = parts.map(|(share, least)| {
-            Some(floors(points, last - share * (last - first), last))
-                .filter(|floors| floors.len() >= least)
-        });
-        let all = (parts[0].as_ref()).filter(|all| all.len() >= LEAST_STRETCHES_OF_A_PART);
-        let counted = counted.filter(|one| all.is_some_and(|all| one.is_borne_out(all)));
-        let trends = [0, 1, 2]
-            .map(|part| Self::of_floors(parts[part].as_ref()?, part == 0 && counted.is_some()));
-        let uneven = trends[0].filter(|trend| trend.stretches >= LEAST_STRETCHES_OF_A_PART);
-        let even = trends.into_iter().flatten().find(|trend| trend.is_even);
+        let floors_of = |share: f64| floors(points, last - share * (last - first), last);
+        let is_long = |floors: &Vec<_>| floors.len() >= LEAST_STRETCHES_OF_A_PART;
+        let all = Some(floors_of(1.0)).filter(|all| all.len() >= LEAST_STRETCHES)?;
+        let counted = counted.filter(|one| is_long(&all) && one.is_borne_out(&all));
+        let whole = Self::of_floors(&all, counted.is_some());
+        let uneven = whole.filter(|_| is_long(&all));
+        let parts = [0.5, 0.25].into_iter().map(floors_of).filter(is_long);
+        let parts = parts.filter_map(|part| Self::of_floors(&part, false));
+        let even = whole.into_iter().chain(parts).find(|trend| trend.is_even);
         let starts = [
             even.map(|trend| trend.telling_from),
             uneven.map(|trend| trend.from.midpoint(trend.to)),
