@@ -1,17 +1,26 @@
-use std::ops::Range;
-
 use profd_tests::{Job, Results, Scratch};
 
 use crate::{MILLISECOND, number, row};
 
 const STEPS: &str = "--step-on symbol:train_step --wait 1 --warmup 1 --active 3";
 
-/// Whether a count is in a range. Some sandboxes' kernels now and then report no switch to a thread, to
-/// perf either. The count up to its next reading is then missing, and profd must say so.
-fn bounds(results: &Results) -> impl Fn(u64, Range<u64>) -> bool {
+/// Some sandboxes' kernels now and then report no switch to a thread, to perf either. The count up to its
+/// next reading is then missing, from one step and one call at most, and profd must say so.
+fn lost_readings(results: &Results) -> u64 {
     let lost = results.count("counter_readings_lost");
     assert!(lost < 3, "a reading is lost in every step: {lost}");
-    move |count, range| count < range.end && (count >= range.start || lost > 0)
+    lost
+}
+
+/// Step n touches 1000 (n + 1) pages.
+fn assert_faults_of_steps(results: &Results, column: &str) {
+    assert_eq!(results.step_numbers(), [2, 3, 4]);
+    let (steps, mut short) = (results.rows("steps"), 0);
+    for (step, pages) in steps.iter().zip([3000, 4000, 5000]) {
+        assert!(number(step, column) < pages + 20, "{step}");
+        short += u64::from(number(step, column) < pages);
+    }
+    assert!(short <= lost_readings(results), "{steps:#?}");
 }
 
 #[test]
@@ -22,23 +31,18 @@ fn counters_are_given_for_each_step_and_each_call() {
     scratch.run(&options, program, "steps").succeeded();
     let results = scratch.results();
 
-    let is_within = bounds(&results);
-    let steps = results.rows("steps");
-    assert_eq!(results.step_numbers(), [2, 3, 4]);
-    for (step, pages) in steps.iter().zip([3000, 4000, 5000]) {
-        let faults = number(step, "page-faults");
-        assert!(is_within(faults, pages..pages + 20), "{step}");
-    }
-    let calls = results.rows("calls");
+    assert_faults_of_steps(&results, "page-faults");
+    let (calls, lost) = (results.rows("calls"), lost_readings(&results));
+    let (faults, burnt_ns) = (12_000 - 5000 * lost, (29 - 10 * lost) * MILLISECOND);
     for (name, column, range) in [
-        ("counted_toucher", "page-faults", 12_000..12_010),
+        ("counted_toucher", "page-faults", faults..12_010),
         ("counted_burner", "page-faults", 0..1),
-        ("counted_burner", "task-clock", 29 * MILLISECOND..u64::MAX),
+        ("counted_burner", "task-clock", burnt_ns + 1..u64::MAX),
         ("counted_sleeper", "task-clock", 0..15 * MILLISECOND),
-        ("counted_sleeper", "cs", 3..u64::MAX),
+        ("counted_sleeper", "cs", 3 - lost..u64::MAX),
     ] {
         let row = row(&calls, name);
-        assert!(is_within(number(row, column), range), "{column}: {row}");
+        assert!(range.contains(&number(row, column)), "{column}: {row}");
     }
 }
 
@@ -55,9 +59,8 @@ fn a_counter_that_is_unknown_or_missing_is_named() {
     let recorded = scratch.run(&options, &program, "steps").succeeded();
     recorded.said("missing: iTLB-stores");
     let results = scratch.results();
-    let step = &results.rows("steps")[0];
-    assert!(bounds(&results)(number(step, "faults"), 3000..3020));
-    assert!(step["iTLB-stores"].is_null());
+    assert_faults_of_steps(&results, "faults");
+    assert!(results.rows("steps")[0]["iTLB-stores"].is_null());
 }
 
 #[test]
