@@ -54,8 +54,11 @@ impl Daemon {
     /// Its own, and not that of a wrapper.
     pub fn pid(&self) -> u32 {
         let outer = self.job.pid();
-        let children = std::fs::read_to_string(format!("/proc/{outer}/task/{outer}/children"));
-        children.unwrap().trim().parse().unwrap_or(outer)
+        let read = |name| std::fs::read_to_string(format!("/proc/{outer}/task/{outer}/{name}"));
+        match read("comm").unwrap().trim() {
+            "profd" => outer,
+            _ => read("children").unwrap().trim().parse().unwrap(),
+        }
     }
 
     /// A shell command of this user's, in its namespaces and its directory.

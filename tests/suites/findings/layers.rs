@@ -72,7 +72,7 @@ fn agrees_with_hooks(python: &Path, model: &str, steps: u64) {
 
 #[test]
 fn each_large_layer_takes_what_hooks_measure() {
-    agrees_with_hooks(&torch_python(), "small", 40);
+    agrees_with_hooks(&torch_python(), "small", 120);
 }
 
 #[test]

@@ -42,7 +42,8 @@ fn a_missing_library_unstarted_cuda_and_another_profiler_are_told_apart() {
         job.tell(line);
         job.expect(answer);
         let scratch = Scratch::default();
-        scratch.record(&job, "--duration 1s --frequency 1");
+        // It ends before the first tick, which could find the library's thread awake.
+        scratch.record(&job, "--duration 700ms --frequency 1");
         scratch
     };
     let scratch = record(&mut standin.scenes("ready 0 sleep 99000"), "", "ready");

@@ -18,7 +18,10 @@ fn outcome(job: &Job) -> (&'static str, String) {
 
 /// The job plays a scene after each line of input.
 fn record_a_scene(rig: &Rig, job: &mut Job, pid: u32, windows: usize) {
-    let recording = Job::start(&mut rig.scratch.profctl(&format!("record --attach --pid {pid}")));
+    let mut recording =
+        Job::start(&mut rig.scratch.profctl(&format!("record --attach --pid {pid}")));
+    // Tracing can start before the recording's clock does.
+    recording.expect_message("profctl: ");
     rig.await_tracing(windows);
     job.go();
     job.expect("ready");

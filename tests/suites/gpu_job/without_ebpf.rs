@@ -47,11 +47,11 @@ fn steps_are_marked_by_nvtx() {
     let rig = Rig::default();
     let mut command = profctl(
         &rig,
-        "run --strict --gpu-only --step-on nvtx:step* --warmup 2 --active 2 --",
+        "run --strict --gpu-only --step-on nvtx:step* --warmup 1 --active 2 --",
     );
     let ran = Job::run(command.arg(rig.standin.built("scenes")).args(["nvtx", "6"])).succeeded();
     assert!(!ran.stderr.contains("sampling"), "{}", ran.stderr);
-    assert_steps_are_true(&rig, &[2, 3]);
+    assert_steps_are_true(&rig, &[1, 2]);
 }
 
 #[test]

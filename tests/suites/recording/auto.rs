@@ -44,7 +44,7 @@ fn each_update_or_else_each_batch_is_one_boundary() {
 #[test]
 fn a_schedule_keeps_the_right_steps_of_a_loop_that_is_recognised_late() {
     let scratch = Scratch::default();
-    let mut job = ready("20 manual");
+    let mut job = ready("20 slow_manual");
     let recorder = scratch.start_recording(&job, &format!("{SCHEDULE} --frequency 4999"));
     job.go();
     recorder.finish().succeeded();

@@ -65,13 +65,18 @@ fn run(standin: &Standin, schedule: &str, arguments: &str) -> Scratch {
 #[test]
 fn exactly_the_active_steps_operations_are_kept() {
     for cuda in Cuda::ALL {
-        for (schedule, steps) in [
-            (SCHEDULE, &KEPT[..]),
-            ("--wait 5 --warmup 0 --active 6", &KEPT),
-            ("--active 2", &[0, 1]),
+        for (schedule, step_ms, steps) in [
+            (SCHEDULE, 40, &KEPT[..]),
+            // With no warmup, tracing has only the step before in which to start.
+            ("--wait 5 --warmup 0 --active 6", 150, &KEPT),
+            ("--active 2", 40, &[0, 1]),
         ] {
             let standin = Standin::new(cuda);
-            let scratch = run(&standin, schedule, "--steps 14 --step-ms 40");
+            let scratch = run(
+                &standin,
+                schedule,
+                &format!("--steps 14 --step-ms {step_ms}"),
+            );
             assert_operations_of(steps, &scratch.results(), &standin.truth());
         }
     }
@@ -89,7 +94,7 @@ fn nothing_is_traced_early_in_a_long_wait_or_between_cycles() {
     let standin = Standin::new(Cuda::V13);
     let scratch = run(
         &standin,
-        "--wait 60 --warmup 0 --active 2 --repeat 2",
+        "--wait 50 --warmup 10 --active 2 --repeat 2",
         "--steps 125 --step-ms 20",
     );
     let truth = standin.truth();

@@ -21,7 +21,7 @@ fn library_and_loader(scratch: &Scratch) -> (std::path::PathBuf, String) {
     let library = scratch.compile_as("libsteps.so", "steps.c", "-shared -fPIC -DLIBRARY");
     (
         scratch.compile("steps.c", "-DLOADER -ldl"),
-        format!("14 5 {}", library.display()),
+        format!("14 30 {}", library.display()),
     )
 }
 
@@ -103,16 +103,22 @@ fn processes_that_each_fire_the_marker_count_for_themselves() {
     let scratch = Scratch::default();
     scratch.compile("steps.c", "");
     let ranks = [(0, 5), (1, 30), (2, 9)].map(|(rank, step_ms)| {
-        in_probed_child(&format!("RANK={rank}"), &format!("./steps 14 {step_ms}"))
-    });
-    scratch.shell(&format!("echo '{}; wait' > launch", ranks.join(" & ")));
-    scratch
-        .run(
-            &format!("{ON_TRAIN_STEP} {SCHEDULE} --ranks 0-1"),
-            "sh",
-            "launch",
+        in_probed_child(
+            &format!("RANK={rank}"),
+            &format!("./steps 14 {step_ms} <&3"),
         )
-        .succeeded();
+    });
+    scratch.shell(&format!(
+        "echo 'exec 3<&0; {}; wait' > launch",
+        ranks.join(" & ")
+    ));
+    let options = format!("--strict {ON_TRAIN_STEP} {SCHEDULE} --ranks 0-1");
+    let mut job = Job::start(&mut scratch.run_command(&options, "sh", "launch"));
+    // profd cannot wait for a rank that has not started.
+    for _ in ranks {
+        job.expect("ready");
+    }
+    job.finish().succeeded();
     let rows = scratch.results().rows("steps");
     let of_rank = |rank| rows.iter().filter(|row| row["rank"] == rank).count();
     assert_eq!([0, 1, 2].map(of_rank), [6, 6, 0]);

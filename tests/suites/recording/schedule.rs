@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use profd_capture::model::Event;
 use profd_capture::proto::{Window, record::Kind};
-use profd_tests::{Job, Results, Scratch};
+use profd_tests::{Job, Results, Scratch, eventually};
 
 use crate::{KEPT, ON_TRAIN_STEP, SCHEDULE};
 
@@ -32,7 +32,7 @@ fn exactly_the_active_steps_are_kept_with_or_without_warmup() {
         "--skip-first 5 --active 6",
     ] {
         // On a shared CPU it is chance whom a tick finds, so the count needs many ticks.
-        let scratch = run(&format!("{schedule} --frequency 2999"), "14 50");
+        let scratch = run(&format!("{schedule} --frequency 2999"), "12 150");
         let results = scratch.results();
         assert_eq!(results.step_numbers(), KEPT);
         assert_eq!(results.quality("end_reason"), "schedule_done");
@@ -42,7 +42,7 @@ fn exactly_the_active_steps_are_kept_with_or_without_warmup() {
         // The first step is sampled as wholly as the rest.
         for row in results.rows("steps") {
             assert!(
-                row["sampled_cpu_ns"].as_u64().unwrap() >= 30_000_000,
+                row["sampled_cpu_ns"].as_u64().unwrap() >= 90_000_000,
                 "{schedule}: {row}"
             );
         }
@@ -141,22 +141,23 @@ fn while_it_waits_only_the_marker_is_watched() {
     let mut job = Job::ready(scratch.compile("steps.c", ""), "100000 10");
     job.go();
     // Each timer, and each link to a tracepoint, is a descriptor.
-    let open_while = |schedule: &str, phase: &str| {
+    let links = |recorder: &Job| {
+        let list = format!("cat /proc/{}/fdinfo/* 2>/dev/null || true", recorder.pid());
+        (scratch.shell(&list).matches("link_type:\traw_tracepoint")).count()
+    };
+    let record_until = |schedule: &str, phase: &str| {
         let words = format!("record --pid {} {ON_TRAIN_STEP} {schedule}", job.pid());
         let mut recorder = Job::start(&mut scratch.profctl(&words));
         recorder.expect_message(phase);
-        let listing = scratch.shell(&format!(
-            "cat /proc/{}/fdinfo/* 2>/dev/null || true",
-            recorder.pid()
-        ));
-        recorder.end(Signal::SIGINT);
-        listing.matches("link_type:\traw_tracepoint").count()
+        recorder
     };
     // Fork, exec, exit, kills for memory and signals, and the hold of new processes where the kernel has it.
     let always = 5 + usize::from(profd_tests::linux_version() >= (7, 3));
-    assert_eq!(open_while("--wait 100000 --active 1", "wait, step"), always);
-    assert_eq!(
-        open_while("--wait 5 --active 100000", "active, step"),
-        always + 2
-    );
+    let waiting = record_until("--wait 100000 --active 1", "wait, step");
+    assert_eq!(links(&waiting), always);
+    waiting.end(Signal::SIGINT);
+    // A phase can be announced before its collectors have started.
+    let active = record_until("--wait 5 --active 100000", "active, step");
+    eventually(|| links(&active) == always + 2);
+    active.end(Signal::SIGINT);
 }

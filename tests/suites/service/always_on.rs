@@ -114,8 +114,10 @@ fn the_buffer_drops_its_oldest_and_serves_beside_a_session() {
         rig.results("session").step_numbers(),
         Vec::from_iter(1..=30)
     );
+    let quiet_ns = now_ns();
     eventually(|| {
-        rig.daemon.metric("profd_buffer_seconds") * 1e9 < (now_ns() - start_ns) as f64 - 5e8
+        let since_ns = now_ns() - quiet_ns;
+        rig.daemon.metric("profd_buffer_seconds") * 1e9 < since_ns as f64 - 5e8
     });
     assert!(rig.daemon.metric("profd_buffer_bytes") <= 4000.0);
     let_run(&mut job, 5);

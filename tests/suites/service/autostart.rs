@@ -94,7 +94,7 @@ fn those_that_inherit_the_variable_start_no_sessions() {
     let late = "until ./profctl sessions | grep -q '^ *2 .*finished'; do :; done; ./steps 1 1; exec ./steps 1 1";
     run(&rig, ALICE, "--duration 0.2", late).succeeded();
     let exported = "export PROFD_AUTOSTART=1; ./profctl sessions; ./steps 1 50; true";
-    Job::run(&mut rig.command(ALICE, exported)).succeeded();
+    run_once_noticed(&rig, &mut rig.command(ALICE, exported)).succeeded();
     assert_eq!(rig.wait_for_end(3)["name"], "steps");
     assert_eq!(rig.sessions(ROOT).len(), 3);
 }
@@ -106,12 +106,9 @@ fn a_bad_value_is_listed_and_the_job_runs() {
         (1, "--duration soon", "give a time"),
         (2, "--all", "'--all'"),
     ] {
-        assert!(
-            run(&rig, ALICE, value, "./steps 2 50; true")
-                .succeeded()
-                .stdout
-                .contains("done")
-        );
+        let mut command = rig.command(ALICE, "./steps 2 50; true");
+        let ran = run_once_noticed(&rig, command.env("PROFD_AUTOSTART", value));
+        assert!(ran.succeeded().stdout.contains("done"));
         assert_eq!(rig.wait_for_end(id)["state"], "failed");
         rig.profctl(ALICE, "sessions").succeeded().said(fault);
         rig.profctl(ALICE, &format!("fetch {id}"))
@@ -128,7 +125,11 @@ fn a_bad_value_is_listed_and_the_job_runs() {
 fn a_setuid_program_is_not_recorded_for_its_user() {
     let rig = Rig::new("");
     rig.scratch.shell("chmod u+s steps");
-    Job::run(&mut rig.command(ALICE, "PROFD_AUTOSTART=1 ./steps 2 50")).succeeded();
+    run_once_noticed(
+        &rig,
+        &mut rig.command(ALICE, "PROFD_AUTOSTART=1 ./steps 2 50"),
+    )
+    .succeeded();
     eventually(|| {
         rig.sessions(ALICE)
             .iter()

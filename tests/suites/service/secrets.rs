@@ -42,7 +42,7 @@ fn values_are_stored_only_on_request() {
     let mut shown = String::new();
     eventually(|| {
         shown += &shell("./profctl fetch 1 -o fetched --force");
-        has_worker("fetched")
+        scratch.path("fetched/capture.profd").exists() && has_worker("fetched")
     });
     shown += &shell(&format!(
         "./profctl record --pid {pid} -d 0.3 -o out --format html,chrome,folded,otlp,xspace

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use nix::sys::signal::Signal;
 use profd_tests::{Job, Scratch, profctl, python_workload, torch_python};
 use serde_json::Value;
 
@@ -112,7 +113,13 @@ fn sglangs_polling_is_no_work() {
 #[test]
 fn fastapis_requests_are_named_by_their_endpoints_as_text() {
     let scratch = Scratch::default();
-    fake(&scratch, "fastapi");
+    let mut job = Job::start(&mut python_workload("python3", "fake_servers.py fastapi"));
+    job.expect("ready");
+    let recorder = scratch.start_recording(&job, "");
+    job.go();
+    // The names are read from the job's memory, so it must outlive the recording.
+    job.expect("ready");
+    recorder.end(Signal::SIGINT).succeeded();
     let rows = scratch.results().rows("requests");
     let names = Vec::from_iter(rows.iter().map(|row| row["name"].as_str().unwrap()));
     assert_eq!(names, ["/health (health)", "/<b>{id} (predict)"].repeat(5));

@@ -13,7 +13,9 @@ fn assert_requests(scratch: &Scratch, log: &Finished, is_seen: fn(usize) -> bool
         let is_its = |row: &&serde_json::Value| {
             let start_ns = number(row, "start_ns");
             let end_ns = start_ns + number(row, "total_ns");
-            let ends_right = match is_seen(index) {
+            // An end that comes long after its frame has gone is not believed.
+            let was_held_up = call[3] - call[2] >= 2_000_000 && row["source"] == "sampled";
+            let ends_right = match is_seen(index) && !was_held_up {
                 true => row["source"] == "exact" && (call[2]..=call[3]).contains(&end_ns),
                 // Half the time between two looks is the error, which a busy machine can stretch.
                 false => end_ns >= call[1].midpoint(call[2]),

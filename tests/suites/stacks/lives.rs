@@ -84,10 +84,11 @@ fn a_program_deleted_or_replaced_on_disk() {
 fn a_reused_pid_with_profd_inside_the_namespace() {
     let scratch = Scratch::default();
     twins(&scratch, "-no-pie");
-    scratch.shell("echo 'for p in first second; do echo 499 > /proc/sys/kernel/ns_last_pid; ./$p; done; true' > launch");
+    scratch.compile("lives.c", "");
     let profctl = program("profctl");
     scratch.shell(&format!(
-        "unshare --pid --fork --mount-proc '{}' run --strict --embedded -o out -- sh launch",
+        "unshare --pid --fork --mount-proc '{}' run --strict --embedded -o out -- \
+         ./lives same_pid ./first ./second",
         profctl.display()
     ));
     let results = scratch.results();
@@ -99,7 +100,7 @@ fn a_reused_pid_with_profd_inside_the_namespace() {
             .unwrap()
             .pid
     };
-    assert_eq!([pid_of("first"), pid_of("second")], [500, 500]);
+    assert_eq!([pid_of("first"), pid_of("second")], [30000, 30000]);
     results
         .folded("cpu")
         .with("first")

@@ -37,15 +37,21 @@ fn all_takes_every_process_that_it_can_see_and_no_other() {
 fn five_thousand_brief_programs_leave_nothing_open() {
     let scratch = Scratch::default();
     scratch.compile("plugin.c", "-DNAME=brief -DFRAME_SIZE=8 -DMS=1");
+    scratch.compile_as("last", "plugin.c", "-DNAME=last -DFRAME_SIZE=8 -DMS=1e5");
+    // profd takes events in order. So once it has opened and closed `last`, it opens no earlier program.
     let script = r#"
+        has_open() { ls -l /proc/$PROFILER/fd | grep -q "$1"; }
         mkdir disk; mount -t tmpfs none disk
         for round in 1 2 3 4 5; do
             tee $(seq -f "disk/$round-%g" 1000) <plugin >/dev/null; chmod +x disk/*
             for program in disk/$round-*; do $program; done
-            while ls -l /proc/$PROFILER/fd | grep -q disk/; do sleep 0.1; done
+            cp last disk; disk/last & LAST=$!
+            until has_open disk/last; do sleep 0.01; done
+            kill $LAST; wait $LAST || true
+            while has_open disk/; do sleep 0.1; done
             echo "$(ls /proc/$PROFILER/fd | wc -l) $(awk '/RssAnon/ { print $2 }' /proc/$PROFILER/status)"
         done
-        umount disk"#;
+        umount disk || { ls -l /proc/[0-9]*/fd/* | grep disk/; false; }"#;
     let rounds = record_all(&scratch, "", script);
     let numbers = |line: &str| {
         line.split(' ')
