@@ -36,9 +36,12 @@ impl Session {
         is_root: bool,
         time_ns: u64,
     ) {
-        let parent = parent.and_then(|parent| self.members.by_key.get(&parent));
-        let ancestors = parent.map(|parent| parent.lineage.ids.clone());
+        let member = parent.and_then(|parent| self.members.by_key.get(&parent));
+        let ancestors = member.map(|parent| parent.lineage.ids.clone());
         self.add(process, &ancestors.unwrap_or_default(), is_root, time_ns);
+        if let Some(parent) = parent.filter(|_| self.members.records(process.key)) {
+            self.collectors.memory.forked(parent, process.key, time_ns);
+        }
     }
 
     fn add(&mut self, process: &Process, ancestors: &[u32], is_root: bool, time_ns: u64) {

@@ -80,7 +80,7 @@ impl Levels {
         let new = Vec::from_iter(
             keys.iter()
                 .copied()
-                .filter(|key| !self.processes.contains_key(key)),
+                .filter(|key| self.processes.get(key).is_none_or(|own| own.read_ns == 0)),
         );
         let interval_ns = BETWEEN_READINGS_NS.max(keys.len() as u64 * MILLISECOND);
         let read = keys
@@ -254,6 +254,13 @@ impl Levels {
                     .filter_map(|(key, procfs, pid, _)| Some((key, Sharing::of(procfs, pid)?)));
                 Answer::Sharing(all.collect(), start.elapsed().as_nanos() as u64)
             });
+        }
+    }
+
+    /// A child can be refused memory before its own surroundings have been read.
+    pub fn forked(&mut self, parent: ProcessKey, child: ProcessKey, now_ns: u64) {
+        if let Some(inherited) = self.surroundings(parent, now_ns) {
+            (self.processes.entry(child).or_default().surroundings).get_or_insert(inherited);
         }
     }
 

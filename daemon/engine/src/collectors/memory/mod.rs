@@ -233,6 +233,10 @@ impl Memory {
         }
     }
 
+    pub fn forked(&mut self, parent: ProcessKey, child: ProcessKey, time_ns: u64) {
+        self.levels.forked(parent, child, time_ns);
+    }
+
     /// Call this before the member leaves.
     pub fn killed(&mut self, context: &mut Context, key: ProcessKey, kill: OomKill, time_ns: u64) {
         if context.members.records(key) {
