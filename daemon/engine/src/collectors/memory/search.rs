@@ -90,6 +90,7 @@ pub(super) struct Search {
     process: (Procfs, u32),
     /// The eighths of each large block that are resident. One that is never touched takes no memory.
     residence: Background<Vec<((Family, u64), u64)>>,
+    awaits_residence: bool,
 }
 
 impl Search {
@@ -137,6 +138,7 @@ impl Search {
             is_spoiled: false,
             process: (process.procfs, process.info.pid),
             residence: Background::default(),
+            awaits_residence: false,
         }
     }
 
@@ -221,7 +223,13 @@ impl Search {
         } else if self.watched.is_some_and(|span| span.beats == 1) {
             self.ask_for_residence();
         }
-        for (key, eighths) in self.residence.take_results().into_iter().flatten() {
+        self.take_residence();
+    }
+
+    fn take_residence(&mut self) {
+        let answers = self.residence.take_results();
+        self.awaits_residence &= answers.is_empty();
+        for (key, eighths) in answers.into_iter().flatten() {
             (self.blocks.entry(key)).and_modify(|block| block.bytes = block.bytes / 8 * eighths);
         }
     }
@@ -240,7 +248,7 @@ impl Search {
         );
         let (procfs, pid) = self.process;
         if !large.is_empty() {
-            self.residence.run(move || {
+            self.awaits_residence = self.residence.run(move || {
                 let map = PageMap::open(procfs, pid);
                 let all = large.into_iter().filter_map(|(key, bytes)| {
                     let pages = (0..8).map(|at| {
@@ -264,7 +272,7 @@ impl Search {
         self.is_spoiled
             || self.hits > MOST_HITS
             || self.traps.placed_ns.get().is_some_and(Result::is_err)
-            || self.has_watched_enough()
+            || self.has_watched_enough() && !self.awaits_residence
     }
 
     /// Whether it was given up, since its probes could have got the process killed.
@@ -293,6 +301,9 @@ impl Search {
     /// Takes off the blocks that only replace older ones. `usual_releases` is how many old blocks the
     /// process freed in its last search, if it has had one.
     pub fn conclude(&mut self, usual_releases: Option<usize>) {
+        self.take_residence();
+        // Its large blocks may take no memory at all.
+        self.is_spoiled |= self.awaits_residence;
         let sizes = self.blocks.values().map(|block| block.size).collect();
         let new_share = std::mem::take(&mut self.turnover).new_share(sizes);
         for block in self.blocks.values_mut() {
