@@ -29,15 +29,12 @@ impl Journal {
             .collect()
     }
 
-    /// The number and the end of the step that ended nearest to a time.
-    pub fn nearest_step_end(&self, pid: u64, time_ns: u64) -> (u64, u64) {
-        let own = self
-            .0
-            .logged("step ")
-            .into_iter()
-            .filter(|line| line[0] == pid);
-        let nearest = own.min_by_key(|line| line[2].abs_diff(time_ns)).unwrap();
-        (nearest[1], nearest[2])
+    /// The number of the step whose update was between its last hook and its return at this time.
+    pub fn step_ending_at(&self, pid: u64, time_ns: u64) -> u64 {
+        let all = self.0.logged("step ");
+        let own =
+            (all.iter()).find(|line| line[0] == pid && (line[2]..=line[3]).contains(&time_ns));
+        own.unwrap_or_else(|| panic!("no update of {pid} ends at {time_ns}: {all:?}"))[1]
     }
 
     /// How long a phase's timers ran within these spans, each a pid, a start and an end, and for how

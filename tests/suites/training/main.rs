@@ -12,7 +12,6 @@ use profd_tests::{Job, Results, Scratch, profctl, repository};
 
 use crate::journal::Journal;
 
-const STEP_TOLERANCE: f64 = 0.02;
 const PHASE_TOLERANCE: f64 = 0.1;
 
 /// The jobs take every CPU of a small machine.
@@ -97,26 +96,15 @@ fn check_ranks(results: &Results, journal: &Journal, stack: Stack) {
 }
 
 /// Returns each kept step's pid and span.
-fn check_steps(
-    results: &Results,
-    journal: &Journal,
-    problems: &mut Vec<String>,
-) -> Vec<(u64, u64, u64)> {
+fn check_steps(results: &Results, journal: &Journal) -> Vec<(u64, u64, u64)> {
     let (processes, mut spans) = (results.processes(), Vec::new());
-    let (mut numbers, mut worst) = (std::collections::BTreeSet::new(), 0.0_f64);
+    let mut numbers = std::collections::BTreeSet::new();
     for step in results.steps() {
         let process = processes.iter().find(|one| one.id == step.process).unwrap();
         let pid = process.pid.into();
-        let [(first, start_ns), (last, end_ns)] =
-            [step.start_ns, step.end_ns].map(|at| journal.nearest_step_end(pid, at));
+        let [first, last] = [step.start_ns, step.end_ns].map(|at| journal.step_ending_at(pid, at));
         assert_eq!(last, first + 1, "{step:?} is not one of the job's steps");
         numbers.insert((step.number, last));
-        let (found_ns, logged_ns) = (step.end_ns - step.start_ns, end_ns - start_ns);
-        let error = off_by(found_ns as f64, logged_ns as f64);
-        worst = worst.max(error.abs());
-        if error.abs() > STEP_TOLERANCE {
-            problems.push(format!("{step:?} took {logged_ns} ns by the job's log"));
-        }
         spans.push((pid, step.start_ns, step.end_ns));
     }
     assert_eq!(
@@ -124,7 +112,6 @@ fn check_steps(
         6,
         "the ranks kept different iterations: {numbers:?}"
     );
-    println!("  steps: within {:.2}% of the log", worst * 100.0);
     spans
 }
 
@@ -189,7 +176,7 @@ fn check(stack: Stack) {
     let (results, mut problems) = (scratch.results(), Vec::new());
     println!("{}:", stack.name);
     check_ranks(&results, &journal, stack);
-    let spans = check_steps(&results, &journal, &mut problems);
+    let spans = check_steps(&results, &journal);
     check_phases(&results, &journal, stack, &spans, &mut problems);
     if !(results.rows("summary").iter()).any(|row| row["kind"] == "no_findings") {
         problems.push("a healthy job has a finding".into());

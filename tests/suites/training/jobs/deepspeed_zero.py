@@ -16,8 +16,15 @@ model = network.model()
 bucket = network.WIDTH**2 * 2
 zero = {"stage": int(sys.argv[1]), "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
 optimizer, updates = torch.optim.AdamW(network.groups(model)), []
-# The wait for the other rank's parameters comes after the last update, and varies.
-optimizer.register_step_post_hook(lambda *_: updates.append(time.monotonic_ns()))
+
+
+def timed_update(update=optimizer.step):
+    """The wait for the other rank's parameters comes after the last update, and varies."""
+    update()
+    updates.append(time.monotonic_ns())
+
+
+optimizer.step = timed_update
 engine, *_ = deepspeed.initialize(
     model=model,
     optimizer=optimizer,

@@ -1,7 +1,8 @@
 """A job's own log of its rank, steps and phases, in nanoseconds of CLOCK_MONOTONIC.
 
     rank PID RANK
-    step PID NUMBER END        the framework's own step has ended with its update
+    step PID NUMBER HOOK END   the framework's own step has ended with its update, which ran its
+                               last hook and then returned
     PHASE PID START END CPU    forward, backward, optimizer, evaluation or checkpoint, and the
                                time for which its thread ran
     ready PID                  start-up is over
@@ -11,9 +12,12 @@ import contextlib
 import os
 import time
 
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
 STEPS = int(os.environ.get("STEPS", 200))
 STEPS_TO_WARM_UP = 2
-_starts = {}
+_starts, _hooks = {}, []
+register_optimizer_step_post_hook(lambda *_: _hooks.append(time.monotonic_ns()))
 
 
 def _write(word, *numbers):
@@ -26,7 +30,7 @@ def rank(number):
 
 
 def step(number, end_ns=None):
-    _write("step", number, end_ns or time.monotonic_ns())
+    _write("step", number, _hooks[-1], end_ns or time.monotonic_ns())
     if number == STEPS_TO_WARM_UP:
         _write("ready")
 
