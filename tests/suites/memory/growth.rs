@@ -49,10 +49,10 @@ fn losses_that_are_kept_with_their_graphs() {
 
 #[test]
 fn outputs_in_a_list_with_a_schedule_too_short_for_the_search() {
-    let results = record("--wait 10 --active 8", "outputs");
+    let results = record("--wait 10 --active 20", "outputs");
     let results = results.results();
     growth(&results, "tensors", ("memory.py", "outputs"), 4 * MB);
-    assert_eq!(results.step_numbers(), Vec::from_iter(10..18));
+    assert_eq!(results.step_numbers(), Vec::from_iter(10..30));
     assert!(results.steps().iter().all(|step| !step.partial));
 }
 
