@@ -46,6 +46,7 @@ pub mod memory;
 pub mod nesting;
 pub mod occupancy;
 pub mod opportunities;
+mod packing;
 pub mod recent;
 pub mod recording;
 pub mod replay;

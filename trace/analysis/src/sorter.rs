@@ -7,17 +7,19 @@ use std::io::{self, Read};
 use std::vec;
 
 use bytemuck::Pod;
-use zstd::bulk::{Compressor, Decompressor};
 
+use crate::packing::{pack, unpack};
 use crate::spool::{Playback, Spool};
 
 const RUN_BYTES: usize = 2 << 20;
-/// A run is compressed, and read back, this many rows at a time.
+/// A run is packed, and read back, this many rows at a time.
 const BLOCK_ROWS: usize = 256;
-/// Fast, and still makes the temporary file several times smaller.
-const COMPRESSION_LEVEL: i32 = -1;
 
 pub trait Keyed: Pod {
+    const WORDS: usize = {
+        assert!(align_of::<Self>() == align_of::<u64>());
+        size_of::<Self>() / size_of::<u64>()
+    };
     type Key: Ord;
     fn key(&self) -> Self::Key;
 }
@@ -43,26 +45,26 @@ impl<T> Default for Sorter<T> {
 struct Run<T> {
     /// None for the last run, which stays in memory.
     blocks: Option<Playback>,
-    block_sizes: vec::IntoIter<usize>,
+    /// In rows, and in bytes when packed.
+    block_sizes: vec::IntoIter<(usize, usize)>,
     block: Vec<T>,
     /// The index in `block` of the run's least row.
     at: usize,
 }
 
-impl<T: Pod> Run<T> {
+impl<T: Keyed> Run<T> {
     /// Moves on to the next row. The first call loads the first.
-    fn advance(&mut self, decompressor: &mut Decompressor<'_>) -> io::Result<Option<&T>> {
+    fn advance(&mut self) -> io::Result<Option<&T>> {
         self.at += 1;
         if self.at >= self.block.len() {
-            let Some((size, blocks)) = self.block_sizes.next().zip(self.blocks.as_mut()) else {
+            let Some(((rows, bytes), blocks)) = self.block_sizes.next().zip(self.blocks.as_mut())
+            else {
                 return Ok(None);
             };
-            let mut compressed = vec![0; size];
-            blocks.read_exact(&mut compressed)?;
-            self.block.resize(BLOCK_ROWS, T::zeroed());
-            let room: &mut [u8] = bytemuck::cast_slice_mut(&mut self.block);
-            let bytes = decompressor.decompress_to_buffer(&compressed, room)?;
-            self.block.truncate(bytes / size_of::<T>());
+            let mut packed = vec![0; bytes];
+            blocks.read_exact(&mut packed)?;
+            self.block.resize(rows, T::zeroed());
+            unpack(&packed, T::WORDS, bytemuck::cast_slice_mut(&mut self.block));
             self.at = 0;
         }
         Ok(self.block.get(self.at))
@@ -87,16 +89,18 @@ impl<T: Keyed> Sorter<T> {
 
     fn spill(&mut self) -> io::Result<()> {
         self.rows.sort_by_key(T::key);
-        let mut compressor = Compressor::new(COMPRESSION_LEVEL)?;
-        let blocks = self.rows.chunks(BLOCK_ROWS);
-        let blocks = blocks.map(|rows| compressor.compress(bytemuck::cast_slice(rows)));
-        let blocks = blocks.collect::<io::Result<Vec<_>>>()?;
+        let mut packed = Vec::new();
+        let block_sizes = Vec::from_iter(self.rows.chunks(BLOCK_ROWS).map(|rows| {
+            let start = packed.len();
+            pack(bytemuck::cast_slice(rows), T::WORDS, &mut packed);
+            (rows.len(), packed.len() - start)
+        }));
         let spool = self.spool.take().map_or_else(Spool::new, Ok)?;
         let mut tape = self.spool.insert(spool).tape();
-        tape.append(&blocks.concat())?;
+        tape.append(&packed)?;
         self.runs.push(Run {
             blocks: Some(tape.play()),
-            block_sizes: Vec::from_iter(blocks.iter().map(Vec::len)).into_iter(),
+            block_sizes: block_sizes.into_iter(),
             block: Vec::new(),
             at: 0,
         });
@@ -105,12 +109,9 @@ impl<T: Keyed> Sorter<T> {
     }
 
     pub fn finish(mut self) -> io::Result<Sorted<T>> {
-        let (mut decompressor, mut heads) = (Decompressor::new()?, BinaryHeap::new());
+        let mut heads = BinaryHeap::new();
         for (index, run) in self.runs.iter_mut().enumerate() {
-            heads.extend(
-                run.advance(&mut decompressor)?
-                    .map(|row| Reverse((row.key(), index))),
-            );
+            heads.extend(run.advance()?.map(|row| Reverse((row.key(), index))));
         }
         self.rows.sort_by_key(T::key);
         heads.extend((self.rows.first()).map(|row| Reverse((row.key(), self.runs.len()))));
@@ -123,7 +124,6 @@ impl<T: Keyed> Sorter<T> {
         Ok(Sorted {
             runs: self.runs,
             heads,
-            decompressor,
         })
     }
 }
@@ -131,7 +131,6 @@ impl<T: Keyed> Sorter<T> {
 pub struct Sorted<T: Keyed> {
     runs: Vec<Run<T>>,
     heads: BinaryHeap<Reverse<(T::Key, usize)>>,
-    decompressor: Decompressor<'static>,
 }
 
 impl<T: Keyed> Sorted<T> {
@@ -146,7 +145,7 @@ impl<T: Keyed> Sorted<T> {
         };
         let run = &mut self.runs[least.0.1];
         let row = run.block[run.at];
-        match run.advance(&mut self.decompressor)? {
+        match run.advance()? {
             Some(next) => least.0.0 = next.key(),
             None => _ = PeekMut::pop(least),
         }
