@@ -2,6 +2,7 @@
 //! are pooled into buckets, so that memory stays bounded. Variables call one a `stepper`. A
 //! recording with no steps still has one for each rank, or one in all.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 
 use profd_capture::model::{BatchPhase, Collective, Range, StepPosition};
@@ -92,6 +93,8 @@ pub struct SteppingProcess<'a> {
     pub start_up: Option<&'a Step>,
     /// In order of time, and apart.
     pub periods: Vec<Period>,
+    /// The last that was looked for. Most events fall in the same one as the event before.
+    latest_period: Cell<usize>,
     pub buckets: Vec<Bucket>,
     /// Without the time in which a step had no work, if that is much.
     pub median_ns: u64,
@@ -220,6 +223,7 @@ impl<'a> SteppingProcess<'a> {
             gpu: FxHashMap::default(),
             collectives: FxHashMap::default(),
             origins: FxHashMap::default(),
+            latest_period: Cell::new(0),
             cpus: 0,
             contending_threads: 0.0,
             has_loader_workers: false,
@@ -307,10 +311,17 @@ impl<'a> SteppingProcess<'a> {
         self.idle_ns() > OFTEN_IDLE * self.total_ns()
     }
 
+    fn periods_ended_by(&self, time_ns: u64) -> usize {
+        let latest = self.periods.get(self.latest_period.get());
+        if !latest.is_some_and(|one| (one.start_ns..one.end_ns).contains(&time_ns)) {
+            (self.latest_period).set(self.periods.partition_point(|one| one.end_ns <= time_ns));
+        }
+        self.latest_period.get()
+    }
+
     pub fn period_at(&self, time_ns: u64) -> Option<&Period> {
-        let after = self.periods.partition_point(|one| one.end_ns <= time_ns);
         self.periods
-            .get(after)
+            .get(self.periods_ended_by(time_ns))
             .filter(|one| one.start_ns <= time_ns)
     }
 
@@ -332,7 +343,7 @@ impl<'a> SteppingProcess<'a> {
         mut start_ns: u64,
         end_ns: u64,
     ) -> impl Iterator<Item = (Option<&Period>, u64, u64)> {
-        let mut next = self.periods.partition_point(|one| one.end_ns <= start_ns);
+        let mut next = self.periods_ended_by(start_ns);
         std::iter::from_fn(move || {
             if start_ns >= end_ns {
                 return None;

@@ -66,6 +66,13 @@ impl<'a> Fields<'a> {
     pub fn scan(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Stop> {
         cursor.peek()?;
         let start = cursor.at;
+        cursor.on_copy(|copy| self.scan_members(copy))?;
+        self.whole = cursor.since(start);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn scan_members(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Stop> {
         cursor.object(|cursor, key| {
             if key == b"args" && cursor.peek()? == b'{' {
                 return self.args.scan(cursor);
@@ -82,13 +89,12 @@ impl<'a> Fields<'a> {
                 _ => {}
             }
             Ok(())
-        })?;
-        self.whole = cursor.since(start);
-        Ok(())
+        })
     }
 }
 
 impl<'a> Arguments<'a> {
+    #[inline(always)]
     fn scan(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Stop> {
         cursor.object(|cursor, key| {
             let value = cursor.value()?;

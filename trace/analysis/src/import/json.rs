@@ -12,6 +12,7 @@ pub enum Stop {
     Expected(&'static str),
 }
 
+#[derive(Clone, Copy)]
 pub struct Cursor<'a> {
     bytes: &'a [u8],
     pub at: usize,
@@ -22,22 +23,34 @@ impl<'a> Cursor<'a> {
         Self { bytes, at }
     }
 
+    /// Runs `scan` on a copy. A cursor stays in registers only if no call is given its address.
+    #[inline(always)]
+    pub fn on_copy<T>(&mut self, scan: impl FnOnce(&mut Self) -> T) -> T {
+        let mut copy = *self;
+        let result = scan(&mut copy);
+        self.at = copy.at;
+        result
+    }
+
     /// The next byte that is not white space.
     #[inline(always)]
     pub fn peek(&mut self) -> Result<u8, Stop> {
         loop {
-            match self.byte(self.at)? {
-                b' ' | b'\n' | b'\r' | b'\t' => self.at += 1,
-                byte => return Ok(byte),
+            let byte = self.byte(self.at)?;
+            if byte > b' ' || !matches!(byte, b' ' | b'\n' | b'\r' | b'\t') {
+                return Ok(byte);
             }
+            self.at += 1;
         }
     }
 
     #[inline(always)]
     pub fn eat(&mut self, byte: u8) -> Result<bool, Stop> {
-        let found = self.peek()? == byte;
-        self.at += usize::from(found);
-        Ok(found)
+        if self.peek()? != byte {
+            return Ok(false);
+        }
+        self.at += 1;
+        Ok(true)
     }
 
     #[inline(always)]
@@ -88,6 +101,7 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
+    #[inline(always)]
     pub fn array(
         &mut self,
         mut item: impl FnMut(&mut Self) -> Result<(), Stop>,
@@ -127,7 +141,7 @@ impl<'a> Cursor<'a> {
                 self.rest_of_string()?;
             }
             b'-' | b'0'..=b'9' => self.number()?,
-            _ => self.rarer_value(first, depth)?,
+            _ => self.on_copy(|copy| copy.rarer_value(first, depth))?,
         }
         Ok(self.since(start))
     }
@@ -139,7 +153,10 @@ impl<'a> Cursor<'a> {
                 return Err(Stop::Expected("at most 128 levels of nesting"));
             }
             b'{' => return self.object(|cursor, _| cursor.value_within(depth - 1).map(drop)),
-            b'[' => return self.array(|cursor| cursor.value_within(depth - 1).map(drop)),
+            b'[' => {
+                return self
+                    .on_copy(|copy| copy.array(|cursor| cursor.value_within(depth - 1).map(drop)));
+            }
             b't' => b"true",
             b'f' => b"false",
             _ => b"null",
@@ -213,7 +230,7 @@ impl<'a> Cursor<'a> {
                     self.at += 1;
                     return Ok(());
                 }
-                b'\\' => self.backslash()?,
+                b'\\' => self.on_copy(Self::backslash)?,
                 _ => return Err(Stop::Expected("a closing `\"`, not a control character")),
             }
         }

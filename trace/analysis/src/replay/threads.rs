@@ -279,9 +279,11 @@ impl Threads<'_> {
             });
             previous
         };
-        let coat_at = |time_ns: f64| {
-            let coat = coats.get(coats.partition_point(|coat| coat.0 <= time_ns));
-            coat.copied().unwrap_or((f64::INFINITY, Label::default()))
+        // The times that it is given never go back.
+        let mut coats = coats.into_iter().peekable();
+        let mut coat_at = |time_ns: f64| {
+            while coats.next_if(|coat| coat.0 <= time_ns).is_some() {}
+            (coats.peek().copied()).unwrap_or((f64::INFINITY, Label::default()))
         };
         for pause in pauses.iter().map(Some).chain([None]) {
             let until_ns = pause.map_or(last_ns, |pause| pause.span.start_ns.min(last_ns));
