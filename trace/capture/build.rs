@@ -9,6 +9,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .boxed(".profd.capture.v1.Record.kind.process_state")
         .boxed(".profd.capture.v1.Record.kind.thread_state")
         .boxed(".profd.capture.v1.Record.kind.out_of_memory")
+        .extern_path(".profd.chunk.v1.Column", "crate::column::Column")
         .compile_fds(protox::compile(schemas, ["proto"])?)?;
     Ok(())
 }

@@ -21,6 +21,7 @@
 
 mod borrowed;
 mod codes;
+mod column;
 mod counter;
 mod dictionary;
 mod encoder;
@@ -50,6 +51,7 @@ pub mod proto {
 
 /// The messages of `proto/chunk.proto`, for a test that makes chunks of its own.
 pub mod wire {
+    pub use crate::column::Column;
     include!(concat!(env!("OUT_DIR"), "/profd.chunk.v1.rs"));
 }
 

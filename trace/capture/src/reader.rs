@@ -131,6 +131,7 @@ impl<R: Read> Reader<R> {
 impl<R: Read> Iterator for Reader<R> {
     type Item = Result<Event, Error>;
 
+    #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         loop {
             if let Some(report) = self.reports.pop_front() {
@@ -172,6 +173,7 @@ impl OpenChunk {
     }
 
     /// Passes over kinds that only a newer profd knows.
+    #[inline(always)]
     fn next_event(&mut self, names: &mut Dictionary) -> Result<Option<Event>, Malformed> {
         for kind in self.order.by_ref() {
             let event = if kind == rows::RECORD {

@@ -3,6 +3,7 @@
 use prost::encoding;
 
 use self::Cell::{Delta, Plain};
+use crate::column::{DELTA_FIELD, VALUES_FIELD};
 use crate::{Malformed, wire};
 
 /// One value of a row, and how its column is coded.
@@ -13,10 +14,8 @@ pub enum Cell {
     Delta(u64),
 }
 
-/// The fields of `Table` and `Column` in `chunk.proto`.
+/// The field of `Table` in `chunk.proto`.
 const COLUMNS_FIELD: u32 = 1;
-const VALUES_FIELD: u32 = 1;
-const DELTA_FIELD: u32 = 2;
 
 /// Encodes values as they come. prost would hold each as 8 bytes, and go over it four times.
 #[derive(Default)]
