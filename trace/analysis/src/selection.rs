@@ -73,6 +73,16 @@ impl<'a> Selection<'a> {
         }))
     }
 
+    /// Shows `see` the events of the captures that have GPU work.
+    pub fn each_event_with_gpu(self, mut see: impl FnMut(&Capture, &Event)) -> Result<(), Error> {
+        for capture in self.captures().filter(|capture| capture.has_gpu_work) {
+            for event in self.events(capture)? {
+                see(capture, &event?);
+            }
+        }
+        Ok(())
+    }
+
     /// The lengths of the steps that are not partial, shortest first.
     pub fn whole_steps_ns(self) -> Vec<u64> {
         let whole = self.steps().filter(|(_, step)| !step.partial);

@@ -56,22 +56,41 @@ pub struct Rates {
     pub operators: FxHashMap<(Arc<str>, Arc<str>), Rate>,
 }
 
-/// `also` sees every event of the captures that have GPU work.
-pub fn rates(
-    selection: Selection<'_>,
-    mut also: impl FnMut(&Capture, &Event),
-) -> Result<Rates, Error> {
-    let mut rates = Rates::default();
-    for capture in selection.captures().filter(|capture| capture.has_gpu_work) {
-        let mut pass = Pass::default();
-        for event in selection.events(capture)? {
-            let event = event?;
-            also(capture, &event);
-            pass.observe(capture, event).map_err(Error::Temporary)?;
+pub fn rates(selection: Selection<'_>) -> Result<Rates, Error> {
+    let mut gatherer = RateGatherer::default();
+    selection.each_event_with_gpu(|capture, event| gatherer.observe(capture, event))?;
+    gatherer.finish()
+}
+
+#[derive(Default)]
+pub struct RateGatherer {
+    rates: Rates,
+    /// With the address of its capture.
+    current: (usize, Pass),
+    failure: Option<io::Error>,
+}
+
+impl RateGatherer {
+    /// The events must come one capture after another.
+    pub fn observe(&mut self, capture: &Capture, event: &Event) {
+        if capture.has_gpu_work && self.failure.is_none() {
+            self.failure = self.try_observe(capture, event).err();
         }
-        pass.add_to(&mut rates).map_err(Error::Temporary)?;
     }
-    Ok(rates)
+
+    fn try_observe(&mut self, capture: &Capture, event: &Event) -> io::Result<()> {
+        let address = std::ptr::from_ref(capture).addr();
+        if self.current.0 != address {
+            let (_, pass) = std::mem::replace(&mut self.current, (address, Pass::default()));
+            pass.add_to(&mut self.rates)?;
+        }
+        self.current.1.observe(capture, event)
+    }
+
+    pub fn finish(mut self) -> Result<Rates, Error> {
+        let added = (self.failure).map_or_else(|| self.current.1.add_to(&mut self.rates), Err);
+        added.map(|()| self.rates).map_err(Error::Temporary)
+    }
 }
 
 /// A call into CUDA, or a piece of the work that it launched.
@@ -172,8 +191,8 @@ struct Pass {
 }
 
 impl Pass {
-    fn observe(&mut self, capture: &Capture, event: Event) -> io::Result<()> {
-        let (correlation, ns, id) = match &event {
+    fn observe(&mut self, capture: &Capture, event: &Event) -> io::Result<()> {
+        let (correlation, ns, id) = match event {
             Event::Call(call) if call.kind == CallKind::Operator => return self.operator(call),
             Event::ApiCall(call) => (call.correlation, call.start_ns, call.thread.into()),
             Event::GpuOp(op) => {
@@ -188,7 +207,7 @@ impl Pass {
             }
             _ => return Ok(()),
         };
-        let Some(process) = capture.owner(&event).filter(|_| correlation != 0) else {
+        let Some(process) = capture.owner(event).filter(|_| correlation != 0) else {
             return Ok(());
         };
         let is_work = matches!(event, Event::GpuOp(_)).into();

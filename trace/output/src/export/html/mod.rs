@@ -97,11 +97,14 @@ pub(super) fn write(
     let selection = Selection::new(recording, None)?;
     let (mut step_totals, mut collectives) = <(views::steps::Steps, Collectives)>::default();
     let mut layers = LayerGatherer::new(selection);
+    let mut kernels = views::kernels::Kernels::default();
     let (aggregates, sums) = Sums::gather(selection, |capture, event| {
         step_totals.observe(capture, event);
         collectives.observe(event);
         layers.observe(capture, event);
+        kernels.observe(capture, event);
     })?;
+    let (kernels, rates) = views::kernels::with_rates(kernels)?;
     let layers = layers.finish();
     let step_table = views::steps::of(selection, &step_totals, &aggregates.steppers);
     let (steps, mut labels, mut paths) = (Steps::of(&step_table), Labels::default(), Vec::new());
@@ -159,7 +162,6 @@ pub(super) fn write(
         }
     })?;
     drop(held);
-    let (kernels, rates) = views::kernels::with_rates(selection)?;
     let tables = [
         ("lines", "Your lines", views::lines::of(&totals.user_lines)),
         (

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use profd_analysis::totals::arithmetic::{self, Rates};
+use profd_analysis::capture::Capture;
+use profd_analysis::totals::arithmetic::{RateGatherer, Rates};
 use profd_analysis::totals::gpu_work::GpuWorkTotals;
 use profd_analysis::{Error, Selection, occupancy};
 use profd_capture::model::Event;
@@ -37,27 +38,41 @@ impl Mean {
     }
 }
 
-pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
-    Ok(with_rates(selection)?.0)
+#[derive(Default)]
+pub struct Kernels {
+    totals: GpuWorkTotals,
+    occupancies: FxHashMap<Arc<str>, [Mean; 2]>,
+    rates: RateGatherer,
 }
 
-/// Also gives the rates, which take a pass over the events.
-pub fn with_rates(selection: Selection<'_>) -> Result<(Table, Rates), Error> {
-    let mut totals = GpuWorkTotals::default();
-    let mut occupancies = FxHashMap::<Arc<str>, [Mean; 2]>::default();
-    let rates = arithmetic::rates(selection, |capture, event| {
-        totals.observe(event);
+impl Kernels {
+    pub fn observe(&mut self, capture: &Capture, event: &Event) {
+        self.totals.observe(event);
+        self.rates.observe(capture, event);
         if let Event::GpuOp(op) = event
             && let Some(occupancy) = occupancy::of(capture, op)
         {
-            let [estimated, with_opt_in] =
-                occupancies.entry(names::gpu_work(&op.work)).or_default();
+            let [estimated, with_opt_in] = self
+                .occupancies
+                .entry(names::gpu_work(&op.work))
+                .or_default();
             estimated.add(occupancy.estimated, op.end_ns - op.start_ns);
             if let Some(percent) = occupancy.with_opt_in {
                 with_opt_in.add(percent, op.end_ns - op.start_ns);
             }
         }
-    })?;
+    }
+}
+
+pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
+    let mut found = Kernels::default();
+    selection.each_event_with_gpu(|capture, event| found.observe(capture, event))?;
+    Ok(with_rates(found)?.0)
+}
+
+/// Also gives the rates, which the `ops` view shows too.
+pub fn with_rates(found: Kernels) -> Result<(Table, Rates), Error> {
+    let (totals, occupancies, rates) = (found.totals, found.occupancies, found.rates.finish()?);
     let occupancy = |name: &str, at: usize| {
         occupancies
             .get(name)

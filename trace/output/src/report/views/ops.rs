@@ -81,7 +81,7 @@ impl FromStacks {
 }
 
 pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
-    of(selection, || arithmetic::rates(selection, |_, _| {}))
+    of(selection, || arithmetic::rates(selection))
 }
 
 pub fn of(
