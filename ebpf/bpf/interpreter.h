@@ -52,6 +52,11 @@ GLOBAL int try_next_state(struct python *python, struct state_search *search)
 	return !search->state || !enter_state(layout, search);
 }
 
+GLOBAL int try_next_states(struct python *python, struct state_search *search)
+{
+	return AT_MOST(BATCH, try_next_state(python, search));
+}
+
 // Fills in `search`, of which the caller gives `thread`, and returns whether there is a frame.
 GLOBAL int find_thread_state(struct python *python, struct state_search *search, u32 tid)
 {
@@ -66,8 +71,7 @@ GLOBAL int find_thread_state(struct python *python, struct state_search *search,
 	}
 	search->state = 0;
 	search->interpreter = user_word(python->runtime + python->layout.runtime_interpreters);
-	for (int i = 0; i < PYTHON_THREADS && try_next_state(python, search); i++)
-		;
+	AT_MOST(PYTHON_THREADS / BATCH, try_next_states(python, search));
 	if (!search->frame)
 		return 0;
 	struct thread_state found = { python->generation, search->state };

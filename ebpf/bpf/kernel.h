@@ -16,6 +16,18 @@ typedef long long s64;
 // Keeps the compiler from moving or dropping a bounds check that the verifier needs.
 #define OPAQUE(value) asm volatile("" : "+r"(value))
 
+// Runs `step` until it gives 0, and gives 1 if it never has.
+#define AT_MOST(times, step)                                  \
+	({                                                    \
+		int goes_on = 1;                              \
+		for (u32 i = 0; i < (times) && goes_on; i++)  \
+			goes_on = (step) != 0;                \
+		goes_on;                                      \
+	})
+// The verifier follows each round of a loop, which takes time whenever the programs are loaded. So a
+// long loop calls a global function that makes this many rounds.
+#define BATCH 32
+
 #define MAP(name, kind, key_type, value_type, entries) \
 	struct {                                       \
 		int (*type)[kind];                     \

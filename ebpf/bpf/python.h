@@ -253,6 +253,11 @@ GLOBAL int add_frame(void)
 	return walk->frame != 0;
 }
 
+GLOBAL int add_frames(void)
+{
+	return AT_MOST(BATCH, add_frame());
+}
+
 // Starts the walk at the current frame of the thread being sampled, if it has one.
 GLOBAL int begin_walk(void)
 {
@@ -290,19 +295,28 @@ GLOBAL u64 python_site(void)
 	return site;
 }
 
-GLOBAL int add_python_frames(void)
+GLOBAL int end_walk(void)
 {
 	struct sample *sample = own_sample();
 	struct walk *walk = scratch(&walks);
-	if (!sample || !walk || !begin_walk())
+	if (!sample || !walk)
 		return 0;
 	struct header *header = &sample->record.base.header;
-	for (int i = 0; i < PYTHON_FRAMES && add_frame(); i++)
-		;
 	if (walk->frame)
 		header->flags |= FLAG_PYTHON_BROKEN;
 	// The state may have been freed and replaced, so look for it afresh next time.
 	if (walk->frame || !walk->callee)
 		map_delete(&thread_states, &header->tid);
 	return 0;
+}
+
+_Static_assert(PYTHON_FRAMES % BATCH == 0, "the walk would end early");
+
+// Not a function, since older kernels would have no stack left for its frame.
+INLINE void add_python_frames(void)
+{
+	if (!begin_walk())
+		return;
+	AT_MOST(PYTHON_FRAMES / BATCH, add_frames());
+	end_walk();
 }

@@ -12,44 +12,60 @@
 #define FOREIGN_STACK_PIECES 16
 #define LARGEST_STACK (1ULL << 28)
 
-// Returns 1 if it sent the piece, 0 if the piece is unreadable, or -1 if the ring is full.
-GLOBAL int send_piece(u64 address)
+struct pieces {
+	u64 address, end;
+	u32 sent, has_room;
+};
+
+// Sends the next piece, if it is readable, and returns whether to go on.
+GLOBAL int send_piece(struct pieces *pieces)
 {
 	struct sample *sample = own_sample();
-	if (!sample)
+	if (!sample || !pieces || pieces->address >= pieces->end || pieces->sent >= STACK_PIECES_SENT)
 		return 0;
 	struct piece_record *piece = RESERVE_IN_STACKS(sizeof *piece);
-	if (!piece)
-		return -1;
-	piece->header = sample->record.base.header;
-	piece->header.kind = KIND_PIECE;
-	piece->address = address;
-	if (read_user(piece->bytes, PIECE_BYTES, address)) {
-		ring_discard(piece, RING_NO_WAKEUP);
+	if (!piece) {
+		pieces->has_room = 0;
 		return 0;
 	}
-	ring_submit(piece, RING_NO_WAKEUP);
+	piece->header = sample->record.base.header;
+	piece->header.kind = KIND_PIECE;
+	piece->address = pieces->address;
+	if (read_user(piece->bytes, PIECE_BYTES, pieces->address)) {
+		ring_discard(piece, RING_NO_WAKEUP);
+	} else {
+		ring_submit(piece, RING_NO_WAKEUP);
+		pieces->sent++;
+	}
+	pieces->address += PIECE_BYTES;
 	return 1;
 }
 
+GLOBAL int send_some_pieces(struct pieces *pieces)
+{
+	return AT_MOST(BATCH, send_piece(pieces));
+}
+
+// Returns whether they fitted in the ring.
 GLOBAL int send_pieces(u64 sp, u64 end)
 {
-	u64 address = (sp - RED_ZONE) & ~(PIECE_BYTES - 1);
-	int sent = 0;
-	for (int i = 0; i < STACK_PIECES_TRIED && address < end; i++, address += PIECE_BYTES) {
-		int result = send_piece(address);
-		if (result < 0)
-			return 0;
-		sent += result;
-		if (sent >= STACK_PIECES_SENT)
-			break;
-	}
-	return 1;
+	struct pieces pieces = { .address = (sp - RED_ZONE) & ~(PIECE_BYTES - 1), .end = end, .has_room = 1 };
+	AT_MOST(STACK_PIECES_TRIED / BATCH, send_some_pieces(&pieces));
+	return pieces.has_room;
+}
+
+GLOBAL u64 sp_in_some_places(u64 top, u64 place)
+{
+	u64 sp = 0;
+	AT_MOST(BATCH, !(sp = sp_in_signal_frame(top, place++)));
+	return sp;
 }
 
 GLOBAL u64 interrupted_sp(u64 top)
 {
-	return sp_in_signal_frame(top);
+	u64 sp = 0, batch = 0;
+	AT_MOST((SIGNAL_FRAME_PLACES + BATCH - 1) / BATCH, !(sp = sp_in_some_places(top, BATCH * batch++)));
+	return sp;
 }
 
 // `profd_ebpf::Stack::span` makes the same choice.

@@ -35,6 +35,11 @@ GLOBAL int skip_frame(struct python *python, struct state_search *search, u64 co
 	return search->frame != 0;
 }
 
+GLOBAL int skip_frames(struct python *python, struct state_search *search, u64 code)
+{
+	return AT_MOST(BATCH, skip_frame(python, search, code));
+}
+
 // Whether `frame` is about to run the instruction that lies `first` bytes into `code`.
 GLOBAL int is_starting(struct python *python, u64 frame, u64 code, u64 first)
 {
@@ -48,11 +53,10 @@ GLOBAL int is_starting(struct python *python, u64 frame, u64 code, u64 first)
 // Whether `frame`, or one of its callers, runs `code`.
 GLOBAL int is_under(struct python *python, u64 frame, u64 code)
 {
-	if (!python)
+	if (!python || !frame)
 		return 0;
 	struct state_search search = { .frame = frame };
-	for (int i = 0; frame && i < ENCLOSING_FRAMES && skip_frame(python, &search, code); i++)
-		;
+	AT_MOST(ENCLOSING_FRAMES / BATCH, skip_frames(python, &search, code));
 	return search.frame && code_of(&python->layout, search.frame) == code;
 }
 

@@ -99,15 +99,13 @@ INLINE int in_interrupt(struct task_struct *task, void *local)
 #define SIGNAL_FRAME_TO_SAVED_SP 560
 #define SIGNAL_FRAME_TO_HEADER 592
 #define FP_STATE_HEADER (528ULL << 32 | 0x46508001)
+#define SIGNAL_FRAME_PLACES ((SIGNAL_FRAME_LARGEST - SIGNAL_FRAME_SMALLEST) / 16)
 
-// The stack pointer that a signal interrupted, from the frame at the top of the alternate stack.
-INLINE u64 sp_in_signal_frame(u64 top)
+// The stack pointer that a signal interrupted, if its frame is at that place below the alternate stack's top.
+INLINE u64 sp_in_signal_frame(u64 top, u64 place)
 {
-	u64 frame = (top & ~15ULL) - SIGNAL_FRAME_SMALLEST;
-	for (int i = 0; i < (SIGNAL_FRAME_LARGEST - SIGNAL_FRAME_SMALLEST) / 16; i++, frame -= 16)
-		if (user_word(frame + SIGNAL_FRAME_TO_HEADER) == FP_STATE_HEADER)
-			return user_word(frame + SIGNAL_FRAME_TO_SAVED_SP);
-	return 0;
+	u64 frame = (top & ~15ULL) - SIGNAL_FRAME_SMALLEST - place * 16;
+	return user_word(frame + SIGNAL_FRAME_TO_HEADER) == FP_STATE_HEADER ? user_word(frame + SIGNAL_FRAME_TO_SAVED_SP) : 0;
 }
 
 // The stack pointer in a `jmp_buf`, or 0. glibc hides it with the second of the two random words

@@ -38,15 +38,13 @@ enum { REGISTER_RESULT = RAX, REGISTER_FIRST_ARGUMENT = RDI, REGISTER_SECOND_ARG
 #define FP_STATE_LARGEST (16 << 10)
 #define FP_STATE_TO_ITS_POINTER 224
 #define FP_STATE_TO_SAVED_SP 288
+#define SIGNAL_FRAME_PLACES (FP_STATE_LARGEST / FP_STATE_ALIGNMENT)
 
-// The stack pointer that a signal interrupted, from the frame at the top of the alternate stack.
-INLINE u64 sp_in_signal_frame(u64 top)
+// The stack pointer that a signal interrupted, if its frame is at that place below the alternate stack's top.
+INLINE u64 sp_in_signal_frame(u64 top, u64 place)
 {
-	u64 state = top & ~(FP_STATE_ALIGNMENT - 1);
-	for (int i = 0; i < FP_STATE_LARGEST / FP_STATE_ALIGNMENT; i++, state -= FP_STATE_ALIGNMENT)
-		if (user_word(state - FP_STATE_TO_ITS_POINTER) == state)
-			return user_word(state - FP_STATE_TO_SAVED_SP);
-	return 0;
+	u64 state = (top & ~(FP_STATE_ALIGNMENT - 1)) - place * FP_STATE_ALIGNMENT;
+	return user_word(state - FP_STATE_TO_ITS_POINTER) == state ? user_word(state - FP_STATE_TO_SAVED_SP) : 0;
 }
 
 // What `pthread_self` returns. The C library keeps that struct just above a thread's stack.
