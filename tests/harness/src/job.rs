@@ -10,7 +10,7 @@ use nix::sys::signal::{SigHandler, Signal, kill, killpg, signal};
 use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::unistd::Pid;
 
-use crate::time::PATIENCE;
+use crate::time::{PATIENCE, eventually};
 
 struct Lines {
     coming: Receiver<String>,
@@ -135,11 +135,14 @@ impl Job {
 
     /// Stops the thread with this name for as long as `meanwhile` runs. The others go on.
     pub fn while_thread_is_held<T>(&self, name: &str, meanwhile: impl FnOnce() -> T) -> T {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
         let is_it = |thread: &std::fs::DirEntry| {
             std::fs::read_to_string(thread.path().join("comm")).is_ok_and(|its| its.trim() == name)
         };
-        let thread = threads.flatten().find(is_it).expect(name).file_name();
+        let threads = || std::fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
+        let find = || threads().flatten().find(is_it);
+        // A thread gets its name only when it first runs.
+        eventually(|| find().is_some());
+        let thread = find().unwrap().file_name();
         let tid: i32 = thread.to_str().unwrap().parse().unwrap();
         // SAFETY: none of the requests below takes an address.
         let ask = |request| assert_eq!(unsafe { libc::ptrace(request, tid, 0_usize, 0_usize) }, 0);

@@ -13,12 +13,9 @@ fn run(rig: &Rig, uid: u32, value: &str, script: &str) -> Finished {
     Job::run(rig.command(uid, script).env("PROFD_AUTOSTART", value))
 }
 
-fn status(job: &Job) -> String {
-    std::fs::read_to_string(format!("/proc/{}/status", job.pid())).unwrap()
-}
-
 fn is_held(job: &Job) -> bool {
-    !status(job).contains("TracerPid:\t0")
+    let status = std::fs::read_to_string(format!("/proc/{}/status", job.pid()));
+    !status.unwrap().contains("TracerPid:\t0")
 }
 
 /// A program runs freely until the daemon has woken up, so this one waits for its input until then.
@@ -65,12 +62,14 @@ fn a_program_that_has_been_noticed_makes_no_step_until_it_is_probed() {
 fn a_daemon_that_is_stopped_lets_go_of_the_job_that_it_holds() {
     let rig = Rig::new("");
     let script = format!("PROFD_AUTOSTART='{ON_TRAIN_STEP}' exec ./steps 40 10");
-    let job = Job::start(&mut rig.command(ALICE, &script));
-    // The first session's hold lasts while the kernel's programs are loaded.
-    while !is_held(&job) {
-        assert!(!status(&job).contains("(zombie)"), "it was never held");
-    }
-    kill(Pid::from_raw(rig.daemon.pid() as i32), Signal::SIGSTOP).unwrap();
+    // The hold lasts until the engine has set the session up.
+    let job = rig.daemon.job.while_thread_is_held("engine", || {
+        let job = Job::start(&mut rig.command(ALICE, &script));
+        eventually(|| is_held(&job));
+        // `Job::signal` would wait for the engine's thread to stop too.
+        kill(Pid::from_raw(rig.daemon.pid() as i32), Signal::SIGSTOP).unwrap();
+        job
+    });
     job.finish().succeeded();
     rig.wait_for_end(1);
     assert_eq!(rig.fetch(ALICE, 1).count("job_held_ns"), 1_000_000_000);
