@@ -9,13 +9,39 @@ use crate::MILLISECOND;
 use crate::collectors::{Span, Tick};
 use crate::stacks::RawStack;
 
-/// CPU time is added up over this span and the one before it.
 const BUCKET_NS: u64 = 500 * MILLISECOND;
 /// A thread that uses less than this part of a CPU only wakes to look around.
 const LEAST_BUSY: u64 = 20;
 /// A thread that has slept, or gone without sleep, for this long is taken to be in that state.
 const SETTLED_NS: u64 = 200 * MILLISECOND;
 const LONG_CALL_NS: u64 = 500 * MILLISECOND;
+
+/// Time that is added up over the latest two buckets.
+#[derive(Default)]
+struct Lately {
+    bucket: u64,
+    /// In that bucket, and in the one before.
+    sums_ns: [u64; 2],
+}
+
+impl Lately {
+    fn add(&mut self, time_ns: u64, ns: u64) {
+        let [latest_ns, earlier_ns] = self.at(time_ns);
+        (self.bucket, self.sums_ns) = (time_ns / BUCKET_NS, [latest_ns + ns, earlier_ns]);
+    }
+
+    fn at(&self, time_ns: u64) -> [u64; 2] {
+        match (time_ns / BUCKET_NS).saturating_sub(self.bucket) {
+            0 => self.sums_ns,
+            1 => [0, self.sums_ns[0]],
+            _ => [0, 0],
+        }
+    }
+
+    fn total_ns(&self, now_ns: u64) -> u64 {
+        self.at(now_ns).iter().sum()
+    }
+}
 
 pub(super) struct Activity {
     /// The latest.
@@ -33,12 +59,11 @@ pub(super) struct Activity {
     sleep: (u64, u64),
     is_asleep: bool,
     gil_since_ns: Option<u64>,
-    /// How much of the time since then it has been off the CPU.
-    gil_off_cpu_ns: u64,
+    /// Its waits since then.
+    gil_waits: Lately,
     /// When it last ran in a native library.
     native_ns: u64,
-    /// The number of the latest bucket, and the CPU time in that and in the one before.
-    cpu: (u64, [u64; 2]),
+    cpu: Lately,
 }
 
 /// What is known of a thread at the moment of a dump.
@@ -70,19 +95,15 @@ impl Activity {
             sleep: (time_ns, time_ns),
             is_asleep: false,
             gil_since_ns: None,
-            gil_off_cpu_ns: 0,
+            gil_waits: Lately::default(),
             native_ns: 0,
-            cpu: (0, [0; 2]),
+            cpu: Lately::default(),
         }
     }
 
     pub fn ran(&mut self, tick: &Tick) {
         self.is_asleep = false;
-        let [latest_ns, earlier_ns] = self.cpu_ns(tick.time_ns);
-        self.cpu = (
-            tick.time_ns / BUCKET_NS,
-            [latest_ns + tick.weight_ns, earlier_ns],
-        );
+        self.cpu.add(tick.time_ns, tick.weight_ns);
     }
 
     pub fn sample(&mut self, tick: &Tick, stack: &Arc<RawStack>) {
@@ -117,9 +138,9 @@ impl Activity {
         }
         self.is_asleep = sleeps;
         if self.gil_since_ns == Some(span.start_ns) {
-            self.gil_off_cpu_ns = 0;
+            self.gil_waits = Lately::default();
         }
-        self.gil_off_cpu_ns += span.end_ns.saturating_sub(span.start_ns);
+        (self.gil_waits).add(span.end_ns, span.end_ns.saturating_sub(span.start_ns));
     }
 
     fn move_to(&mut self, stack: &Arc<RawStack>, time_ns: u64) {
@@ -153,30 +174,21 @@ impl Activity {
         self.stack = Arc::clone(stack);
     }
 
-    fn cpu_ns(&self, time_ns: u64) -> [u64; 2] {
-        let (bucket, [latest_ns, earlier_ns]) = self.cpu;
-        match (time_ns / BUCKET_NS).saturating_sub(bucket) {
-            0 => [latest_ns, earlier_ns],
-            1 => [0, latest_ns],
-            _ => [0, 0],
-        }
-    }
-
     pub fn seen(&self, now_ns: u64) -> Seen {
         let since = |time_ns: u64| now_ns.saturating_sub(time_ns);
         let is_asleep = self.is_asleep && self.sleep.1 >= now_ns;
         let asleep_ns = if is_asleep { since(self.sleep.0) } else { 0 };
-        let cpu_ns: u64 = self.cpu_ns(now_ns).iter().sum();
+        let lately_ns = BUCKET_NS + now_ns % BUCKET_NS;
         // On a busy machine, a thread that never sleeps may yet get little CPU time. But one that has
         // woken and not run since may be only about to look around.
         let has_run = self.sampled_ns > self.sleep.1 || self.sleep.0 == self.sleep.1;
-        let is_busy = cpu_ns * LEAST_BUSY > BUCKET_NS + now_ns % BUCKET_NS
+        let is_busy = self.cpu.total_ns(now_ns) * LEAST_BUSY > lately_ns
             || has_run && since(self.sleep.1) >= SETTLED_NS && self.gil_since_ns.is_none();
         // One that wants the GIL wakes every 5 ms. Ticks can keep pace with that, but its waits are exact.
         let only_wants_gil = self.gil_since_ns.map(since).is_some_and(|wanted_ns| {
-            wanted_ns >= SETTLED_NS
-                && wanted_ns.saturating_sub(self.gil_off_cpu_ns) * LEAST_BUSY < wanted_ns
-                && since(self.sleep.1) * LEAST_BUSY < BUCKET_NS
+            let span_ns = wanted_ns.min(lately_ns);
+            let ran_ns = span_ns.saturating_sub(self.gil_waits.total_ns(now_ns));
+            span_ns >= SETTLED_NS && ran_ns * LEAST_BUSY < span_ns
         });
         let is_running = is_busy && asleep_ns < SETTLED_NS && !only_wants_gil;
         let mut calls = self.called_ns.iter().rev();
@@ -200,8 +212,10 @@ mod tests {
 
     use super::*;
 
-    /// For a second, a thread runs for the start of every 5 ms and then wants the GIL. Every tick finds it.
-    fn is_running(run_ns: u64, then_ns: u64) -> bool {
+    /// A thread runs for the start of every 5 ms and then wants the GIL. Every tick finds it. It runs for
+    /// one length during a minute, for the other during a second, and then without a wait for `then_ns`.
+    fn is_running(runs_ns: [u64; 2], then_ns: u64) -> bool {
+        const SECOND: u64 = 1000 * MILLISECOND;
         const PERIOD_NS: u64 = 5 * MILLISECOND;
         let stack = RawStack::not_sampled();
         let identity = Identity {
@@ -209,7 +223,7 @@ mod tests {
             name: String::new(),
         };
         let mut thread = Activity::new(&stack, 0);
-        for time_ns in (0..200).map(|turn| turn * PERIOD_NS) {
+        for time_ns in (0..61 * SECOND).step_by(PERIOD_NS as usize) {
             let tick = Tick {
                 tid: 1,
                 identity: &identity,
@@ -222,7 +236,7 @@ mod tests {
             thread.wait(&Span {
                 tid: 1,
                 identity: identity.clone(),
-                start_ns: time_ns + run_ns,
+                start_ns: time_ns + runs_ns[usize::from(time_ns >= 60 * SECOND)],
                 end_ns: time_ns + PERIOD_NS,
                 state: WaitState::Gil,
                 stack: Arc::clone(&stack),
@@ -230,14 +244,16 @@ mod tests {
                 waker: None,
             });
         }
-        thread.seen(200 * PERIOD_NS + then_ns).is_running
+        thread.seen(61 * SECOND + then_ns).is_running
     }
 
     #[test]
     fn ticks_that_keep_pace_with_a_wait_for_the_gil_do_not_make_it_work() {
-        assert!(!is_running(50_000, 0));
-        assert!(is_running(2 * MILLISECOND, 0));
-        // It has got the lock at last.
-        assert!(is_running(50_000, 30 * MILLISECOND));
+        let (look, share) = (50_000, 2 * MILLISECOND);
+        for before in [look, share] {
+            assert!(!is_running([before, look], 0));
+            assert!(is_running([before, share], 0));
+            assert!(is_running([before, look], 50 * MILLISECOND));
+        }
     }
 }
