@@ -64,6 +64,9 @@ struct Span {
     beats: u32,
 }
 
+/// The eighths of each large block that are resident. One that is never touched takes no memory.
+type Residence = Vec<((Family, u64), u64)>;
+
 pub(super) struct Search {
     pub round: usize,
     /// It repeats a round that found blocks to stay, now that the growth has paused.
@@ -88,8 +91,8 @@ pub(super) struct Search {
     hits: u64,
     is_spoiled: bool,
     process: (Procfs, u32),
-    /// The eighths of each large block that are resident. One that is never touched takes no memory.
-    residence: Background<Vec<((Family, u64), u64)>>,
+    /// Gives nothing if the process has gone.
+    residence: Background<Option<Residence>>,
     awaits_residence: bool,
 }
 
@@ -227,10 +230,13 @@ impl Search {
     }
 
     fn take_residence(&mut self) {
-        let answers = self.residence.take_results();
-        self.awaits_residence &= answers.is_empty();
-        for (key, eighths) in answers.into_iter().flatten() {
-            (self.blocks.entry(key)).and_modify(|block| block.bytes = block.bytes / 8 * eighths);
+        for answer in self.residence.take_results() {
+            self.awaits_residence = false;
+            self.is_spoiled |= answer.is_none();
+            for (key, eighths) in answer.into_iter().flatten().filter(|one| one.1 < 8) {
+                (self.blocks.entry(key))
+                    .and_modify(|block| block.bytes = block.bytes / 8 * eighths);
+            }
         }
     }
 
@@ -249,19 +255,12 @@ impl Search {
         let (procfs, pid) = self.process;
         if !large.is_empty() {
             self.awaits_residence = self.residence.run(move || {
-                let map = PageMap::open(procfs, pid);
-                let all = large.into_iter().filter_map(|(key, bytes)| {
-                    let pages = (0..8).map(|at| {
-                        map.as_ref()?
-                            .page(key.1.checked_add(bytes / 16 * (2 * at + 1))?)
-                    });
+                let map = PageMap::open(procfs, pid)?;
+                let all = large.into_iter().map(|(key, bytes)| {
+                    let pages =
+                        (0..8).map(|at| map.page(key.1.checked_add(bytes / 16 * (2 * at + 1))?));
                     let present = pages.map(|page| Some(u64::from(page? != Page::Absent)));
-                    Some((
-                        key,
-                        present
-                            .sum::<Option<u64>>()
-                            .filter(|&eighths| eighths < 8)?,
-                    ))
+                    Some((key, present.sum::<Option<u64>>()?))
                 });
                 all.collect()
             });
