@@ -308,7 +308,7 @@ impl EventLoop {
         for session in &mut self.sessions {
             let members = &session.members;
             if session.plan.adopts_forks() && members.has(parent_key) && !members.has(child.key) {
-                session.join(child, Some(parent_key), false, time_ns);
+                session.adopt_fork(child, parent_key, time_ns);
                 session.watch_python_in(child, Some(parent_key), || self.source.has_python(pid));
             }
         }

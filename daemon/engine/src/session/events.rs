@@ -36,11 +36,15 @@ impl Session {
         is_root: bool,
         time_ns: u64,
     ) {
-        let member = parent.and_then(|parent| self.members.by_key.get(&parent));
-        let ancestors = member.map(|parent| parent.lineage.ids.clone());
+        let parent = parent.and_then(|parent| self.members.by_key.get(&parent));
+        let ancestors = parent.map(|parent| parent.lineage.ids.clone());
         self.add(process, &ancestors.unwrap_or_default(), is_root, time_ns);
-        if let Some(parent) = parent.filter(|_| self.members.records(process.key)) {
-            self.collectors.memory.forked(parent, process.key, time_ns);
+    }
+
+    pub fn adopt_fork(&mut self, child: &Process, parent: ProcessKey, time_ns: u64) {
+        self.join(child, Some(parent), false, time_ns);
+        if self.members.records(child.key) {
+            self.collectors.memory.forked(parent, child.key, time_ns);
         }
     }
 
