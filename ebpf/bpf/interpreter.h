@@ -71,7 +71,7 @@ GLOBAL int find_thread_state(struct python *python, struct state_search *search,
 	}
 	search->state = 0;
 	search->interpreter = user_word(python->runtime + python->layout.runtime_interpreters);
-	AT_MOST(PYTHON_THREADS / BATCH, try_next_states(python, search));
+	AT_MOST(BATCHES(PYTHON_THREADS), try_next_states(python, search));
 	if (!search->frame)
 		return 0;
 	struct thread_state found = { python->generation, search->state };

@@ -16,7 +16,7 @@ typedef long long s64;
 // Keeps the compiler from moving or dropping a bounds check that the verifier needs.
 #define OPAQUE(value) asm volatile("" : "+r"(value))
 
-// Runs `step` until it gives 0, and gives 1 if it never has.
+// Runs `step` that many times and gives 1, or stops and gives 0 as soon as `step` gives 0.
 #define AT_MOST(times, step)                                  \
 	({                                                    \
 		int goes_on = 1;                              \
@@ -27,6 +27,7 @@ typedef long long s64;
 // The verifier follows each round of a loop, which takes time whenever the programs are loaded. So a
 // long loop calls a global function that makes this many rounds.
 #define BATCH 32
+#define BATCHES(rounds) (((rounds) + BATCH - 1) / BATCH)
 
 #define MAP(name, kind, key_type, value_type, entries) \
 	struct {                                       \

@@ -310,13 +310,11 @@ GLOBAL int end_walk(void)
 	return 0;
 }
 
-_Static_assert(PYTHON_FRAMES % BATCH == 0, "the walk would end early");
-
 // Not a function, since older kernels would have no stack left for its frame.
 INLINE void add_python_frames(void)
 {
 	if (!begin_walk())
 		return;
-	AT_MOST(PYTHON_FRAMES / BATCH, add_frames());
+	AT_MOST(BATCHES(PYTHON_FRAMES), add_frames());
 	end_walk();
 }

@@ -50,7 +50,7 @@ GLOBAL int send_some_pieces(struct pieces *pieces)
 GLOBAL int send_pieces(u64 sp, u64 end)
 {
 	struct pieces pieces = { .address = (sp - RED_ZONE) & ~(PIECE_BYTES - 1), .end = end, .has_room = 1 };
-	AT_MOST(STACK_PIECES_TRIED / BATCH, send_some_pieces(&pieces));
+	AT_MOST(BATCHES(STACK_PIECES_TRIED), send_some_pieces(&pieces));
 	return pieces.has_room;
 }
 
@@ -64,7 +64,7 @@ GLOBAL u64 sp_in_some_places(u64 top, u64 place)
 GLOBAL u64 interrupted_sp(u64 top)
 {
 	u64 sp = 0, batch = 0;
-	AT_MOST((SIGNAL_FRAME_PLACES + BATCH - 1) / BATCH, !(sp = sp_in_some_places(top, BATCH * batch++)));
+	AT_MOST(BATCHES(SIGNAL_FRAME_PLACES), !(sp = sp_in_some_places(top, BATCH * batch++)));
 	return sp;
 }
 

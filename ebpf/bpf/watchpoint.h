@@ -56,7 +56,7 @@ GLOBAL int is_under(struct python *python, u64 frame, u64 code)
 	if (!python || !frame)
 		return 0;
 	struct state_search search = { .frame = frame };
-	AT_MOST(ENCLOSING_FRAMES / BATCH, skip_frames(python, &search, code));
+	AT_MOST(BATCHES(ENCLOSING_FRAMES), skip_frames(python, &search, code));
 	return search.frame && code_of(&python->layout, search.frame) == code;
 }
 

@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 
@@ -149,9 +150,10 @@ impl Job {
         ask(libc::PTRACE_SEIZE);
         ask(libc::PTRACE_INTERRUPT);
         waitpid(Pid::from_raw(tid), Some(WaitPidFlag::__WALL)).unwrap();
-        let result = meanwhile();
+        // While a thread is traced, its process cannot be waited for.
+        let result = catch_unwind(AssertUnwindSafe(meanwhile));
         ask(libc::PTRACE_DETACH);
-        result
+        result.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Closes its standard input, and waits for its end.
