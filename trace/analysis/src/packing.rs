@@ -1,7 +1,9 @@
-//! Packs sorted rows for a temporary file, to about a third of their size.
+//! Packs sorted rows for a temporary file.
 //!
 //! Each word is stored as its difference from the same word of the row before, in as few bytes as that
-//! takes. A general compressor halves the size again, but takes a tenth of a report's time.
+//! takes. zstd makes a smaller file, but takes a tenth of a report's time.
+
+use profd_capture::zigzag;
 
 const WORD: usize = size_of::<u64>();
 
@@ -13,10 +15,9 @@ pub fn pack(words: &[u64], width: usize, packed: &mut Vec<u8>) {
     let mut used = 0;
     for (at, size) in sizes.iter_mut().enumerate() {
         let before = at.checked_sub(width).map_or(0, |at| words[at]);
-        let difference = words[at].wrapping_sub(before) as i64;
-        let zigzag = (difference << 1 ^ difference >> 63) as u64;
-        bytes[used..used + WORD].copy_from_slice(&zigzag.to_le_bytes());
-        *size = (u64::BITS - zigzag.leading_zeros()).div_ceil(8) as u8;
+        let coded = zigzag::encode(words[at].wrapping_sub(before) as i64);
+        bytes[used..used + WORD].copy_from_slice(&coded.to_le_bytes());
+        *size = (u64::BITS - coded.leading_zeros()).div_ceil(8) as u8;
         used += usize::from(*size);
     }
     // So that the last difference can be read as a whole word too.
@@ -33,9 +34,9 @@ pub fn unpack(packed: &[u8], width: usize, words: &mut [u64]) {
                 .first_chunk()
                 .expect("a word follows the last"),
         );
-        let zigzag = word & !u64::MAX.unbounded_shl(8 * u32::from(size));
+        let coded = word & !u64::MAX.unbounded_shl(8 * u32::from(size));
         let before = at.checked_sub(width).map_or(0, |at| words[at]);
-        words[at] = before.wrapping_add(zigzag >> 1 ^ (zigzag & 1).wrapping_neg());
+        words[at] = before.wrapping_add_signed(zigzag::decode(coded));
         used += usize::from(size);
     }
 }

@@ -5,6 +5,8 @@ use prost::bytes::{Buf, BufMut};
 use prost::encoding::{self, DecodeContext, WireType};
 use prost::{DecodeError, Message};
 
+use crate::zigzag;
+
 pub(crate) const VALUES_FIELD: u32 = 1;
 pub(crate) const DELTA_FIELD: u32 = 2;
 
@@ -14,10 +16,6 @@ pub struct Column {
     pub delta: bool,
 }
 
-fn unzigzag(value: u64) -> i64 {
-    (value >> 1) as i64 ^ -((value & 1) as i64)
-}
-
 impl Column {
     fn add_packed(&mut self, mut packed: &[u8]) -> Result<(), DecodeError> {
         const AT_ONCE: usize = 16;
@@ -25,10 +23,11 @@ impl Column {
         while !packed.is_empty() {
             match packed.split_first_chunk::<AT_ONCE>() {
                 Some((small, rest)) if small.is_ascii() => {
-                    self.values.extend(small.map(|byte| unzigzag(byte.into())));
+                    self.values
+                        .extend(small.map(|byte| zigzag::decode(byte.into())));
                     packed = rest;
                 }
-                _ => (self.values).push(unzigzag(encoding::decode_varint(&mut packed)?)),
+                _ => (self.values).push(zigzag::decode(encoding::decode_varint(&mut packed)?)),
             }
         }
         Ok(())

@@ -36,6 +36,7 @@ pub mod stack_cache;
 mod stack_frame;
 mod table;
 pub mod trend;
+pub mod zigzag;
 
 pub use borrowed::{ApiCallRef, GpuOpRef};
 pub use counter::{Counter, CounterTotals};

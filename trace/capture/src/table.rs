@@ -4,7 +4,7 @@ use prost::encoding;
 
 use self::Cell::{Delta, Plain};
 use crate::column::{DELTA_FIELD, VALUES_FIELD};
-use crate::{Malformed, wire};
+use crate::{Malformed, wire, zigzag};
 
 /// One value of a row, and how its column is coded.
 #[derive(Clone, Copy)]
@@ -52,13 +52,13 @@ impl ColumnWriter {
     }
 
     fn end_run(&mut self, rows: usize) {
-        let zigzag = self.repeated << 1 ^ (self.repeated as i64 >> 63) as u64;
+        let coded = zigzag::encode(self.repeated as i64);
         let length = rows - std::mem::replace(&mut self.packed_rows, rows);
-        if length > 1 && zigzag < 0x80 {
-            return self.packed.resize(self.packed.len() + length, zigzag as u8);
+        if length > 1 && coded < 0x80 {
+            return self.packed.resize(self.packed.len() + length, coded as u8);
         }
         for _ in 0..length {
-            let mut rest = zigzag;
+            let mut rest = coded;
             while rest >= 0x80 {
                 self.packed.push(rest as u8 | 0x80);
                 rest >>= 7;
