@@ -104,13 +104,13 @@ pub(super) fn write(
         layers.observe(capture, event);
         kernels.observe(capture, event);
     })?;
-    let (kernels, rates) = views::kernels::with_rates(kernels)?;
     let layers = layers.finish();
     let step_table = views::steps::of(selection, &step_totals, &aggregates.steppers);
     let (steps, mut labels, mut paths) = (Steps::of(&step_table), Labels::default(), Vec::new());
     let totals = Summary::of_sums(sums, &aggregates, |model| {
         path::all(model, &steps.numbers(), &mut labels).map(|all| paths = all)
     })?;
+    let (kernels, rates) = views::kernels::with_rates(&totals.gpu_work, kernels)?;
     let summary = report::summary_table(&totals);
     let graphs = flame::graphs(recording, &aggregates, &steps.numbers(), &mut labels)?;
 

@@ -40,14 +40,12 @@ impl Mean {
 
 #[derive(Default)]
 pub struct Kernels {
-    totals: GpuWorkTotals,
     occupancies: FxHashMap<Arc<str>, [Mean; 2]>,
     rates: RateGatherer,
 }
 
 impl Kernels {
     pub fn observe(&mut self, capture: &Capture, event: &Event) {
-        self.totals.observe(event);
         self.rates.observe(capture, event);
         if let Event::GpuOp(op) = event
             && let Some(occupancy) = occupancy::of(capture, op)
@@ -65,14 +63,17 @@ impl Kernels {
 }
 
 pub fn table(selection: Selection<'_>) -> Result<Table, Error> {
-    let mut found = Kernels::default();
-    selection.each_event_with_gpu(|capture, event| found.observe(capture, event))?;
-    Ok(with_rates(found)?.0)
+    let (mut totals, mut found) = <(GpuWorkTotals, Kernels)>::default();
+    selection.each_event_with_gpu(|capture, event| {
+        totals.observe(event);
+        found.observe(capture, event);
+    })?;
+    Ok(with_rates(&totals, found)?.0)
 }
 
 /// Also gives the rates, which the `ops` view shows too.
-pub fn with_rates(found: Kernels) -> Result<(Table, Rates), Error> {
-    let (totals, occupancies, rates) = (found.totals, found.occupancies, found.rates.finish()?);
+pub fn with_rates(totals: &GpuWorkTotals, found: Kernels) -> Result<(Table, Rates), Error> {
+    let (occupancies, rates) = (found.occupancies, found.rates.finish()?);
     let occupancy = |name: &str, at: usize| {
         occupancies
             .get(name)
