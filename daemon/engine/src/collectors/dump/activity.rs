@@ -211,11 +211,11 @@ mod tests {
     use profd_ebpf::Identity;
 
     use super::*;
+    use crate::SECOND;
 
     /// A thread runs for the start of every 5 ms and then wants the GIL. Every tick finds it. It runs for
     /// one length during a minute, for the other during a second, and then without a wait for `then_ns`.
     fn is_running(runs_ns: [u64; 2], then_ns: u64) -> bool {
-        const SECOND: u64 = 1000 * MILLISECOND;
         const PERIOD_NS: u64 = 5 * MILLISECOND;
         let stack = RawStack::not_sampled();
         let identity = Identity {
