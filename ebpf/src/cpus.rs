@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use crate::error::during;
 use crate::perf::{self, Log};
+use crate::program::Program;
 use crate::{Error, Event, EventKind};
 
 /// How many the machine has, online or not. A virtual machine often claims that far more are possible.
@@ -22,14 +23,14 @@ struct Cpu {
 
 pub(crate) struct Cpus {
     cpus: BTreeMap<u32, Cpu>,
-    tick: OwnedFd,
+    pub tick: Program,
     period_ns: Option<u64>,
-    page_fault: OwnedFd,
+    pub page_fault: Program,
     follows_faults: bool,
 }
 
 impl Cpus {
-    pub(crate) fn open(tick: OwnedFd, page_fault: OwnedFd) -> Result<Self, Error> {
+    pub(crate) fn open(tick: Program, page_fault: Program) -> Result<Self, Error> {
         let mut cpus = Self {
             cpus: BTreeMap::new(),
             tick,
@@ -110,10 +111,14 @@ impl Cpus {
             },
         };
         if let (None, Some(period_ns)) = (&cpu.timer, self.period_ns) {
-            cpu.timer = Some(perf::open_timer(number, period_ns, self.tick.as_fd())?);
+            cpu.timer = Some(perf::open_timer(
+                number,
+                period_ns,
+                self.tick.descriptor()?,
+            )?);
         }
         if cpu.faults.is_none() && self.follows_faults {
-            cpu.faults = Some(perf::open_faults(number, self.page_fault.as_fd())?);
+            cpu.faults = Some(perf::open_faults(number, self.page_fault.descriptor()?)?);
         }
         self.cpus.insert(number, cpu);
         Ok(())

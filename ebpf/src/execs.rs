@@ -28,7 +28,7 @@ impl Execs {
         let object = object.map_err(during("create the eBPF maps"))?;
         let link = (types.tracepoint("sched_process_exec"))
             .and_then(|id| object.load("autostart", Hook::Tracepoint(id)))
-            .and_then(|program| links::attach_to_tracepoint(&program));
+            .and_then(|program| links::attach_to_tracepoint(program.as_fd()));
         Ok(Self {
             _link: link.map_err(during("watch for PROFD_AUTOSTART"))?,
             ring: maps.take("execs")?,

@@ -40,6 +40,7 @@ mod memory;
 mod object;
 mod perf;
 mod probes;
+mod program;
 mod programs;
 mod records;
 mod rings;

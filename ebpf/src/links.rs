@@ -12,7 +12,7 @@ use crate::perf;
 use crate::syscall::{create_descriptor, empty_attributes};
 
 /// Attaches a program to the tracepoint for which it was loaded.
-pub(crate) fn attach_to_tracepoint(program: &OwnedFd) -> io::Result<OwnedFd> {
+pub(crate) fn attach_to_tracepoint(program: BorrowedFd) -> io::Result<OwnedFd> {
     let mut attributes = empty_attributes();
     attributes.raw_tracepoint.prog_fd = program.as_raw_fd() as u32;
     // SAFETY: the attributes hold no address.
@@ -20,7 +20,7 @@ pub(crate) fn attach_to_tracepoint(program: &OwnedFd) -> io::Result<OwnedFd> {
 }
 
 /// Reading the file runs the program, and gives what it writes.
-pub(crate) fn open_iterator(program: &OwnedFd) -> io::Result<File> {
+pub(crate) fn open_iterator(program: BorrowedFd) -> io::Result<File> {
     let mut attributes = empty_attributes();
     attributes.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
     attributes.link_create.attach_type = bpf_attach_type::BPF_TRACE_ITER as u32;

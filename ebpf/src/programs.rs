@@ -15,6 +15,7 @@ use crate::kernel_names::KernelNames;
 use crate::kernel_types::KernelTypes;
 use crate::object::{Hook, Maps, Object};
 use crate::probes::ProbeOwner;
+use crate::program::Program;
 use crate::rings::{NewRings, StackRings};
 use crate::{
     Account, AutogradPlaces, Error, Event, Probes, Watchpoints, links, monotonic_ns, records,
@@ -30,6 +31,7 @@ const LIFECYCLE: [(&str, &str); 4] = [
 ];
 const WAITING: [(&str, &str); 2] = [("context_switch", "sched_switch"), ("wake", "sched_waking")];
 const COUNTING: [(&str, &str); 1] = [("count_at_switch", "sched_switch")];
+const BUS_ERRORS: [(&str, &str); 1] = [("bus_error", "signal_generate")];
 const EVENT_RING_BYTES: u32 = 2 << 20;
 /// Each set remembers four Python code objects as having been sent.
 const CODE_SETS_PER_CPU: u32 = 1 << 10;
@@ -87,8 +89,9 @@ pub struct KernelPrograms {
     cpus: Cpus,
     /// Kept open for the programs that are loaded only on first use.
     _maps: Maps,
-    _lifecycle_links: Vec<OwnedFd>,
-    sleepers: OwnedFd,
+    _lifecycle: Detachable,
+    sleepers: Program,
+    bus_errors: Detachable,
     probes: Probes,
     watchpoints: Watchpoints,
     waiting: Detachable,
@@ -107,14 +110,14 @@ pub struct KernelPrograms {
     pending: Vec<Event>,
 }
 
-/// Programs on busy tracepoints, which cost the whole machine while they are attached.
+/// Programs on tracepoints, which cost the whole machine while they are attached.
 struct Detachable {
-    programs: Vec<OwnedFd>,
+    programs: Vec<Program>,
     links: Vec<OwnedFd>,
 }
 
 impl Detachable {
-    fn new(programs: Vec<OwnedFd>) -> Self {
+    fn new(programs: Vec<Program>) -> Self {
         let links = Vec::new();
         Self { programs, links }
     }
@@ -123,18 +126,18 @@ impl Detachable {
         if !is_wanted {
             self.links.clear();
         } else if self.links.is_empty() {
-            self.links = attach_all(&self.programs)?;
+            let attach = |program: &Program| {
+                links::attach_to_tracepoint(program.load()?)
+                    .map_err(during("attach to a tracepoint"))
+            };
+            self.links = self.programs.iter().map(attach).collect::<Result<_, _>>()?;
         }
         Ok(())
     }
 }
 
-fn attach_all(programs: &[OwnedFd]) -> Result<Vec<OwnedFd>, Error> {
-    let links: std::io::Result<_> = programs.iter().map(links::attach_to_tracepoint).collect();
-    links.map_err(during("attach to a tracepoint"))
-}
-
 impl KernelPrograms {
+    /// Loads the programs that every recording needs. The rest are loaded on first use.
     pub fn load() -> Result<(Self, StackRings), Error> {
         support::check()?;
         let types = KernelTypes::read()?;
@@ -158,50 +161,47 @@ impl KernelPrograms {
         let mut object = object.map_err(during("create the eBPF maps"))?;
         let work_scheduler = object.link_work_scheduler(&types);
 
+        let object = Arc::new(object);
+
         let failed = during("load the eBPF programs");
-        let load = |name, hook| object.load(name, hook).map_err(&failed);
-        let for_tracepoints = |programs: &[(&str, &str)]| -> Result<Vec<_>, Error> {
-            let load = |&(name, tracepoint)| {
-                object.load(name, Hook::Tracepoint(types.tracepoint(tracepoint)?))
-            };
-            programs
-                .iter()
-                .map(load)
-                .collect::<Result<_, _>>()
-                .map_err(&failed)
+        let program = |name, hook| Program::new(&object, name, hook);
+        let on_event = |name| program(name, Hook::PerfEvent);
+        let for_tracepoints = |programs: &[(&'static str, &str)]| {
+            let all = programs.iter().map(|&(name, tracepoint)| {
+                Ok(program(
+                    name,
+                    Hook::Tracepoint(types.tracepoint(tracepoint)?),
+                ))
+            });
+            let all: std::io::Result<_> = all.collect();
+            all.map(Detachable::new).map_err(&failed)
         };
         let tasks = types.iterator("task").map_err(&failed)?;
-        let namer = load("name_kernel_address", Hook::Nothing)?;
+        let namer = object.load("name_kernel_address", Hook::Nothing);
         // Only the newest kernels take this program. Elsewhere, late probes are reported as such.
-        let starting = work_scheduler.and_then(|()| {
-            let hook = Hook::SleepingTracepoint(types.tracepoint("sys_exit")?);
-            object.load("hold_start", hook)
-        });
+        let starting = (work_scheduler
+            .and_then(|()| types.tracepoint("sys_exit"))
+            .ok())
+        .map(|id| program("hold_start", Hook::SleepingTracepoint(id)))
+        .filter(|program| program.descriptor().is_ok());
         let mut lifecycle = for_tracepoints(&LIFECYCLE)?;
-        // A kernel before 5.17 cannot look up a mapping, so there a SIGBUS goes unexplained.
-        lifecycle.extend(
-            for_tracepoints(&[("bus_error", "signal_generate")])
-                .into_iter()
-                .flatten(),
-        );
-        let kernel_names = KernelNames::new(namer, maps.take("kernel_name")?);
+        lifecycle.set_attached(true)?;
+        let kernel_names = KernelNames::new(namer.map_err(&failed)?, maps.take("kernel_name")?);
         let programs = Self {
-            _lifecycle_links: attach_all(&lifecycle)?,
+            _lifecycle: lifecycle,
             starting: Detachable::new(Vec::from_iter(starting)),
-            waiting: Detachable::new(for_tracepoints(&WAITING)?),
-            counting: Detachable::new(for_tracepoints(&COUNTING)?),
-            sleepers: load("list_sleepers", Hook::Iterator(tasks))?,
+            waiting: for_tracepoints(&WAITING)?,
+            counting: for_tracepoints(&COUNTING)?,
+            bus_errors: for_tracepoints(&BUS_ERRORS)?,
+            sleepers: program("list_sleepers", Hook::Iterator(tasks)),
             watchpoints: Watchpoints {
-                python_call: Arc::new(load("watchpoint", Hook::PerfEvent)?),
-                python_return: Arc::new(load("python_return", Hook::PerfEvent)?),
-                node_made: Arc::new(load("node_made", Hook::PerfEvent)?),
-                pool_list: Arc::new(load("pool_list", Hook::PerfEvent)?),
+                python_call: on_event("watchpoint").into(),
+                python_return: on_event("python_return").into(),
+                node_made: on_event("node_made").into(),
+                pool_list: on_event("pool_list").into(),
             },
             probes: Probes::load(&mut maps, &types)?,
-            cpus: Cpus::open(
-                load("tick", Hook::PerfEvent)?,
-                load("page_fault", Hook::PerfEvent)?,
-            )?,
+            cpus: Cpus::open(on_event("tick"), on_event("page_fault"))?,
             counters: Counters::new(&maps)?,
             events: maps.take("events")?,
             targets: maps.take("targets")?,
@@ -217,6 +217,38 @@ impl KernelPrograms {
         };
         let rings = rings.open(&kernel_names);
         Ok((programs, rings.map_err(during("open an eBPF map"))?))
+    }
+
+    /// Loads ahead the programs for processes that will be watched in these ways, so that no
+    /// collector starts late.
+    pub fn prepare(&mut self, ways: Watch) -> Result<(), Error> {
+        if ways.faults {
+            // A kernel before 5.17 cannot look up a mapping, so there a SIGBUS goes unexplained.
+            if self.bus_errors.set_attached(true).is_err() {
+                self.bus_errors.programs.clear();
+            }
+        }
+        let cpus = &self.cpus;
+        let waiting = self.waiting.programs.iter().chain([&self.sleepers]);
+        (ways.stacks.then_some(&cpus.tick).into_iter())
+            .chain(ways.faults.then_some(&cpus.page_fault))
+            .chain(waiting.filter(|_| ways.waits))
+            .chain(self.counting.programs.iter().filter(|_| ways.counters))
+            .try_for_each(|program| program.load().map(drop))
+    }
+
+    /// Loads the programs of all collectors and watchpoints, to learn whether this kernel takes them.
+    pub fn load_all() -> Result<Self, Error> {
+        let (mut programs, _) = Self::load()?;
+        programs.prepare(Watch {
+            stacks: true,
+            waits: true,
+            counters: true,
+            faults: true,
+            ..Watch::default()
+        })?;
+        programs.watchpoints.load_all()?;
+        Ok(programs)
     }
 
     pub fn probes(&self) -> Probes {
@@ -313,7 +345,7 @@ impl KernelPrograms {
     /// accepts it. Its stack has only registers, so `complete` should read the rest at once.
     pub fn list_sleepers(&mut self, complete: impl FnMut(&mut Event) -> bool) -> Result<(), Error> {
         const ACTION: &str = "list sleeping threads";
-        let mut file = links::open_iterator(&self.sleepers).map_err(during(ACTION))?;
+        let mut file = links::open_iterator(self.sleepers.load()?).map_err(during(ACTION))?;
         let mut bytes = Vec::new();
         // The iterator pauses with EAGAIN after a million tasks that gave no output.
         while let Err(error) = file.read_to_end(&mut bytes) {

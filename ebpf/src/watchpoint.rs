@@ -2,14 +2,15 @@
 //! or the filling of CPython's pools.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use crate::arch;
 use crate::perf::{self, Watched};
+use crate::program::Program;
+use crate::{Error, arch};
 
 /// Dropping this removes the watchpoint from its thread, and from all that have inherited it.
 pub struct Watchpoint {
@@ -19,15 +20,26 @@ pub struct Watchpoint {
 /// Opening and closing can be slow, so this handle can go to another thread.
 #[derive(Clone)]
 pub struct Watchpoints {
-    pub(crate) python_call: Arc<OwnedFd>,
-    pub(crate) python_return: Arc<OwnedFd>,
-    pub(crate) node_made: Arc<OwnedFd>,
-    pub(crate) pool_list: Arc<OwnedFd>,
+    pub(crate) python_call: Arc<Program>,
+    pub(crate) python_return: Arc<Program>,
+    pub(crate) node_made: Arc<Program>,
+    pub(crate) pool_list: Arc<Program>,
 }
 
 impl Watchpoints {
     /// How many watchpoints a thread can have.
     pub const PER_THREAD: usize = arch::WATCHPOINTS_PER_THREAD;
+
+    pub(crate) fn load_all(&self) -> Result<(), Error> {
+        let Self {
+            python_call,
+            python_return,
+            node_made,
+            pool_list,
+        } = self;
+        let mut all = [python_call, python_return, node_made, pool_list].into_iter();
+        all.try_for_each(|program| program.load().map(drop))
+    }
 
     /// Watches the byte that `Coroutines::read_by_each_call` names, in a thread and in the threads and
     /// processes that it starts from now on, until they exec.
@@ -57,14 +69,14 @@ impl Watchpoints {
         tid: u32,
         address: u64,
         watched: Watched,
-        program: &OwnedFd,
+        program: &Program,
     ) -> io::Result<Watchpoint> {
         static LETS_THREADS_PASS: OnceLock<bool> = OnceLock::new();
         if arch::WATCHPOINT_IS_EARLY {
             let passes = match LETS_THREADS_PASS.get() {
                 Some(&passes) => passes,
                 None => {
-                    let passes = lets_a_thread_pass(self.python_return.as_fd())?;
+                    let passes = lets_a_thread_pass(self.python_return.descriptor()?)?;
                     *LETS_THREADS_PASS.get_or_init(|| passes)
                 }
             };
@@ -73,7 +85,7 @@ impl Watchpoints {
                 return Err(io::Error::new(io::ErrorKind::Deadlock, fix));
             }
         }
-        let event = perf::open_watchpoint(tid, address, watched, program.as_fd())?;
+        let event = perf::open_watchpoint(tid, address, watched, program.descriptor()?)?;
         Ok(Watchpoint { _event: event })
     }
 }

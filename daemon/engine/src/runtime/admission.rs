@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use profd_ebpf::Watch;
+
 use crate::Error;
 use crate::plan::{Plan, Scope};
 use crate::processes::{GroupFinder, ProcessTable, Procfs, procfs};
@@ -39,9 +41,7 @@ pub(super) fn check_source(source: &dyn Source, procfs: Procfs, plan: &Plan) -> 
     };
     let is_out_of_reach = why.is_about_permission() || matches!(why, profd_ebpf::Error::Lacking(_));
     if !is_out_of_reach && plan.collectors.cpu {
-        return Err(Error::Precondition(format!(
-            "{why}. Until then, --gpu-only records GPU work without eBPF"
-        )));
+        return Err(without_ebpf(why));
     }
     let may_use_gpu = !plan.collectors.cpu
         || match &plan.scope {
@@ -62,6 +62,25 @@ pub(super) fn check_source(source: &dyn Source, procfs: Procfs, plan: &Plan) -> 
         )));
     }
     Ok(())
+}
+
+/// Has the source load the programs of the plan's collectors.
+pub(super) fn prepare_source(source: &mut dyn Source, plan: &Plan) -> Result<(), Error> {
+    let options = &plan.collectors;
+    let ways = Watch {
+        stacks: options.cpu,
+        waits: options.cpu && options.waits,
+        counters: options.cpu && !options.counters.is_empty(),
+        faults: options.memory,
+        ..Watch::default()
+    };
+    source.prepare(ways).map_err(|why| without_ebpf(&why))
+}
+
+fn without_ebpf(why: &profd_ebpf::Error) -> Error {
+    Error::Precondition(format!(
+        "{why}. Until then, --gpu-only records GPU work without eBPF"
+    ))
 }
 
 /// Whether one of these processes, or of their descendants, has loaded the CUDA driver.

@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use profd_ebpf::{MOST_HELD_NS, StackRings};
 use rustc_hash::FxHashMap;
 
-use super::admission::{check_is_new_job, check_source};
+use super::admission::{check_is_new_job, check_source, prepare_source};
 use super::discovery::{Discovery, Found};
 use super::gpu_links::GpuLinks;
 use super::inbox::{Control, Inbox, Mailbox, Message, Start};
@@ -159,6 +159,7 @@ impl EventLoop {
             _ => None,
         };
         check_source(&*self.source, procfs, &plan)?;
+        prepare_source(&mut *self.source, &plan)?;
         let now_ns = self.source.now_ns();
         if let Some(hits_a_second) = plan.bystander_hits {
             probe_quota::check_quota(&caller.tenant, hits_a_second, now_ns)?;

@@ -24,6 +24,7 @@ macro_rules! forward {
 impl Source for KernelPrograms {
     forward! {
         fn drain(&mut Self) -> (Vec<Event>, u64);
+        fn prepare(&mut Self, ways: Watch) -> Result<(), Error>;
         fn watch(&mut Self, pid: u32, watch: Watch) -> Result<(), Error>;
         fn change_watch(&mut Self, pid: u32, watch: Watch);
         fn is_watched(&Self, pid: u32) -> bool;

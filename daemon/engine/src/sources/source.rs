@@ -38,6 +38,9 @@ pub(crate) trait Source {
     fn why_no_ebpf(&self) -> Option<&Error> {
         None
     }
+    fn prepare(&mut self, _ways: Watch) -> Result<(), Error> {
+        Ok(())
+    }
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         Vec::new()
     }
