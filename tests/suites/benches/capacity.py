@@ -162,6 +162,8 @@ def capacity(rig: Rig) -> Iterator[Row]:
     alone, both = spread(one.per_s, "/s"), spread(two.per_s, "/s")
     ratio = spread((b / a for a, b in zip(one.per_s, two.per_s)), "times")
     yield Row("  on two cores", ratio, {"one": alone, "two": both}, at_least=1.8)
+    bound = spread((2 * b / a for a, b in zip(one.per_cpu_s, two.per_cpu_s)), "times")
+    yield Row("  if neither core were ever idle", bound)
     upkeep = statistics.mean(two.upkeep)
     cores = spread((CPUS * HERTZ / rate + upkeep for rate in two.per_cpu_s), "cores")
     yield Row(f"  CPU for a second of {CPUS} cores at {HERTZ} Hz", cores, at_most=3)

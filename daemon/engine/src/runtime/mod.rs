@@ -8,6 +8,7 @@ mod dispatch;
 mod event_loop;
 mod governor;
 mod gpu_links;
+mod helpers;
 mod inbox;
 mod pace;
 mod priority;

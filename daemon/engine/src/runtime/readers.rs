@@ -9,10 +9,9 @@ use std::sync::{Arc, Mutex};
 
 use profd_ebpf::{Event, EventKind, StackRings, SwitchOut};
 use profd_unwind::StackCopy;
-use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use rustc_hash::FxHashSet;
 
-use super::priority::raise_priority;
+use super::helpers::Helpers;
 use crate::processes::{Codes, ProcessTable};
 use crate::stacks::{self, RawStack, Unwinder};
 use crate::{MILLISECOND, SECOND, lock};
@@ -32,8 +31,7 @@ pub(super) struct Readers {
     pub unwinder: Unwinder,
     /// One for each further thread that may read.
     helpers: Vec<Unwinder>,
-    /// Those threads. A new one would have to wait its turn behind the job's before it could raise its priority.
-    pool: Option<ThreadPool>,
+    pool: Option<Helpers>,
     /// How many rings were filling up as this turn began.
     filling: usize,
     /// Events that may come after some in a ring that is held up.
@@ -44,14 +42,10 @@ impl Readers {
     pub fn new(rings: Option<StackRings>) -> Self {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = rings.as_ref().map_or(1, |all| all.rings.len().min(cpus));
-        let pool = ThreadPoolBuilder::new()
-            .num_threads(threads - 1)
-            .thread_name(|_| "unwinder".into())
-            .start_handler(|_| raise_priority());
         Self {
             rings,
             // Without them, the engine's thread reads all the rings.
-            pool: (threads > 1).then(|| pool.build().ok()).flatten(),
+            pool: Helpers::start(threads - 1),
             filling: 0,
             early: Vec::new(),
             unwinder: Unwinder::default(),
@@ -112,8 +106,8 @@ impl Readers {
             all.append(&mut events);
             *all_read_ns = read_ns.min(*all_read_ns);
         };
-        match &self.pool {
-            Some(pool) => pool.in_place_scope(|scope| {
+        match self.pool.as_ref().filter(|_| self.filling > 1) {
+            Some(pool) => pool.scope(|scope| {
                 helpers.for_each(|unwinder| scope.spawn(|_| read(unwinder)));
                 read(&mut self.unwinder);
             }),
