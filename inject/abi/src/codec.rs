@@ -227,7 +227,16 @@ impl Record<'_> {
         }
     }
 
+    /// The id of a call or an operation, without decoding the rest.
     #[inline]
+    pub(crate) fn correlation_in(kind: u8, words: &[u64]) -> Option<u32> {
+        match (kind, words) {
+            (CALL | KERNEL | COPY | MEMSET, &[_, _, ids, ..]) => Some(low(ids)),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
     pub(crate) fn decode(kind: u8, words: &[u64]) -> Option<Record<'static>> {
         Some(match (kind, words) {
             (STARTED, &[time_ns, flags]) => Record::Started {

@@ -90,6 +90,12 @@ impl Mapping {
     fn at(&self, position: u64) -> &AtomicU64 {
         &self.words()[COUNTER_WORDS + (position as usize & (self.capacity - 1))]
     }
+
+    /// The words for records that lie before a position, and those from it on.
+    #[inline]
+    fn split_at(&self, position: u64) -> (&[AtomicU64], &[AtomicU64]) {
+        self.words()[COUNTER_WORDS..].split_at(position as usize & (self.capacity - 1))
+    }
 }
 
 impl Drop for Mapping {
@@ -224,20 +230,29 @@ impl Reader {
             return false;
         }
         let (kind, length) = (word as u8, (word >> 8) as u16);
-        self.is_corrupt |= word != header(self.position, kind, length);
+        self.is_corrupt |=
+            word != header(self.position, kind, length) || usize::from(length) >= ring.capacity;
         if self.is_corrupt {
             return false;
         }
-        let end = self.position + 1 + u64::from(length);
+        let take = |word: &AtomicU64| {
+            let value = word.load(Relaxed);
+            word.store(0, Relaxed);
+            value
+        };
+        // The header is not read again, as the writer could have changed it.
         piece.push(word);
-        piece.extend((self.position + 1..end).map(|position| ring.at(position).load(Relaxed)));
-        (self.position..end).for_each(|position| ring.at(position).store(0, Relaxed));
-        self.position = end;
+        ring.at(self.position).store(0, Relaxed);
+        let (wrapped, rest) = ring.split_at(self.position + 1);
+        let unwrapped = rest.len().min(length.into());
+        piece.extend(rest[..unwrapped].iter().map(take));
+        piece.extend(wrapped[..usize::from(length) - unwrapped].iter().map(take));
+        self.position += 1 + u64::from(length);
         true
     }
 
     /// The next record that has been fetched.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self) -> Result<Option<Record<'static>>, Corrupt> {
         let Some(piece) = self.backlog.front() else {
             return if self.is_corrupt {
@@ -255,6 +270,20 @@ impl Reader {
             self.backlog.pop_front();
         }
         record.map(Some).ok_or(Corrupt)
+    }
+
+    /// The ids in the calls and operations among the next `records`, without taking them.
+    #[inline]
+    pub fn correlations_ahead(&self, records: usize) -> impl Iterator<Item = u32> {
+        let mut rest = (self.backlog.front()).map_or(&[][..], |piece| &piece[self.taken_words..]);
+        let next = std::iter::from_fn(move || {
+            let &word = rest.split_off_first()?;
+            Some((
+                word as u8,
+                rest.split_off(..usize::from((word >> 8) as u16))?,
+            ))
+        });
+        (next.take(records)).filter_map(|(kind, words)| Record::correlation_in(kind, words))
     }
 
     pub fn read(&mut self) -> Result<Option<Record<'static>>, Corrupt> {

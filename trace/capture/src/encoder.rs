@@ -12,6 +12,8 @@ use crate::{framing, rows, wire};
 
 /// A chunk is sealed at about this size, before compression.
 const FULL_BYTES: usize = 1 << 20;
+/// The level of zstd for a chunk that fills before it is flushed, when CPU time matters most.
+const BUSY_LEVEL: i32 = 1;
 /// Most cells take one byte. At ten, the most possible, a chunk is still within the format's limit.
 const CELL_BYTES: usize = 4;
 const MAX_RECORD_BYTES: usize = 256 << 10;
@@ -147,7 +149,7 @@ impl Encoder {
 
     fn seal_if_full(&mut self) {
         if self.events.bytes + self.names.unwritten_bytes() >= FULL_BYTES {
-            self.seal();
+            self.seal(BUSY_LEVEL);
         }
     }
 
@@ -160,12 +162,13 @@ impl Encoder {
     /// the first call always gives the file's header.
     pub fn flush(&mut self) -> Vec<u8> {
         if self.sequence == 0 || !self.events.order.is_empty() {
-            self.seal();
+            self.seal(zstd::DEFAULT_COMPRESSION_LEVEL);
         }
         std::mem::take(&mut self.sealed)
     }
 
-    fn seal(&mut self) {
+    fn seal(&mut self, level: i32) {
+        (self.compressor.set_compression_level(level)).expect("the level is valid");
         let (names, [mut frames, mut nodes]) = self.names.take_unwritten();
         let mut chunk = wire::Chunk {
             dictionary: self.dictionary,

@@ -98,6 +98,9 @@ impl Interner {
         if stack.is_empty() {
             return StackId::default();
         }
+        if let Some(&id) = self.stacks.known(stack) {
+            return id;
+        }
         let mut stacks = std::mem::take(&mut self.stacks);
         let id = *stacks.get(stack, || {
             let [root, leaf] = kept_ends(stack);

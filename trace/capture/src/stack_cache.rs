@@ -29,6 +29,10 @@ impl<T> Default for StackCache<T> {
 }
 
 impl<T> StackCache<T> {
+    pub(crate) fn known(&self, stack: &Stack) -> Option<&T> {
+        (self.values.get(&stack.as_ptr().addr())).map(|(_, value)| value)
+    }
+
     pub fn get(&mut self, stack: &Stack, compute: impl FnOnce() -> T) -> &T {
         if self.held_frames > MAX_HELD_FRAMES {
             *self = Self::default();

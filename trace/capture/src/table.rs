@@ -57,14 +57,7 @@ impl ColumnWriter {
         if length > 1 && coded < 0x80 {
             return self.packed.resize(self.packed.len() + length, coded as u8);
         }
-        for _ in 0..length {
-            let mut rest = coded;
-            while rest >= 0x80 {
-                self.packed.push(rest as u8 | 0x80);
-                rest >>= 7;
-            }
-            self.packed.push(rest as u8);
-        }
+        (0..length).for_each(|_| push_varint(coded, &mut self.packed));
     }
 
     /// The size of its `Column` message.
@@ -72,6 +65,20 @@ impl ColumnWriter {
         encoding::bytes::encoded_len(VALUES_FIELD, &self.packed)
             + usize::from(self.is_delta) * encoding::bool::encoded_len(DELTA_FIELD, &true)
     }
+}
+
+/// Times differ by unforeseeable amounts, so the usual lengths take no branch of their own.
+#[inline(always)]
+fn push_varint(value: u64, into: &mut Vec<u8>) {
+    if value >> 28 != 0 {
+        return encoding::encode_varint(value, into);
+    }
+    let more_bytes = (value | 1).ilog2() / 7;
+    let groups = [0, 1, 2, 3].map(|at| (value >> (7 * at)) as u8 & 0x7f);
+    let marks = 0x80_8080 >> (8 * (3 - more_bytes));
+    let end = into.len() + 1 + more_bytes as usize;
+    into.extend_from_slice(&(u32::from_le_bytes(groups) | marks).to_le_bytes());
+    into.truncate(end);
 }
 
 /// Begins a field that is a message of this size.
@@ -213,6 +220,17 @@ mod tests {
     use prost::Message;
 
     use super::*;
+
+    #[test]
+    fn a_varint_of_each_width_is_as_prost_writes_it() {
+        let edges = (0..64).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (u64::MAX / 3) >> bit]);
+        let (mut own, mut prosts) = (Vec::new(), Vec::new());
+        for value in edges {
+            push_varint(value, &mut own);
+            encoding::encode_varint(value, &mut prosts);
+        }
+        assert_eq!(own, prosts);
+    }
 
     #[test]
     fn runs_of_any_length_and_width_come_back_as_they_were_written() {

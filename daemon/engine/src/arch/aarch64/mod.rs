@@ -26,3 +26,11 @@ pub(crate) fn global_stored_by(code: &[u8], address: u64) -> Option<u64> {
     let own_page = address.wrapping_add(4 * index as u64) & !0xfff;
     (own_page.checked_add_signed(pages << 12)?).checked_add(u64::from(store >> 10 & 0xfff) * 8)
 }
+
+/// Has the CPU fetch a value into its cache, and does not wait for it.
+#[inline]
+pub(crate) fn prefetch<T>(value: &T) {
+    let address = std::ptr::from_ref(value);
+    // SAFETY: the instruction is a hint, which changes no register and no memory.
+    unsafe { std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly)) }
+}

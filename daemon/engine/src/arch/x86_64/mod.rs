@@ -16,3 +16,11 @@ pub(crate) fn global_stored_by(code: &[u8], address: u64) -> Option<u64> {
     let next = address.wrapping_add(operand as u64 + 4);
     next.checked_add_signed(offset.into())
 }
+
+/// Has the CPU fetch a value into its cache, and does not wait for it.
+#[inline]
+pub(crate) fn prefetch<T>(value: &T) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: every x86-64 processor has SSE.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast()) }
+}

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::Records;
 
 /// Each batch wakes two threads, and a larger one would not stay in the CPU's cache.
-pub(super) const BATCH_RECORDS: usize = 4096;
+pub(super) const BATCH_RECORDS: usize = 8192;
 /// If a session is further behind than this, it frees its batches itself.
 const MOST_LENT: usize = 16;
 /// How many more are kept than the next batch needs.

@@ -14,6 +14,12 @@ impl Correlations {
         }
     }
 
+    /// What [`Self::widen`] nearly always gives.
+    pub fn nearest(&self, id: u32) -> u64 {
+        let step = id.wrapping_sub(self.highest as u32) as i32;
+        self.highest.wrapping_add_signed(step.into())
+    }
+
     pub fn widen(&mut self, id: u32) -> u64 {
         // CUPTI's word for "no call", except once in 2^32 calls.
         if id == 0 {

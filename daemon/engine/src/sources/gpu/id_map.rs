@@ -23,6 +23,10 @@ fn bit(id: u64) -> u64 {
 impl<T> Page<T> {
     /// Where the value is, or else where it belongs.
     fn find(&self, id: u64) -> Result<usize, usize> {
+        // Counting bits is slow where the program may not assume an instruction for it.
+        if self.present == u64::MAX {
+            return Ok((id % PAGE_IDS) as usize);
+        }
         let index = (self.present & (bit(id) - 1)).count_ones() as usize;
         match self.present & bit(id) {
             0 => Err(index),

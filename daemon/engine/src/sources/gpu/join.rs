@@ -3,8 +3,6 @@
 //! The library's own record of a launch always comes first. Where there is none, the operation and
 //! CUPTI's record of the call may come in either order.
 
-use std::sync::Arc;
-
 use profd_inject_abi::Expected;
 use rustc_hash::FxHashMap;
 
@@ -13,8 +11,8 @@ use super::earliest::Earliest;
 use super::event::{Allocation, Operation, Records, Wait};
 use super::graphs::Graphs;
 use super::id_map::IdMap;
-use crate::SECOND;
-use crate::stacks::LaunchStack;
+use super::stacks::{Slot, Stacks};
+use crate::{SECOND, arch};
 
 /// How long a launch is expected to give an operation once CUPTI holds no buffer that could have
 /// it, or a graph to give one more. Some never do, such as a copy of no bytes.
@@ -26,7 +24,7 @@ const MAX_ORIGINS: usize = 1_500_000;
 const MAX_PARKED: usize = 100_000;
 
 /// A record that needs something from its call.
-pub(super) enum Dependent {
+enum Dependent {
     Operation(Operation),
     Wait(Wait),
     Allocation(Allocation),
@@ -36,7 +34,7 @@ pub(super) enum Dependent {
 #[derive(Default)]
 struct Origin {
     start_ns: u64,
-    stack: Option<Arc<LaunchStack>>,
+    stack: Option<Slot>,
     /// From CUPTI's record of the call. 0 until that has come.
     tid: u32,
     has_launch: bool,
@@ -62,6 +60,7 @@ pub(super) struct Join {
     pub last_loss_ns: u64,
     /// Work may have been launched before tracing began.
     pub began_late: bool,
+    pub stacks: Stacks,
     pub ready: Records,
     /// Records that were left out, as their call began before tracing did.
     pub from_before: u64,
@@ -76,7 +75,7 @@ impl Join {
         &mut self,
         correlation: u64,
         start_ns: u64,
-        stack: Option<Arc<LaunchStack>>,
+        stack: Option<Slot>,
         expected: Expected,
     ) {
         let is_awaited = expected != Expected::Nothing;
@@ -111,21 +110,55 @@ impl Join {
         place_ns
     }
 
-    /// `begun_by_ns` is a time by which its call must have begun.
-    pub fn add(&mut self, correlation: u64, record: Dependent, begun_by_ns: u64, now_ns: u64) {
-        match &record {
-            Dependent::Operation(operation) => {
-                self.drains.see(operation.context);
-                self.graphs.operation_ended(operation);
-                self.has_stray_nodes |= operation.graph.is_some() && self.is_older(correlation);
-                self.answer(correlation, Some(operation), now_ns);
-            }
-            Dependent::Wait(wait) => {
-                self.drains.wait_ended(wait, now_ns);
-                self.graphs.wait_ended(wait);
-            }
-            Dependent::Allocation(_) => {}
+    /// Brings what is known of a call into the CPU's cache.
+    pub fn prefetch(&self, correlation: u64) {
+        self.origins
+            .get(correlation)
+            .into_iter()
+            .for_each(arch::prefetch);
+    }
+
+    #[inline]
+    pub fn add_operation(&mut self, mut operation: Operation, now_ns: u64) {
+        let (correlation, start_ns) = (operation.correlation, operation.start_ns);
+        self.drains.see(operation.context);
+        self.graphs.operation_ended(&operation);
+        // Nearly all are the one answer to a launch that is known.
+        if let Some(origin) = (self.origins.get_mut(correlation)).filter(|one| !one.is_graph) {
+            origin.is_awaited = false;
+            (operation.launch_ns, operation.stack) =
+                (Some(origin.start_ns), self.stacks.at(origin.stack));
+            return self.ready.operations.push(operation);
         }
+        self.has_stray_nodes |= operation.graph.is_some() && self.is_older(correlation);
+        self.answer(correlation, Some(&operation), now_ns);
+        self.add(
+            correlation,
+            Dependent::Operation(operation),
+            start_ns,
+            now_ns,
+        );
+    }
+
+    pub fn add_wait(&mut self, wait: Wait, now_ns: u64) {
+        let (correlation, start_ns) = (wait.correlation, wait.start_ns);
+        self.drains.wait_ended(&wait, now_ns);
+        self.graphs.wait_ended(&wait);
+        self.add(correlation, Dependent::Wait(wait), start_ns, now_ns);
+    }
+
+    pub fn add_allocation(&mut self, correlation: u64, allocation: Allocation, now_ns: u64) {
+        let time_ns = allocation.time_ns;
+        self.add(
+            correlation,
+            Dependent::Allocation(allocation),
+            time_ns,
+            now_ns,
+        );
+    }
+
+    /// `begun_by_ns` is a time by which its call must have begun.
+    fn add(&mut self, correlation: u64, record: Dependent, begun_by_ns: u64, now_ns: u64) {
         let origin = self.origins.get(correlation);
         if origin.is_some_and(|origin| origin.tid != 0 || !matches!(record, Dependent::Wait(_))) {
             return self.release(correlation, record);
@@ -176,6 +209,11 @@ impl Join {
         }
         let drained_ns = self.drains.advance(watermark_ns);
         while let Some((start_ns, correlation)) = self.awaited.peek() {
+            let origin = self.origins.get(correlation);
+            if origin.is_some_and(|origin| !origin.is_awaited && !origin.is_graph) {
+                self.awaited.pop();
+                continue;
+            }
             let is_hopeless = start_ns < watermark_ns
                 && match self.graphs.heard_ns(correlation) {
                     Some(heard_ns) => heard_ns + PATIENCE_NS < now_ns,
@@ -184,7 +222,6 @@ impl Join {
                             || start_ns < self.last_loss_ns.max(drained_ns)
                     }
                 };
-            let origin = self.origins.get(correlation);
             if origin.is_some_and(|origin| origin.is_awaited) && !is_hopeless {
                 return start_ns.min(watermark_ns);
             }
@@ -231,7 +268,7 @@ impl Join {
 
     fn release(&mut self, correlation: u64, record: Dependent) {
         let origin = self.origins.get(correlation);
-        let stack = origin.and_then(|origin| origin.stack.clone());
+        let stack = origin.and_then(|origin| self.stacks.at(origin.stack));
         // Placed by its start, such an operation could land in a later step than its launch's.
         let is_older = self.is_older(correlation);
         match record {

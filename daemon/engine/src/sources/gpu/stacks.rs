@@ -1,5 +1,6 @@
 //! The launch stacks that the library has sent in one window, and what it knows of graphs' nodes.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use profd_capture::model::Collective;
@@ -18,9 +19,14 @@ const FRAME_BYTES: usize = 128;
 const MOST_PARTS: usize = 8;
 const MOST_GRAPH_NODES: usize = 1 << 20;
 
+/// Stands for a stack in each of the million launches that may be remembered, with no count to keep.
+#[derive(Clone, Copy)]
+pub(super) struct Slot(NonZeroU32);
+
 #[derive(Default)]
 pub(super) struct Stacks {
-    by_id: FxHashMap<u64, Arc<LaunchStack>>,
+    all: Vec<Arc<LaunchStack>>,
+    by_id: FxHashMap<u64, Slot>,
     by_node: FxHashMap<u64, Captured>,
     /// By the addresses of the parts, which the value keeps from being reused.
     replays: FxHashMap<[usize; 3], Arc<LaunchStack>>,
@@ -67,9 +73,15 @@ impl Stacks {
             python_is_cut: stack.python_is_cut,
         };
         let defined = Arc::new(LaunchStack::walked(walked));
-        self.bytes += defined.frames * FRAME_BYTES;
         self.new.push(defined.clone());
-        self.by_id.insert(stack.id, defined);
+        self.insert(stack.id, defined);
+    }
+
+    fn insert(&mut self, id: u64, stack: Arc<LaunchStack>) {
+        self.bytes += stack.frames.max(1) * FRAME_BYTES;
+        self.all.push(stack);
+        let slot = NonZeroU32::new(self.all.len() as u32).map(Slot);
+        self.by_id.extend(slot.map(|slot| (id, slot)));
     }
 
     pub fn define_backward(&mut self, id: u64, forward: u64, launch: u64) {
@@ -82,8 +94,7 @@ impl Stacks {
             Some(forward) => Arc::new(LaunchStack::backward(forward, launch)),
             None => launch,
         };
-        self.bytes += defined.frames * FRAME_BYTES;
-        self.by_id.insert(id, defined);
+        self.insert(id, defined);
     }
 
     pub fn define_node(&mut self, node: u64, stack: u64, beginning: u64) {
@@ -105,8 +116,16 @@ impl Stacks {
         }
     }
 
-    pub fn get(&self, id: u64) -> Option<Arc<LaunchStack>> {
-        self.by_id.get(&id).cloned()
+    pub fn slot(&self, id: u64) -> Option<Slot> {
+        self.by_id.get(&id).copied()
+    }
+
+    pub fn at(&self, slot: Option<Slot>) -> Option<Arc<LaunchStack>> {
+        self.all.get(slot?.0.get() as usize - 1).cloned()
+    }
+
+    fn get(&self, id: u64) -> Option<Arc<LaunchStack>> {
+        self.at(self.slot(id))
     }
 
     /// Adds to a graph's work what was known when it was captured.

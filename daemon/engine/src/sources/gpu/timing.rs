@@ -50,10 +50,10 @@ impl Timing {
             Counter::GpuRecordsUnordered,
             self.count_unordered(operations),
         );
-        let mut in_order = Vec::from_iter(operations);
-        in_order.sort_unstable_by_key(|operation| operation.start_ns);
+        let mut in_order = Vec::from_iter(operations.iter_mut().map(|one| (one.start_ns, one)));
+        in_order.sort_unstable_by_key(|&(start_ns, _)| start_ns);
         let (mut skewed, mut late) = (0, 0);
-        for operation in in_order {
+        for (_, operation) in in_order {
             let is_ahead =
                 operation.end_ns > now_ns + TOLERANCE_NS || self.outlasts_wait(operation);
             let shift_ns = self.shift_ns(operation);

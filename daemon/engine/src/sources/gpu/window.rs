@@ -22,10 +22,11 @@ use super::event::{Range, Sink};
 use super::join::Join;
 use super::names::Names;
 use super::problem::Problem;
-use super::stacks::Stacks;
 use super::timing::Timing;
 
 const RING_BYTES: usize = 16 << 20;
+/// CUPTI's records come in any order, so the calls of this many are looked up together.
+const LOOK_AHEAD: usize = 64;
 
 /// Why no more records will come.
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +45,6 @@ pub(super) struct Window {
     names: Names,
     join: Join,
     batches: Batches,
-    stacks: Stacks,
     collectives: Annotations<Arc<Collective>>,
     awaited_events: Annotations<EventRecord>,
     /// NVTX ranges, by key.
@@ -72,7 +72,6 @@ impl Window {
             names: Names::default(),
             join: Join::default(),
             batches: Batches::default(),
-            stacks: Stacks::default(),
             collectives: Annotations::default(),
             awaited_events: Annotations::default(),
             open_ranges: FxHashMap::default(),
@@ -96,10 +95,17 @@ impl Window {
     fn read_fetched(&mut self, sink: &mut Sink) -> Result<bool, Problem> {
         let now_ns = self.clock.refresh();
         let mut taken = 0;
-        while taken < BATCH_RECORDS
-            && let Some(record) = self.ring.take().map_err(|_| Problem::Corrupt)?
-        {
-            self.take_in(record, now_ns, sink)?;
+        while taken < BATCH_RECORDS {
+            if taken % LOOK_AHEAD == 0 {
+                for id in self.ring.correlations_ahead(LOOK_AHEAD) {
+                    self.join.prefetch(self.correlations.nearest(id));
+                }
+            }
+            match &self.ring.take() {
+                Ok(Some(record)) => self.take_in(record, now_ns, sink)?,
+                Ok(None) => break,
+                Err(_) => return Err(Problem::Corrupt),
+            }
             taken += 1;
         }
         let lost = self.ring.newly_lost().map_err(|_| Problem::Corrupt)?;
@@ -154,11 +160,12 @@ impl Window {
     }
 
     fn deliver(&mut self, sink: &mut Sink) {
-        if !self.stacks.new.is_empty() {
-            sink(LinkEvent::Stacks(take(&mut self.stacks.new)));
+        if !self.join.stacks.new.is_empty() {
+            sink(LinkEvent::Stacks(take(&mut self.join.stacks.new)));
         }
         let (records, counts) = (&mut self.join.ready, &mut self.counts);
-        (records.operations.iter_mut()).for_each(|operation| self.stacks.add_capture(operation));
+        (records.operations.iter_mut())
+            .for_each(|operation| self.join.stacks.add_capture(operation));
         if records.len() > 0 {
             self.timing
                 .check(records, profd_ebpf::monotonic_ns(), counts);

@@ -30,7 +30,7 @@ impl Join {
             awaited: None,
             correlation,
         };
-        self.add(correlation, Dependent::Wait(wait), 600, 1000);
+        self.add_wait(wait, 1000);
     }
 
     fn work(&mut self, correlation: u64, start_ns: u64, stream: u32, graph: Option<GraphNode>) {
@@ -47,7 +47,7 @@ impl Join {
             collective: None,
             stack: None,
         };
-        self.add(correlation, Dependent::Operation(operation), start_ns, 1000);
+        self.add_operation(operation, 1000);
     }
 
     fn launches(&mut self) -> Vec<Option<u64>> {

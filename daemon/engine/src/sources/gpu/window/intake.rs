@@ -6,7 +6,6 @@ use profd_inject_abi::{Record, Span};
 
 use super::Window;
 use crate::sources::gpu::event::{Allocation, Call, LinkEvent, Operation, Range, Sink, Wait};
-use crate::sources::gpu::join::Dependent;
 use crate::sources::gpu::problem::Problem;
 use crate::sources::gpu::work::{
     describe, describe_collective, describe_device, memory_kind, stall_kind, sync_kind,
@@ -15,13 +14,14 @@ use crate::sources::gpu::work::{
 const MOST_OPEN_RANGES: usize = 100_000;
 
 impl Window {
+    #[inline(always)]
     pub(super) fn take_in(
         &mut self,
-        record: Record,
+        record: &Record,
         now_ns: u64,
         sink: &mut Sink,
     ) -> Result<(), Problem> {
-        match record {
+        match *record {
             Record::Marker { .. } => return Err(Problem::Corrupt),
             Record::Started { .. } if self.has_started => return Err(Problem::Corrupt),
             Record::Started {
@@ -46,24 +46,24 @@ impl Window {
                     .watermark_ns
                     .max(self.clock.monotonic(time_ns).min(now_ns));
             }
-            Record::Name { id, text } => self.counts.add(
-                Counter::GpuNamesLost,
-                (!self.names.define(id, &text)).into(),
-            ),
-            Record::Stack(stack) => {
-                self.stacks
-                    .define(&stack, self.clock.monotonic(stack.time_ns), &self.names)
+            Record::Name { id, ref text } => self
+                .counts
+                .add(Counter::GpuNamesLost, (!self.names.define(id, text)).into()),
+            Record::Stack(ref stack) => {
+                self.join
+                    .stacks
+                    .define(stack, self.clock.monotonic(stack.time_ns), &self.names)
             }
             Record::BackwardStack {
                 id,
                 forward,
                 launch,
-            } => self.stacks.define_backward(id, forward, launch),
+            } => self.join.stacks.define_backward(id, forward, launch),
             Record::GraphNode {
                 node,
                 stack,
                 beginning,
-            } => self.stacks.define_node(node, stack, beginning),
+            } => self.join.stacks.define_node(node, stack, beginning),
             Record::Device {
                 index,
                 name,
@@ -80,7 +80,7 @@ impl Window {
                 describe_collective(collective, &self.names).into(),
             ),
             Record::NodeCollective { node, collective } => {
-                (self.stacks).describe_node(node, describe_collective(collective, &self.names))
+                (self.join.stacks).describe_node(node, describe_collective(collective, &self.names))
             }
             Record::Awaited {
                 correlation,
@@ -134,21 +134,23 @@ impl Window {
                 stack,
                 expected,
             } => {
-                let (correlation, stack) =
-                    (self.correlations.widen(correlation), self.stacks.get(stack));
+                let (correlation, stack) = (
+                    self.correlations.widen(correlation),
+                    self.join.stacks.slot(stack),
+                );
                 self.join
                     .launch(correlation, self.clock.monotonic(start_ns), stack, expected);
             }
             Record::Withdrawal { correlation } => {
                 _ = self.join.withdraw(self.correlations.widen(correlation))
             }
-            activity => self.take_activity(activity, now_ns),
+            _ => self.take_activity(record, now_ns),
         }
         Ok(())
     }
 
-    fn take_activity(&mut self, record: Record, now_ns: u64) {
-        match record {
+    fn take_activity(&mut self, record: &Record, now_ns: u64) {
+        match *record {
             Record::Call {
                 correlation,
                 span,
@@ -205,12 +207,7 @@ impl Window {
                         .flatten(),
                     stack: None,
                 };
-                self.join.add(
-                    correlation,
-                    Dependent::Operation(operation),
-                    start_ns,
-                    now_ns,
-                );
+                self.join.add_operation(operation, now_ns);
             }
             Record::Synchronization {
                 correlation,
@@ -236,8 +233,7 @@ impl Window {
                     awaited: self.awaited_events.take(correlation),
                     correlation,
                 };
-                self.join
-                    .add(correlation, Dependent::Wait(wait), start_ns, now_ns);
+                self.join.add_wait(wait, now_ns);
             }
             Record::Stall {
                 correlation,
@@ -260,8 +256,7 @@ impl Window {
                     awaited: None,
                     correlation,
                 };
-                self.join
-                    .add(correlation, Dependent::Wait(wait), start_ns, now_ns);
+                self.join.add_wait(wait, now_ns);
             }
             Record::Allocation {
                 correlation,
@@ -292,12 +287,7 @@ impl Window {
                     bytes,
                     stack: None,
                 };
-                self.join.add(
-                    correlation,
-                    Dependent::Allocation(allocation),
-                    time_ns,
-                    now_ns,
-                );
+                self.join.add_allocation(correlation, allocation, now_ns);
             }
             _ => {}
         }
