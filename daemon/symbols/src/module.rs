@@ -17,8 +17,6 @@ use crate::go::GoTable;
 use crate::names::{Detail, ModuleFile, Names};
 use crate::{CPython, Memo, Root, Symbol, Table, ThreadLocals};
 
-type Frames = Memo<Arc<[Frame]>>;
-
 /// One ELF file. Addresses here are the file's own, before it is relocated.
 pub struct Module {
     pub id: u64,
@@ -37,8 +35,9 @@ pub struct Module {
     rules: Memo<Option<Arc<Rule>>>,
     traced_rules: Memo<Option<Arc<Rule>>>,
     spins: Memo<bool>,
+    names: OnceLock<Names>,
     /// By [`Detail`].
-    names: [(OnceLock<Names>, Frames); 2],
+    frames: [Memo<Arc<[Frame]>>; 2],
     thread_locals: (Once, OnceLock<ThreadLocals>),
 }
 
@@ -60,7 +59,8 @@ impl Module {
             rules: Memo::default(),
             traced_rules: Memo::default(),
             spins: Memo::default(),
-            names: Default::default(),
+            names: OnceLock::new(),
+            frames: Default::default(),
             thread_locals: (Once::new(), OnceLock::new()),
         }
     }
@@ -117,23 +117,17 @@ impl Module {
 
     /// The function at `address`, and then those inlined into it there.
     pub fn frames(&self, address: u64, detail: Detail) -> Arc<[Frame]> {
-        let (names, frames) = &self.names[detail as usize];
-        frames.get(address, || {
+        self.frames[detail as usize].get(address, || {
             let file = ModuleFile {
                 elf: &self.elf,
                 path: &self.path,
                 go: self.go.as_ref(),
                 is_python: self.python.is_some(),
             };
-            let names = names.get_or_init(|| Names::load(&file, self.root.as_ref(), detail));
+            let names = (self.names).get_or_init(|| Names::load(&file, self.root.as_ref()));
             let rule = self.rule_from(&self.elf, address);
-            names
-                .frames(
-                    &file,
-                    address,
-                    rule.map(|rule| rule.function(address).start),
-                )
-                .into()
+            let function_start = rule.map(|rule| rule.function(address).start);
+            names.frames(&file, address, function_start, detail).into()
         })
     }
 

@@ -1,6 +1,6 @@
 //! Names an address from the best source that a file has.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use profd_capture::model::{Frame, FrameKind};
 
@@ -36,19 +36,16 @@ pub(crate) struct Names {
     own: Option<Functions>,
     /// Every function has a symbol, so one without a size ends where the next begins.
     is_complete: bool,
-    dwarf: Option<Dwarf>,
+    dwarf: OnceLock<Option<Dwarf>>,
 }
 
 impl Names {
-    pub fn load(module: &ModuleFile, root: Option<&Arc<Root>>, detail: Detail) -> Self {
+    pub fn load(module: &ModuleFile, root: Option<&Arc<Root>>) -> Self {
         let elf = module.elf;
         let full = Functions::read(elf, Table::Full);
         let has_dwarf = elf.section(".debug_info").is_some();
         let debug_file =
             (root.filter(|_| !has_dwarf)).and_then(|root| debug_file::find(elf, module.path, root));
-        // Lines inside CPython tell its users nothing, and would cost tens of megabytes.
-        let dwarf = (detail == Detail::SourceLines && !module.is_python)
-            .then(|| Dwarf::load(debug_file.as_ref().unwrap_or(elf)));
         let has_debug_file = debug_file.is_some();
         let is_complete = full.is_some() || has_debug_file;
         let separate = debug_file.or_else(|| debug_file::embedded(elf));
@@ -60,7 +57,7 @@ impl Names {
             has_debug_file,
             own: full.or_else(|| Functions::read(elf, Table::Dynamic)),
             is_complete,
-            dwarf: dwarf.flatten(),
+            dwarf: OnceLock::new(),
         }
     }
 
@@ -70,6 +67,7 @@ impl Names {
         module: &ModuleFile,
         address: u64,
         function_start: Option<u64>,
+        detail: Detail,
     ) -> Vec<Frame> {
         let kind = match module.is_python {
             true => FrameKind::Interpreter,
@@ -80,10 +78,10 @@ impl Names {
         let name = self.symbol(module, address, function_start);
         let debug_file = self.separate.as_ref().filter(|_| self.has_debug_file);
         let elf = debug_file.map_or(module.elf, |(elf, _)| elf);
-        let scopes = self
-            .dwarf
-            .iter()
-            .flat_map(|dwarf| dwarf.scopes(elf, address));
+        // Lines inside CPython tell its users nothing, and would cost tens of megabytes.
+        let dwarf = (detail == Detail::SourceLines && !module.is_python)
+            .then(|| self.dwarf.get_or_init(|| Dwarf::load(elf)));
+        let scopes = (dwarf.into_iter().flatten()).flat_map(|dwarf| dwarf.scopes(elf, address));
         let mut frames: Vec<Frame> = (0..)
             .zip(scopes)
             .map(|(depth, scope)| Frame {
