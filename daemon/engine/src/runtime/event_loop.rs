@@ -37,6 +37,8 @@ pub(super) struct EventLoop {
     pub is_shutting_down: bool,
     sampling: Sampling,
     pace: Pace,
+    /// The searches with which a session begins leave free memory in several threads' heaps.
+    has_new_session: bool,
 }
 
 pub(super) fn has_ended(session: u64) -> Error {
@@ -60,6 +62,7 @@ impl EventLoop {
             is_shutting_down: false,
             sampling: Sampling::default(),
             pace: Pace::new(),
+            has_new_session: false,
         })
     }
 
@@ -223,6 +226,7 @@ impl EventLoop {
             self.sessions[index].start_when_due(self.source.now_ns());
         }
         self.sessions[index].ready();
+        self.has_new_session = true;
     }
 
     fn probe_launch_programs(&mut self, index: usize, pid: Option<u32>) {
@@ -381,6 +385,9 @@ impl EventLoop {
             self.search_for_members(now_ns);
         }
         if due.upkeep {
+            if std::mem::take(&mut self.has_new_session) {
+                crate::release_memory();
+            }
             // So that a hung job's capture shows its waits even if the profiler is killed.
             self.cut_open_waits(now_ns, now_ns.saturating_sub(SECOND / 2));
             for pid in self.processes.forget_stale() {
