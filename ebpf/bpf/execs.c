@@ -48,9 +48,9 @@ int autostart(u64 *ctx)
 	if (at >= end)
 		return 0;
 	// A moment later, a setuid program may have changed its real ids too.
-	u32 record[] = { pid_of(task), task->cred->uid.val, task->cred->gid.val };
+	u64 record[] = { monotonic_ns(), pid_of(task), task->cred->uid.val, task->cred->gid.val };
 	u64 *count = scratch(&missed);
-	if (record[0] && ring_output(&execs, record, sizeof record, RING_FORCE_WAKEUP) && count)
+	if (record[1] && ring_output(&execs, record, sizeof record, RING_FORCE_WAKEUP) && count)
 		__sync_fetch_and_add(count, 1);
 	return 0;
 }

@@ -13,6 +13,15 @@ use crate::{Error, links, support};
 const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/execs.o"));
 const RING_BYTES: u32 = 64 << 10;
 
+/// The start of a program, and the real user and group that ran it.
+#[derive(Clone, Copy)]
+pub struct Exec {
+    pub time_ns: u64,
+    pub pid: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
 /// Dropping it unloads everything.
 pub struct Execs {
     _link: OwnedFd,
@@ -36,11 +45,18 @@ impl Execs {
         })
     }
 
-    /// The next process that may have the variable: its pid, and the real user and group that ran it.
-    pub fn wait(&mut self) -> [u32; 3] {
+    /// The next process that may have the variable.
+    pub fn wait(&mut self) -> Exec {
         loop {
             if let Some(record) = self.ring.next() {
-                return bytemuck::pod_read_unaligned(&record);
+                let [time_ns, ids @ ..] = bytemuck::pod_read_unaligned::<[u64; 4]>(&record);
+                let [pid, uid, gid] = ids.map(|id| id as u32);
+                return Exec {
+                    time_ns,
+                    pid,
+                    uid,
+                    gid,
+                };
             }
             let ring = PollFd::new(self.ring.as_fd(), PollFlags::POLLIN);
             let _ = poll(&mut [ring], PollTimeout::NONE);

@@ -57,7 +57,7 @@ pub use event::{
     Autograd, AutogradPlaces, Batch, Call, Callers, Counts, Credentials, Event, EventKind,
     Identity, Mapping, MemoryEvent, PythonCall, Stack, SwitchOut, Tensor, Waker,
 };
-pub use execs::Execs;
+pub use execs::{Exec, Execs};
 pub use memory::{
     ALLOCATOR_TAGS, AllocatorHook, AllocatorSite, MOST_SAMPLED_BLOCKS, MemoryChange, OomKill, Pool,
 };

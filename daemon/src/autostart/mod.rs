@@ -15,7 +15,7 @@ use nix::sys::signal::{SigEvent, SigevNotify, Signal};
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::ClockId;
 use profd_api::proto::Target;
-use profd_ebpf::{Execs, MOST_HELD_NS, monotonic_ns};
+use profd_ebpf::{Exec, Execs, MOST_HELD_NS, monotonic_ns};
 use profd_engine::metrics::LOST;
 use profd_engine::processes::PROC;
 use profd_engine::{Caller, Peer, Tenant, lock};
@@ -29,6 +29,8 @@ use self::jobs::Jobs;
 use crate::service::{Autostarted, Service};
 
 const LONGEST_HOLD: Duration = Duration::from_nanos(MOST_HELD_NS);
+/// A program that is held within this time has done little but load.
+const PROMPTLY: Duration = Duration::from_millis(5);
 const EXITED: &str = "it has exited";
 const MOST_THREADS: usize = 512;
 /// A shell that exports the variable passes it to these too.
@@ -61,7 +63,7 @@ pub(crate) fn watch(service: &Arc<Service>, socket: &Path) -> anyhow::Result<()>
                 && thread
                     .spawn(move || {
                         own.consider(exec).unwrap_or_else(|why| {
-                            tracing::debug!(pid = exec[0], why, "did not autostart a process")
+                            tracing::debug!(pid = exec.pid, why, "did not autostart a process")
                         })
                     })
                     .is_ok();
@@ -108,7 +110,8 @@ fn hold(pid: u32) -> nix::Result<Timer> {
 
 impl Starter {
     /// Records the process if it begins a job. An error says why it does not.
-    fn consider(self: &Arc<Self>, [pid, uid, gid]: [u32; 3]) -> Result<(), &'static str> {
+    fn consider(self: &Arc<Self>, exec: Exec) -> Result<(), &'static str> {
+        let Exec { pid, uid, gid, .. } = exec;
         let environment = PROC.environment(pid);
         let value = environment.get(AUTOSTART_VARIABLE);
         let value = (value.filter(|value| is_on(value))).ok_or("the variable is not on")?;
@@ -135,7 +138,17 @@ impl Starter {
 
         let (since_ns, deadline) = (monotonic_ns(), tokio::time::Instant::now() + LONGEST_HOLD);
         let timer = hold(pid);
-        let held = (timer.as_ref()).map(|_| since_ns).map_err(|&error| error);
+        let held_since_ns = timer.is_ok().then_some(since_ns);
+        let ran = Duration::from_nanos(monotonic_ns().saturating_sub(exec.time_ns));
+        let why_late = match &timer {
+            Err(error) => Some(format!("it could not be held with ptrace ({error})")),
+            Ok(_) => (ran > PROMPTLY).then(|| {
+                format!(
+                    "it ran for {} ms before the daemon noticed it",
+                    ran.as_millis()
+                )
+            }),
+        };
         set_policy(libc::SCHED_OTHER, 0);
         let peer = Peer::new(uid, gid, pid).ok_or(EXITED)?;
         let tenant = peer.tenant.clone();
@@ -150,7 +163,9 @@ impl Starter {
         let (starter, value) = (Arc::clone(self), value.to_owned());
         self.runtime.block_on(async {
             let task = tokio::spawn(async move {
-                let started = starter.start(caller, pid, &value, held).await;
+                let started = starter
+                    .start(caller, Autostarted { pid, held_since_ns }, &value, why_late)
+                    .await;
                 starter.conclude(started, tenant, Target { pid, name }, deadline);
             });
             let _ = tokio::time::timeout_at(deadline, task).await;
@@ -190,16 +205,14 @@ impl Starter {
     async fn start(
         &self,
         caller: Caller,
-        pid: u32,
+        job: Autostarted,
         value: &str,
-        held: nix::Result<u64>,
+        why_late: Option<String>,
     ) -> Result<(), Status> {
+        let pid = job.pid;
         let request = request(value, pid).map_err(Status::invalid_argument)?;
-        let held_since_ns = held.ok();
-        let job = Autostarted { pid, held_since_ns };
         let mut responses = self.service.record(caller, request, Some(job)).await?;
-        if let Err(error) = held {
-            let why = format!("it could not be held with ptrace ({error})");
+        if let Some(why) = why_late {
             self.service.tell_autostarted(pid, &started_late(&why));
         }
         while responses.next().await.is_some() {}

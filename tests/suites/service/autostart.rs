@@ -59,6 +59,23 @@ fn a_program_that_has_been_noticed_makes_no_step_until_it_is_probed() {
 }
 
 #[test]
+fn a_job_that_is_noticed_late_is_said_to_be() {
+    let rig = Rig::new("");
+    rig.daemon.job.signal(Signal::SIGSTOP);
+    let script = "PROFD_AUTOSTART=1 exec sh -c 'sleep 0.1; echo ready; read line; true'";
+    let mut job = Job::start(&mut rig.command(ALICE, script));
+    job.expect("ready");
+    rig.daemon.job.signal(Signal::SIGCONT);
+    eventually(|| !rig.sessions(ALICE).is_empty());
+    job.finish().succeeded();
+    rig.wait_for_end(1);
+    let said = rig.profctl(ALICE, "fetch 1 -o late").stderr;
+    let after = said.split_once("may be missing, as it ran for ");
+    let ms = after.and_then(|(_, rest)| rest.split_once(" ms")?.0.parse::<u64>().ok());
+    assert!(ms >= Some(100), "{said}");
+}
+
+#[test]
 fn a_daemon_that_is_stopped_lets_go_of_the_job_that_it_holds() {
     let rig = Rig::new("");
     let script = format!("PROFD_AUTOSTART='{ON_TRAIN_STEP}' exec ./steps 40 10");
