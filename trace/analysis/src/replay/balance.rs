@@ -48,8 +48,7 @@ fn totals<K: Eq + std::hash::Hash>(
 
 fn with_shares(model: &Model<'_>, kept: impl FnMut(&Task) -> f32) -> Scenario {
     let mut scenario = model.scenario(kept);
-    let mut tasks = model.graph.tasks.iter().zip(&scenario.kept);
-    scenario.frees_suppliers = tasks.any(|(task, &kept)| kept < 0.9 && model.waits_for_input(task));
+    scenario.frees_suppliers = model.cuts_a_wait_for_input(&scenario, |kept| kept < 0.9);
     scenario
 }
 

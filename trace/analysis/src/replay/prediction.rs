@@ -86,6 +86,12 @@ impl Model<'_> {
         }
     }
 
+    /// Whether the scenario cuts one of the loop's waits for a supplier. `is_cut` is given the share that is kept.
+    pub fn cuts_a_wait_for_input(&self, scenario: &Scenario, is_cut: impl Fn(f32) -> bool) -> bool {
+        let mut tasks = self.graph.tasks.iter().zip(&scenario.kept);
+        tasks.any(|(task, &kept)| is_cut(kept) && self.waits_for_input(task))
+    }
+
     /// What a change gains in each member. `samples` is the number that its cost rests on.
     pub fn predict(&self, scenario: &Scenario, samples: Option<u64>) -> Vec<Prediction> {
         let unchanged = self.scenario(|_| 1.0);

@@ -182,9 +182,7 @@ fn scenario_of(
         Role::Sync if share > 0.0 => 1.0,
         _ => share,
     });
-    let mut tasks = model.graph.tasks.iter().zip(&scenario.kept);
-    scenario.frees_suppliers =
-        tasks.any(|(task, &kept)| kept == 0.0 && model.waits_for_input(task));
+    scenario.frees_suppliers = model.cuts_a_wait_for_input(&scenario, |kept| kept == 0.0);
     balance::release_followers(model, stepper.as_slice(), &mut scenario);
     scenario
 }
