@@ -140,7 +140,9 @@ impl Activity {
         if self.gil_since_ns == Some(span.start_ns) {
             self.gil_waits = Lately::default();
         }
-        (self.gil_waits).add(span.end_ns, span.end_ns.saturating_sub(span.start_ns));
+        if self.gil_since_ns.is_some() {
+            (self.gil_waits).add(span.end_ns, span.end_ns.saturating_sub(span.start_ns));
+        }
     }
 
     fn move_to(&mut self, stack: &Arc<RawStack>, time_ns: u64) {
