@@ -52,6 +52,7 @@ counters! {
     SamplesThinned = "samples_thinned",
     SamplesInProbeHolds = "samples_in_probe_holds",
     WaitsStackEstimated = "waits_stack_estimated",
+    WaitsWithoutEnd = "waits_without_end",
     StacksTruncatedGreenletSwitch = "stacks_truncated_greenlet_switch",
     StacksTruncatedPythonChain = "stacks_truncated_python_chain",
     StacksTruncatedStackNotCopied = "stacks_truncated_stack_not_copied",

@@ -111,6 +111,7 @@ impl EventLoop {
                     unwound.unwrap_or_else(|| stacks::unwind(unwinder, target, tid, &stack).into())
                 };
                 let stack = switch.stack.take().map(unwind);
+                self.seen_running(pid, tid, time_ns);
                 self.off_cpu(pid).switch_out(tid, time_ns, switch, stack);
             }
             EventKind::Asleep(mut switch) => {
@@ -243,7 +244,7 @@ impl EventLoop {
 
     /// Sessions share the work of unwinding, which is done only if one of them may keep the sample.
     fn tick(&mut self, pid: u32, tick: &Tick, stack: &Stack, mut unwound: Option<Arc<RawStack>>) {
-        self.off_cpu(pid).seen_running(tick.tid);
+        self.seen_running(pid, tick.tid, tick.time_ns);
         let process = &self.processes.by_pid[&pid];
         let target = (process, &*self.processes.codes.entry(pid).or_default());
         let unwinder = &mut self.readers.unwinder;
@@ -270,6 +271,13 @@ impl EventLoop {
             if key.is_some_and(|key| session.members.records(key)) {
                 session.output.count(Counter::SamplesInProbeHolds, 1);
             }
+        }
+    }
+
+    fn seen_running(&mut self, pid: u32, tid: u32, time_ns: u64) {
+        if self.off_cpu(pid).seen_running(tid) {
+            let key = self.processes.by_pid[&pid].key;
+            (self.sessions.iter_mut()).for_each(|session| session.wait_lost_end(key, time_ns));
         }
     }
 

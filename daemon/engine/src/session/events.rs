@@ -277,6 +277,14 @@ impl Session {
         self.serving.waited(key, span);
     }
 
+    /// A thread is running at `time_ns`, although the kernel has not reported the end of its wait.
+    pub fn wait_lost_end(&mut self, key: ProcessKey, time_ns: u64) {
+        let context = context!(self);
+        if context.plan.collectors.waits && context.assign(key, time_ns).is_some() {
+            context.output.count(Counter::WaitsWithoutEnd, 1);
+        }
+    }
+
     pub fn call(&mut self, hit: &CallHit) {
         if !self.has_ended() {
             self.collectors.call(context!(self), hit);

@@ -141,11 +141,9 @@ impl OffCpu {
         Some(span)
     }
 
-    /// The thread is on a CPU, so an open wait has lost its end.
-    pub fn seen_running(&mut self, tid: u32) {
-        if let Some(thread) = self.threads.get_mut(&tid) {
-            thread.open = None;
-        }
+    /// The thread is on a CPU. Returns whether it had an open wait, which has then lost its end.
+    pub fn seen_running(&mut self, tid: u32) -> bool {
+        (self.threads.get_mut(&tid)).is_some_and(|thread| thread.open.take().is_some())
     }
 
     pub fn forget(&mut self, tid: u32) {

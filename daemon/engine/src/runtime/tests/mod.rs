@@ -358,6 +358,19 @@ fn lost_samples_are_counted_and_lower_the_rate_but_not_the_time() {
 }
 
 #[test]
+fn a_wait_whose_end_is_not_reported_is_counted() {
+    let mut machine = Machine::new();
+    let recording = machine.record(plan("auto")).unwrap();
+    machine.at(10).sleep(JOB).at(20).tick(JOB);
+    machine.at(30).sleep(JOB).at(40).sleep(JOB).at(50).wake(JOB);
+    machine.at(60).tick(JOB).exit(JOB);
+
+    let capture = machine.results(recording).capture;
+    assert_eq!(capture.waits(), [(40, 50, None)]);
+    assert_eq!(capture.count(Counter::WaitsWithoutEnd), 2);
+}
+
+#[test]
 fn a_lost_exit_still_ends_the_session() {
     let mut machine = Machine::new();
     let recording = machine.record(plan("auto")).unwrap();
