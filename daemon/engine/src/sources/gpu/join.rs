@@ -210,12 +210,13 @@ impl Join {
         let drained_ns = self.drains.advance(watermark_ns);
         while let Some((start_ns, correlation)) = self.awaited.peek() {
             let origin = self.origins.get(correlation);
-            if origin.is_some_and(|origin| !origin.is_awaited && !origin.is_graph) {
+            let heard_ns = self.graphs.heard_ns(correlation);
+            if heard_ns.is_none() && origin.is_none_or(|origin| !origin.is_awaited) {
                 self.awaited.pop();
                 continue;
             }
             let is_hopeless = start_ns < watermark_ns
-                && match self.graphs.heard_ns(correlation) {
+                && match heard_ns {
                     Some(heard_ns) => heard_ns + PATIENCE_NS < now_ns,
                     None => {
                         start_ns < now_ns.saturating_sub(PATIENCE_NS)

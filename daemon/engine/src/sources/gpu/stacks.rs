@@ -19,7 +19,7 @@ const FRAME_BYTES: usize = 128;
 const MOST_PARTS: usize = 8;
 const MOST_GRAPH_NODES: usize = 1 << 20;
 
-/// Stands for a stack in each of the million launches that may be remembered, with no count to keep.
+/// Stands for a stack in each of the million launches that may be remembered, at no cost in reference counts.
 #[derive(Clone, Copy)]
 pub(super) struct Slot(NonZeroU32);
 

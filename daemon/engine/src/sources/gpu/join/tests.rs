@@ -208,3 +208,14 @@ fn a_flood_of_calls_is_forgotten_before_an_awaited_launch() {
     join.operation(1, 900);
     assert_eq!(join.launches(), [Some(5)]);
 }
+
+#[test]
+fn a_graph_is_forgotten_if_its_id_is_used_again() {
+    let mut join = Join::default();
+    join.launch(1, 100, None, Expected::Graph);
+    join.answer(1, None, 1000);
+    join.launch(1, 200, None, Expected::Nothing);
+    assert_eq!(join.graphs.heard_ns(1), Some(1000));
+    join.advance(400, 1000);
+    assert_eq!(join.graphs.heard_ns(1), None);
+}
