@@ -101,13 +101,6 @@ class Daemon:
             raise RuntimeError("the daemon has ended")
         return time.clock_gettime(clock.value)
 
-    def threads_cpu_s(self) -> dict[str, float]:
-        times = {}
-        for task in (self.proc / "task").iterdir():
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                times[task.name] = int((task / "schedstat").read_text().split()[0]) / 1e9
-        return times
-
     def megabytes(self, name: str) -> float:
         return int((self.proc / "status").read_text().split(f"{name}:")[1].split()[0]) * 1024 / 1e6
 

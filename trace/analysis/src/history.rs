@@ -18,9 +18,9 @@ use profd_capture::proto::{
 use profd_capture::{Counter, Encoder, Reader};
 use rustc_hash::FxHashMap;
 
+use crate::units::SECOND;
 use crate::{Error, Recording};
 
-const SECOND: u64 = 1_000_000_000;
 const SEGMENT_NS: u64 = 2 * SECOND;
 /// Events are kept for this long, and for as long as any kept step reaches back.
 const KEPT_NS: u64 = 30 * SECOND;

@@ -14,9 +14,9 @@ use crate::diagnosis::Diagnosis;
 use crate::findings::hotspot::sentence;
 use crate::history::{Excerpt, History, Unfinished};
 use crate::requests::Latency;
+use crate::units::SECOND;
 use crate::{Error, Recording, anatomy};
 
-const SECOND: u64 = 1_000_000_000;
 /// A job is judged by this much of its past, and by at least that many steps.
 const WINDOW_NS: u64 = 8 * SECOND;
 const LEAST_STEPS: usize = 5;
@@ -192,7 +192,7 @@ fn lines(aggregates: &Aggregates<'_>) -> Vec<(String, f64)> {
 /// Ranks that wait for each other have steps of one length, so their own work is compared.
 fn slowest_rank(steppers: &[SteppingProcess<'_>]) -> Option<u32> {
     let own = |stepper: &SteppingProcess<'_>| {
-        let step_ns = stepper.total_ns() / stepper.steps();
+        let step_ns = stepper.mean_step_ns();
         let waits = |entry: &Entry| {
             entry.phase == Phase::Communication
                 || entry.cause == Cause::Communication

@@ -2,6 +2,9 @@
 
 use textwrap::core::display_width;
 
+/// In nanoseconds.
+pub const SECOND: u64 = 1_000_000_000;
+
 pub fn duration(ns: u64) -> String {
     scaled(ns, &["ns", "us", "ms", "s"])
 }

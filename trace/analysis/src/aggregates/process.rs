@@ -387,6 +387,15 @@ impl<'a> SteppingProcess<'a> {
         self.step_count().unwrap_or(1.0)
     }
 
+    pub fn mean_step_ns(&self) -> f64 {
+        self.total_ns() / self.steps()
+    }
+
+    /// The index of the one whose steps are the longest.
+    pub fn slowest(all: &[Self]) -> Option<usize> {
+        (0..all.len()).max_by(|&a, &b| all[a].mean_step_ns().total_cmp(&all[b].mean_step_ns()))
+    }
+
     /// Whether the collectives with this name in their rows are sends or receives.
     pub fn is_point_to_point(&self, name: u64) -> bool {
         let known = self.collectives.get(&name).and_then(|one| one.0.as_deref());

@@ -285,7 +285,7 @@ fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(
     let Late { steppers, lag_ns } = all.max_by(|a, b| a.lag_ns.total_cmp(&b.lag_ns))?;
     let index = steppers[0];
     let (blocking, arrivals) = (&blocking_times[index], &aggregates.arrivals[index]);
-    let step_ns = blocking.stepper.total_ns() / blocking.stepper.steps();
+    let step_ns = blocking.stepper.mean_step_ns();
     let others = (0..blocking_times.len()).filter(|at| !steppers.contains(at));
     let compared = [index]
         .into_iter()

@@ -93,6 +93,12 @@ pub struct Finding {
     pub examples: Vec<u64>,
 }
 
+/// How any kind of finding begins.
+pub(crate) fn headline(is_tentative: bool, text: &str) -> String {
+    let doubt = if is_tentative { "Tentative: " } else { "" };
+    format!("{doubt}{text}")
+}
+
 impl Finding {
     /// A finding that claims all of `group`, points at `site`, and has the cause's kind and advice.
     pub fn new(
@@ -210,8 +216,7 @@ impl Finding {
     }
 
     pub fn headline(&self) -> String {
-        let doubt = if self.is_tentative { "Tentative: " } else { "" };
-        format!("{doubt}{}", self.headline)
+        headline(self.is_tentative, &self.headline)
     }
 
     pub fn evidence(&self) -> String {

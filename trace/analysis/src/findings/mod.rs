@@ -13,5 +13,6 @@ pub(crate) mod hotspot;
 pub(crate) mod merge;
 pub(crate) mod settle;
 
+pub(crate) use self::finding::headline;
 pub(crate) use analysis::Analysis;
 pub use finding::{Cost, Finding, Precedence};

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::snapshot::{SECOND, Snapshot, ThreadId};
+use super::snapshot::{Snapshot, ThreadId};
 use super::wording;
 use crate::site::Line;
+use crate::units::SECOND;
 
 /// The kinds of finding, as JSON has them.
 pub const HANG: &str = "hang";
@@ -104,8 +105,7 @@ impl Hang {
     }
 
     pub fn headline(&self) -> String {
-        let doubt = if self.is_tentative { "Tentative: " } else { "" };
-        format!("{doubt}{}", self.headline)
+        crate::findings::headline(self.is_tentative, &self.headline)
     }
 
     pub fn sentences(&self) -> &[String] {

@@ -18,9 +18,10 @@ use rustc_hash::FxHashSet;
 use self::graph::Graph;
 pub use self::hang::Hang;
 use self::hang::{HANG, NOT_STUCK};
+use self::snapshot::ThreadId;
 pub use self::snapshot::{Doing, Process, Snapshot, Thread};
-use self::snapshot::{SECOND, ThreadId};
 use crate::capture::Capture;
+use crate::units::SECOND;
 use crate::{Recording, Selection, units};
 
 /// A job counts as making steps until it has made none for this many medians, and for this long.

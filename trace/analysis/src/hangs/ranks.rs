@@ -9,9 +9,10 @@ use profd_frameworks::known::pytorch;
 
 use super::graph::Graph;
 use super::hang::{HANG, Hang, SURE_NS, UNDECIDED};
-use super::snapshot::{Doing, Process, SECOND, Snapshot, Thread, ThreadId};
+use super::snapshot::{Doing, Process, Snapshot, Thread, ThreadId};
 use super::stalls::{self, LOOK_LONGER};
 use super::wording::{self, duration, whereabouts};
+use crate::units::SECOND;
 
 /// A rank that sleeps for longer while the others wait is not just slow.
 const LONGEST_PAUSE_NS: u64 = 100 * SECOND;

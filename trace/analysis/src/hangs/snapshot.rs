@@ -15,8 +15,8 @@ use super::reading::Reading;
 use crate::Recording;
 use crate::capture::Capture;
 use crate::site::Sites;
+use crate::units::SECOND;
 
-pub const SECOND: u64 = 1_000_000_000;
 /// A wait counts once it has lasted for most of the second for which a dump watches.
 pub const LONG_NS: u64 = SECOND / 10 * 7;
 const MOST_ANCESTORS: usize = 64;

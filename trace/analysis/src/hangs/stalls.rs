@@ -8,9 +8,10 @@ use profd_frameworks::cause::Phase;
 
 use super::graph::Graph;
 use super::hang::{DEADLOCK, HANG, Hang, NOT_STUCK, STOPPED, SURE_NS, UNDECIDED};
-use super::snapshot::{Doing, LONG_NS, SECOND, Thread, ThreadId};
+use super::snapshot::{Doing, LONG_NS, Thread, ThreadId};
 use super::wording::{self, duration, length_of_wait, thread_name, whereabouts, who};
 use crate::IndexSet;
+use crate::units::SECOND;
 
 /// A wait with a timeout under this ends soon by itself.
 pub const SHORT_TIMEOUT_NS: u64 = 10 * SECOND;

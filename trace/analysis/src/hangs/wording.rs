@@ -5,8 +5,9 @@ use profd_capture::proto::Zombie;
 use profd_capture::proto::awaited::Kind;
 use profd_capture::proto::process_state::Halt;
 
-use super::snapshot::{Doing, SECOND, Snapshot, ThreadId};
+use super::snapshot::{Doing, Snapshot, ThreadId};
 use crate::units;
+use crate::units::SECOND;
 
 /// Such as `0-2, 4-7`. Of many runs, only the first few are given.
 pub fn numbers(numbers: impl IntoIterator<Item = u32>) -> String {

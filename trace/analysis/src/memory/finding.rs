@@ -55,8 +55,7 @@ impl MemoryFinding {
     }
 
     pub fn headline(&self) -> String {
-        let doubt = if self.is_tentative { "Tentative: " } else { "" };
-        format!("{doubt}{}", self.headline)
+        crate::findings::headline(self.is_tentative, &self.headline)
     }
 
     pub fn evidence(&self) -> String {

@@ -20,7 +20,7 @@ use profd_capture::model::{Event, Metric};
 use self::blocks::{Origins, Pairing};
 use self::copying::Copying;
 pub use self::family::ending;
-pub use self::finding::{COPY_ON_WRITE, MEMORY_GROWTH, MemoryFinding, OUT_OF_MEMORY};
+pub use self::finding::{MemoryFinding, OUT_OF_MEMORY};
 use self::growth::Growths;
 pub use self::holder::Holder;
 use self::levels::Levels;

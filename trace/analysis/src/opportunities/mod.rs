@@ -47,8 +47,7 @@ pub struct Opportunity {
 
 impl Opportunity {
     pub fn headline(&self) -> String {
-        let doubt = if self.is_tentative { "Tentative: " } else { "" };
-        format!("{doubt}{}", self.waste.headline)
+        crate::findings::headline(self.is_tentative, self.waste.headline)
     }
 
     pub fn gain_sentence(&self) -> String {
@@ -99,7 +98,7 @@ fn assess(
     let wasted = Wasted::of(pieces, waste)?;
     let (member, sum) = wasted.worst_member()?;
     let stepper = &model.aggregates.steppers[model.members[member].window.stepper];
-    let step_ns = (stepper.total_ns() / stepper.steps()).max(1.0);
+    let step_ns = stepper.mean_step_ns().max(1.0);
     // A short wait for the GPU can leave it idle for long.
     let is_large = sum.ns() >= waste.ordinary_share.max(MIN_GAIN / 3.0) * step_ns
         || waste.ordinary_share == 0.0 && sum.syncs > 0.0;

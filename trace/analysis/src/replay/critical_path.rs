@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::graph::{Role, Task, TaskId};
 use super::model::{Lane, LaneKind, Model};
 use crate::Error;
+use crate::aggregates::SteppingProcess;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Activity {
@@ -52,8 +53,7 @@ impl CriticalPath {
     /// that are `wanted` and were replayed. If `model` lacks that rank, another is built.
     pub fn all(model: &Model<'_>, wanted: impl Fn(u64) -> bool) -> Result<Vec<Self>, Error> {
         let steppers = &model.aggregates.steppers;
-        let mean_ns = |at: usize| steppers[at].total_ns() / steppers[at].steps();
-        let slowest = (0..steppers.len()).max_by(|&a, &b| mean_ns(a).total_cmp(&mean_ns(b)));
+        let slowest = SteppingProcess::slowest(steppers);
         let model = match slowest.filter(|&at| model.member_of(at).is_none()) {
             Some(slowest) => &Model::of(model.aggregates, &[slowest], &[])?,
             None => model,

@@ -7,7 +7,7 @@ use super::graph::{Role, Task};
 use super::model::Model;
 use super::prediction::{Gain, Scenario};
 use super::what::{Faster, What};
-use crate::aggregates::Aggregates;
+use crate::aggregates::{Aggregates, SteppingProcess};
 use crate::{Error, Recording, Selection};
 
 /// A label has a bit for each.
@@ -91,8 +91,7 @@ impl WhatIf {
         matched: &mut [bool],
     ) -> Result<(Self, usize), Error> {
         let steppers = &aggregates.steppers;
-        let mean_ns = |at: usize| steppers[at].total_ns() / steppers[at].steps();
-        let slowest = (0..steppers.len()).max_by(|&a, &b| mean_ns(a).total_cmp(&mean_ns(b)));
+        let slowest = SteppingProcess::slowest(steppers);
         let stepper_of = |change: &Faster| match change.what {
             What::Rank(rank) => steppers.iter().position(|one| one.rank() == Some(rank)),
             _ => None,
@@ -130,7 +129,7 @@ impl WhatIf {
             .into_iter()
             .zip(&model.members);
         let all = Vec::from_iter(predictions.map(|(one, member)| {
-            let scale = mean_ns(member.window.stepper) / one.measured_ns.max(1.0);
+            let scale = steppers[member.window.stepper].mean_step_ns() / one.measured_ns.max(1.0);
             (one, scale, member)
         }));
         let most = |amount: &dyn Fn(&super::prediction::Prediction) -> f64| {

@@ -10,14 +10,13 @@ use profd_analysis::memory::blocks::EARLIER;
 use profd_analysis::memory::peaks::Space;
 use profd_analysis::nesting::{Ended, Nesting};
 use profd_analysis::recent::{REACH, Recent};
+use profd_analysis::units::SECOND;
 use profd_analysis::{Recording, Selection};
 use profd_capture::model::{Event, Frame, FrameKind, GpuOp, Stack, StepPosition, WaitState};
 use profd_capture::names;
 use rustc_hash::FxHashMap;
 
 use crate::error::Failure;
-
-const SECOND: u64 = 1_000_000_000;
 
 pub struct WeightedStack<'a> {
     pub metric: Metric,
