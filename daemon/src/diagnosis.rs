@@ -58,7 +58,10 @@ pub fn examine(has_daemon: bool, daemon_autostarts: bool) -> Vec<Finding> {
         Finding::of("perf_event_paranoid", paranoia(has_daemon), grave),
     ];
     if has_capabilities() && findings.iter().all(|found| found.level == Level::Ok) {
-        let loaded = KernelPrograms::load_all().map(|programs| features(&programs));
+        let loaded = KernelPrograms::load_for_all_collectors().and_then(|programs| {
+            programs.watchpoints().prepare_for_all()?;
+            Ok(features(&programs))
+        });
         findings.push(Finding::of("eBPF", loaded, grave));
     }
     findings.extend([

@@ -246,6 +246,14 @@ fn load_types(types: &[u8]) -> io::Result<OwnedFd> {
     })
 }
 
+/// Whether the kernel will not take a program, as opposed to a lack of rights, descriptors or memory.
+pub(crate) fn is_rejection(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::Other | io::ErrorKind::InvalidInput
+    )
+}
+
 /// A log slows the verifier, so `load_again` asks for one only after a failure.
 fn explained(what: &str, error: &io::Error, load_again: impl FnOnce(&mut [u8])) -> io::Error {
     let mut log = vec![0; VERIFIER_LOG_BYTES];
@@ -331,6 +339,7 @@ mod tests {
         let is_denied = |errno, said: &str| {
             let write = |log: &mut [u8]| log[..said.len()].copy_from_slice(said.as_bytes());
             let error = explained("tick", &io::Error::from_raw_os_error(errno), write);
+            assert_eq!(is_rejection(&error), !said.is_empty());
             during("load")(error).is_about_permission()
         };
         assert!(is_denied(libc::EPERM, "") && is_denied(libc::EACCES, ""));

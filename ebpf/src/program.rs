@@ -7,13 +7,14 @@ use std::sync::{Arc, OnceLock};
 
 use crate::Error;
 use crate::error::during;
-use crate::object::{Hook, Object};
+use crate::object::{Hook, Object, is_rejection};
 
 pub(crate) struct Program {
     object: Arc<Object>,
     name: &'static str,
     hook: Hook,
-    loaded: OnceLock<OwnedFd>,
+    /// Or what the verifier said, which a second try would not change.
+    loaded: OnceLock<Result<OwnedFd, String>>,
 }
 
 impl Program {
@@ -27,11 +28,14 @@ impl Program {
     }
 
     pub(crate) fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
-        if let Some(loaded) = self.loaded.get() {
-            return Ok(loaded.as_fd());
-        }
-        let loaded = self.object.load(self.name, self.hook)?;
-        Ok(self.loaded.get_or_init(|| loaded).as_fd())
+        let loaded = match self.loaded.get() {
+            Some(loaded) => loaded,
+            None => match self.object.load(self.name, self.hook) {
+                Err(error) if !is_rejection(&error) => return Err(error),
+                loaded => (self.loaded).get_or_init(|| loaded.map_err(|error| error.to_string())),
+            },
+        };
+        (loaded.as_ref().map(AsFd::as_fd)).map_err(|said| io::Error::other(&**said))
     }
 
     pub(crate) fn load(&self) -> Result<BorrowedFd<'_>, Error> {

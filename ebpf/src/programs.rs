@@ -13,7 +13,7 @@ use crate::decoder::Decoder;
 use crate::error::during;
 use crate::kernel_names::KernelNames;
 use crate::kernel_types::KernelTypes;
-use crate::object::{Hook, Maps, Object};
+use crate::object::{Hook, Maps, Object, is_rejection};
 use crate::probes::ProbeOwner;
 use crate::program::Program;
 use crate::rings::{NewRings, StackRings};
@@ -111,6 +111,7 @@ pub struct KernelPrograms {
 }
 
 /// Programs on tracepoints, which cost the whole machine while they are attached.
+#[derive(Default)]
 struct Detachable {
     programs: Vec<Program>,
     links: Vec<OwnedFd>,
@@ -137,7 +138,7 @@ impl Detachable {
 }
 
 impl KernelPrograms {
-    /// Loads the programs that every recording needs. The rest are loaded on first use.
+    /// Loads the programs that every recording needs, or that test for a feature. The rest are loaded on first use.
     pub fn load() -> Result<(Self, StackRings), Error> {
         support::check()?;
         let types = KernelTypes::read()?;
@@ -160,7 +161,6 @@ impl KernelPrograms {
         let object = Object::link(OBJECT, &types, &mut maps, &sizes);
         let mut object = object.map_err(during("create the eBPF maps"))?;
         let work_scheduler = object.link_work_scheduler(&types);
-
         let object = Arc::new(object);
 
         let failed = during("load the eBPF programs");
@@ -192,7 +192,7 @@ impl KernelPrograms {
             starting: Detachable::new(Vec::from_iter(starting)),
             waiting: for_tracepoints(&WAITING)?,
             counting: for_tracepoints(&COUNTING)?,
-            bus_errors: for_tracepoints(&BUS_ERRORS)?,
+            bus_errors: for_tracepoints(&BUS_ERRORS).unwrap_or_default(),
             sleepers: program("list_sleepers", Hook::Iterator(tasks)),
             watchpoints: Watchpoints {
                 python_call: on_event("watchpoint").into(),
@@ -220,25 +220,28 @@ impl KernelPrograms {
     }
 
     /// Loads ahead the programs for processes that will be watched in these ways, so that no
-    /// collector starts late.
+    /// collector starts late. From the first call for [`Watch::faults`] on, each SIGBUS is looked at.
     pub fn prepare(&mut self, ways: Watch) -> Result<(), Error> {
         if ways.faults {
             // A kernel before 5.17 cannot look up a mapping, so there a SIGBUS goes unexplained.
-            if self.bus_errors.set_attached(true).is_err() {
-                self.bus_errors.programs.clear();
-            }
+            (self.bus_errors.programs).retain(|program| {
+                !program
+                    .descriptor()
+                    .is_err_and(|error| is_rejection(&error))
+            });
+            self.bus_errors.set_attached(true)?;
         }
         let cpus = &self.cpus;
         let waiting = self.waiting.programs.iter().chain([&self.sleepers]);
         (ways.stacks.then_some(&cpus.tick).into_iter())
-            .chain(ways.faults.then_some(&cpus.page_fault))
+            .chain((ways.stacks && ways.faults).then_some(&cpus.page_fault))
             .chain(waiting.filter(|_| ways.waits))
             .chain(self.counting.programs.iter().filter(|_| ways.counters))
             .try_for_each(|program| program.load().map(drop))
     }
 
-    /// Loads the programs of all collectors and watchpoints, to learn whether this kernel takes them.
-    pub fn load_all() -> Result<Self, Error> {
+    /// Loads the programs of all collectors, to learn whether this kernel takes them.
+    pub fn load_for_all_collectors() -> Result<Self, Error> {
         let (mut programs, _) = Self::load()?;
         programs.prepare(Watch {
             stacks: true,
@@ -247,7 +250,6 @@ impl KernelPrograms {
             faults: true,
             ..Watch::default()
         })?;
-        programs.watchpoints.load_all()?;
         Ok(programs)
     }
 

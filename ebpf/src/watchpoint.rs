@@ -30,15 +30,18 @@ impl Watchpoints {
     /// How many watchpoints a thread can have.
     pub const PER_THREAD: usize = arch::WATCHPOINTS_PER_THREAD;
 
-    pub(crate) fn load_all(&self) -> Result<(), Error> {
-        let Self {
-            python_call,
-            python_return,
-            node_made,
-            pool_list,
-        } = self;
-        let mut all = [python_call, python_return, node_made, pool_list].into_iter();
-        all.try_for_each(|program| program.load().map(drop))
+    /// Loads ahead the programs for a Python function's calls and returns.
+    pub fn prepare_for_calls(&self) -> Result<(), Error> {
+        self.python_call
+            .load()
+            .and(self.python_return.load())
+            .map(drop)
+    }
+
+    /// Loads all the programs, to learn whether this kernel takes them.
+    pub fn prepare_for_all(&self) -> Result<(), Error> {
+        self.prepare_for_calls()?;
+        self.node_made.load().and(self.pool_list.load()).map(drop)
     }
 
     /// Watches the byte that `Coroutines::read_by_each_call` names, in a thread and in the threads and

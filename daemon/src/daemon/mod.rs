@@ -107,7 +107,7 @@ pub async fn run(options: &Options) -> anyhow::Result<()> {
 
 /// Says now, in the service's log, why the programs do not load. GPU work is recorded without them.
 fn try_ebpf() -> anyhow::Result<Option<String>> {
-    match KernelPrograms::load_all() {
+    match KernelPrograms::load_for_all_collectors() {
         Ok(_) => Ok(None),
         // These are mistakes in how the daemon was started, and no limits of the machine.
         Err(mistake @ (Error::ForeignProc | Error::LockedMemory(_))) => Err(mistake.into()),

@@ -64,7 +64,7 @@ pub(super) fn check_source(source: &dyn Source, procfs: Procfs, plan: &Plan) -> 
     Ok(())
 }
 
-/// Has the source load the programs of the plan's collectors.
+/// Has the source load the programs of the plan's collectors and of its Python marker.
 pub(super) fn prepare_source(source: &mut dyn Source, plan: &Plan) -> Result<(), Error> {
     let options = &plan.collectors;
     let ways = Watch {
@@ -74,7 +74,11 @@ pub(super) fn prepare_source(source: &mut dyn Source, plan: &Plan) -> Result<(),
         faults: options.memory,
         ..Watch::default()
     };
-    source.prepare(ways).map_err(|why| without_ebpf(&why))
+    source.prepare(ways).map_err(|why| without_ebpf(&why))?;
+    let names_python = matches!(plan.marker, Marker::Python(_)) || plan.request_on.is_some();
+    let watchpoints = source.watchpoints().filter(|_| names_python);
+    let prepared = watchpoints.map_or(Ok(()), |all| all.prepare_for_calls());
+    prepared.map_err(|why| Error::Precondition(why.to_string()))
 }
 
 fn without_ebpf(why: &profd_ebpf::Error) -> Error {

@@ -37,7 +37,7 @@ pub(super) struct EventLoop {
     pub is_shutting_down: bool,
     sampling: Sampling,
     pace: Pace,
-    /// The searches with which a session begins leave free memory in several threads' heaps.
+    /// Whether a session's first searches have left freed memory in the heaps since the last upkeep.
     has_new_session: bool,
 }
 
@@ -162,11 +162,11 @@ impl EventLoop {
             _ => None,
         };
         check_source(&*self.source, procfs, &plan)?;
+        if let Some(hits_a_second) = plan.bystander_hits {
+            probe_quota::check_quota(&caller.tenant, hits_a_second, self.source.now_ns())?;
+        }
         prepare_source(&mut *self.source, &plan)?;
         let now_ns = self.source.now_ns();
-        if let Some(hits_a_second) = plan.bystander_hits {
-            probe_quota::check_quota(&caller.tenant, hits_a_second, now_ns)?;
-        }
         let mut discovery = Discovery {
             source: &mut *self.source,
             processes: &mut self.processes,

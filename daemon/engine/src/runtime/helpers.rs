@@ -12,8 +12,13 @@ use crate::lock;
 pub(super) struct Helpers {
     /// A new thread would have to wait its turn behind the job's before it could raise its priority.
     pool: ThreadPool,
-    /// Those that have started, each with the CPU that it is kept off.
-    threads: Arc<Mutex<Vec<(Pid, Option<usize>)>>>,
+    /// Those that have started.
+    threads: Arc<Mutex<Vec<Thread>>>,
+}
+
+struct Thread {
+    tid: Pid,
+    avoided_cpu: Option<usize>,
 }
 
 impl Helpers {
@@ -25,7 +30,10 @@ impl Helpers {
             .thread_name(|_| "unwinder".into())
             .start_handler(move |_| {
                 raise_priority();
-                lock(&started).push((gettid(), None));
+                lock(&started).push(Thread {
+                    tid: gettid(),
+                    avoided_cpu: None,
+                });
             });
         let pool = (count > 0).then(|| pool.build().ok())??;
         Some(Self { pool, threads })
@@ -43,8 +51,8 @@ impl Helpers {
     /// although another is idle.
     fn keep_off_this_cpu(&self) -> nix::Result<()> {
         let own = sched_getcpu()?;
-        for (tid, avoided) in &mut *lock(&self.threads) {
-            if avoided.replace(own) != Some(own) {
+        for Thread { tid, avoided_cpu } in &mut *lock(&self.threads) {
+            if avoided_cpu.replace(own) != Some(own) {
                 let mut others = sched_getaffinity(Pid::from_raw(0))?;
                 others.unset(own)?;
                 sched_setaffinity(*tid, &others)?;
