@@ -61,7 +61,7 @@ pub struct Options {
     /// Stay armed, and keep only what surrounds these events: slow[:FACTOR], stall[:TIME], memory[:PERCENT] or exit
     #[arg(long, value_name = "T", value_delimiter = ',', help_heading = TRIGGERS)]
     trigger: Vec<String>,
-    /// End after this many events; 0 goes on [default: 1]
+    /// End after this many events, not counting the first chore of each kind; 0 goes on [default: 1]
     #[arg(long, value_name = "N", requires = "trigger", help_heading = TRIGGERS)]
     max_triggers: Option<u32>,
     /// Give the job's step times to Prometheus through the daemon, and keep nothing but what --trigger catches

@@ -120,6 +120,7 @@ impl Failures {
             from_ns: (history.start_before(time_ns, LEAST_BEFORE))
                 .min(time_ns.saturating_sub(BEFORE_NS)),
             unfinished: Unfinished::Partial,
+            is_first_chore: false,
         });
     }
 }

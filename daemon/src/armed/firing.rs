@@ -15,6 +15,8 @@ pub(super) struct Firing {
     pub span: Range<u64>,
     pub from_ns: u64,
     pub unfinished: Unfinished,
+    /// A healthy job has these, so they do not count towards `--max-triggers`.
+    pub is_first_chore: bool,
 }
 
 pub(super) fn trigger(name: &str, process: u32, step: Option<u64>, text: String) -> Trigger {

@@ -99,6 +99,7 @@ impl Sink for Armed {
 #[derive(Default)]
 struct Saved {
     events: u32,
+    first_chores: u32,
     bytes: usize,
     samples: u64,
     gpu_records: u64,
@@ -183,7 +184,8 @@ impl State {
     }
 
     fn is_done(&self) -> bool {
-        self.is_full() || (1..=self.saved.events).contains(&self.most_events)
+        self.is_full()
+            || (1..=self.saved.events - self.saved.first_chores).contains(&self.most_events)
     }
 
     fn save_due(&mut self, wish: Option<Wish>, now_ns: u64) -> anyhow::Result<()> {
@@ -197,6 +199,7 @@ impl State {
 
     fn save(&mut self, firing: Firing) {
         self.saved.events += 1;
+        self.saved.first_chores += u32::from(firing.is_first_chore);
         let number = self.saved.events;
         let text = format!(
             "trigger {number} ({}): {}",

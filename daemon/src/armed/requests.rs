@@ -127,6 +127,7 @@ impl Requests {
                 span: request.start_ns..request.end_ns,
                 from_ns,
                 unfinished: Unfinished::InNoStep,
+                is_first_chore: false,
             })
         };
         due.into_iter().filter_map(judge).collect()

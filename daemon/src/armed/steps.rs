@@ -151,6 +151,7 @@ impl Steps {
                 ),
                 span,
                 unfinished: Unfinished::InNoStep,
+                is_first_chore,
             });
         }
         Ok(firings)
@@ -209,6 +210,7 @@ impl Steps {
             span: first.end_ns..now_ns,
             from_ns,
             unfinished: Unfinished::Partial,
+            is_first_chore: false,
         }))
     }
 }

@@ -100,7 +100,10 @@ impl Watch {
             let end_ns = span.end;
             match firings.last_mut() {
                 _ if trigger.name != "slow" || is_apart => firings.push(firing),
-                Some(last) => last.span.end = last.span.end.max(end_ns),
+                Some(last) => {
+                    last.span.end = last.span.end.max(end_ns);
+                    last.is_first_chore &= firing.is_first_chore;
+                }
                 None => {
                     passed_over.too_soon += u64::from(span.start >= self.fired_ns);
                     continue;

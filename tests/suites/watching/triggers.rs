@@ -71,6 +71,18 @@ fn each_slow_step_is_saved_with_its_line_and_a_chore_only_once() {
 }
 
 #[test]
+fn a_first_chore_does_not_use_up_the_one_event() {
+    let scratch = Scratch::default();
+    let mut job = job("0 130 30:evaluate 70:fetch 110:fetch");
+    let options = format!("{ON_STEP} --trigger slow:20 --frequency 4999");
+    let recorder = scratch.start_recording(&job, &options);
+    job.go();
+    job.finish().succeeded();
+    recorder.finish().succeeded();
+    assert_eq!(events(&scratch), ["slow 30", "slow 70"]);
+}
+
+#[test]
 fn all_ranks_are_saved_for_the_same_steps_and_the_job_goes_on() {
     let scratch = Scratch::default();
     let mut command = scratch.run_command(
