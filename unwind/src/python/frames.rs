@@ -8,6 +8,8 @@ use crate::Memory;
 /// More than CPython's default recursion limit.
 pub const MOST_FRAMES: usize = 1280;
 const MOST_THREADS: usize = 4096;
+/// Garbage can make each thread's chain as long as the limit.
+const MOST_FRAMES_OF_ALL: usize = 64 * MOST_THREADS;
 /// From 3.12, frames with this `owner` or a higher one mark an entry into the evaluator.
 pub const FIRST_ENTRY_OWNER: u8 = 3;
 /// From 3.14, the low bits of a frame's code pointer are tags.
@@ -68,7 +70,13 @@ pub fn walk_all(memory: &impl Memory, layout: &Layout, runtime: u64) -> Vec<(u64
         (!chain.frames.is_empty()).then_some((state, chain))
     };
     let reader = Reader { memory, layout };
-    reader.thread_states(runtime).filter_map(walk).collect()
+    let mut left = MOST_FRAMES_OF_ALL;
+    let fits = |(_, chain): &(u64, Chain)| {
+        left = left.saturating_sub(chain.frames.len());
+        left > 0
+    };
+    let chains = reader.thread_states(runtime).filter_map(walk);
+    chains.take_while(fits).collect()
 }
 
 /// For each thread, its id in its own PID namespace and the addresses of its `count` outermost

@@ -144,3 +144,20 @@ fn each_read_fault_gives_fewer_frames_and_never_wrong_ones() {
         }
     });
 }
+
+#[test]
+fn threads_and_frames_that_all_go_round_in_circles_take_little_memory() {
+    /// Every pointer leads to the same place.
+    struct Circle;
+    impl Memory for Circle {
+        fn read(&self, _: u64, buffer: &mut [u8]) -> usize {
+            buffer.fill(1);
+            buffer.len()
+        }
+    }
+    for_each_build(|name, _, layout, _| {
+        let chains = python::walk_all(&Circle, layout, 1);
+        let frames: usize = chains.iter().map(|(_, chain)| chain.frames.len()).sum();
+        assert!((250_000..270_000).contains(&frames), "{name}: {frames}");
+    });
+}
