@@ -8,14 +8,14 @@ use crate::Memory;
 const LONGEST_STRING: u64 = 4096;
 const LARGEST_LINE_TABLE: u64 = 4 << 20;
 
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Code {
     /// The qualified name, or the plain one before CPython 3.11.
     pub name: Arc<str>,
     pub file: Arc<str>,
     pub minor: u32,
     pub first_line: i32,
-    pub line_table: Box<[u8]>,
+    pub line_table: Arc<[u8]>,
 }
 
 impl Code {

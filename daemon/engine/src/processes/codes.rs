@@ -25,8 +25,8 @@ impl Codes {
         self.by_id.insert(id, code);
     }
 
-    pub fn get(&self, id: u64) -> Option<Arc<Code>> {
-        let code = self.by_id.get(&id).cloned();
+    pub fn get(&self, id: u64) -> Option<&Arc<Code>> {
+        let code = self.by_id.get(&id);
         if code.is_none() {
             self.wants_resend.store(true, Ordering::Relaxed);
         }

@@ -1,6 +1,6 @@
 //! A process's code, as one thread that unwinds sees it.
 //!
-//! Modules are shared by all threads. Each thread keeps its own copy of what it uses of them, so that a
+//! Modules and Python's code objects are shared by all threads. Each thread keeps its own copy of what it uses of them, so that a
 //! frame takes no lock and writes to no memory that another unwinding thread reads.
 
 use std::cell::RefCell;
@@ -10,8 +10,10 @@ use std::sync::{Arc, Weak};
 use profd_symbols::{Module, Recent};
 use profd_unwind::Memory;
 use profd_unwind::native::{self, CompactRule, Rule};
+use profd_unwind::python::Code;
+use rustc_hash::FxHashMap;
 
-use super::raw::{OwnModule, RawFrame};
+use super::raw::{Modules, OwnModule, RawFrame};
 use crate::processes::{Backing, LiveMemory, Process};
 
 /// A module's id, and an address in its own terms.
@@ -24,6 +26,8 @@ const LONGEST_KEPT_READ: usize = 8;
 #[derive(Default)]
 pub(crate) struct Unwinder {
     modules: Recent<u64, Weak<OwnModule>>,
+    /// By a shared code object's address: that object, so that the address is not reused, and the copy.
+    codes: FxHashMap<usize, (Weak<Code>, Weak<Code>)>,
     compact_rules: Recent<Place, Option<CompactRule>, GENERATION>,
     rules: Recent<Place, Option<Arc<Rule>>, GENERATION>,
     epilogue_rules: Recent<Place, Option<Arc<Rule>>, GENERATION>,
@@ -38,7 +42,8 @@ pub(super) struct ProcessCode<'a> {
     unwinder: RefCell<&'a mut Unwinder>,
     /// A stack has frames in only a few of a process's mappings.
     met: RefCell<Vec<(Range<u64>, &'a Backing)>>,
-    modules: RefCell<Vec<Arc<OwnModule>>>,
+    /// Those of the frames that have been made.
+    pub modules: RefCell<Modules>,
 }
 
 const MOST_MET: usize = 16;
@@ -86,7 +91,7 @@ impl<'a> ProcessCode<'a> {
     pub fn frame(&self, address: u64) -> RawFrame {
         match self.find(address) {
             Some(Backing::Module { module, bias }) => RawFrame::Native {
-                module: self.own(module),
+                module: (self.modules.borrow_mut()).add(module, || self.own_module(module)),
                 address: address.wrapping_sub(*bias),
             },
             Some(Backing::Unreadable { path, base }) => RawFrame::Unreadable {
@@ -101,21 +106,30 @@ impl<'a> ProcessCode<'a> {
         }
     }
 
-    fn own(&self, module: &Arc<Module>) -> Arc<OwnModule> {
-        let modules = &mut *self.modules.borrow_mut();
-        if let Some(own) = modules.iter().rfind(|own| Arc::ptr_eq(&own.module, module)) {
-            return Arc::clone(own);
-        }
+    fn own_module(&self, module: &Arc<Module>) -> Arc<OwnModule> {
         let known = &mut self.unwinder.borrow_mut().modules;
         let own = known.known(module.id).and_then(|own| own.upgrade());
-        let own = own.unwrap_or_else(|| {
+        own.unwrap_or_else(|| {
             let own = Arc::new(OwnModule::new(module));
             known.keep(module.id, Arc::downgrade(&own));
             own
-        });
-        modules.truncate(MOST_MET - 1);
-        modules.push(Arc::clone(&own));
-        own
+        })
+    }
+
+    pub fn own_code(&self, shared: &Arc<Code>) -> Arc<Code> {
+        let (key, known) = (
+            Arc::as_ptr(shared).addr(),
+            &mut self.unwinder.borrow_mut().codes,
+        );
+        let own = known.get(&key).and_then(|(_, own)| own.upgrade());
+        own.unwrap_or_else(|| {
+            if known.len() >= GENERATION {
+                known.clear();
+            }
+            let own = Arc::new(Code::clone(shared));
+            known.insert(key, (Arc::downgrade(shared), Arc::downgrade(&own)));
+            own
+        })
     }
 
     fn read_module(&self, (module, address): (&Module, u64), buffer: &mut [u8]) -> usize {

@@ -82,7 +82,9 @@ impl StackEncoder {
         frames.clear();
         for frame in &stack.user {
             let (place, code) = match frame {
-                RawFrame::Native { module, address } => ((module.id, *address), None),
+                RawFrame::Native { module, address } => {
+                    ((stack.modules[*module].id, *address), None)
+                }
                 RawFrame::Python {
                     code,
                     offset,
@@ -93,7 +95,9 @@ impl StackEncoder {
                     Some(code),
                 ),
                 _ => {
-                    frame.name(detail, |named| frames.push(encoder.frame(named)));
+                    frame.name(&stack.modules, detail, |named| {
+                        frames.push(encoder.frame(named))
+                    });
                     continue;
                 }
             };
@@ -101,7 +105,9 @@ impl StackEncoder {
                 .entry(place)
                 .or_insert_with(|| {
                     let start = ids.len() as u32;
-                    frame.name(detail, |named| ids.push(encoder.frame(named)));
+                    frame.name(&stack.modules, detail, |named| {
+                        ids.push(encoder.frame(named))
+                    });
                     self.codes.extend(code.cloned());
                     start..ids.len() as u32
                 });

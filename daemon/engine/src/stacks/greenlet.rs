@@ -4,16 +4,15 @@ use profd_unwind::native::Frame;
 use profd_unwind::python::Chain;
 
 use super::code::ProcessCode;
-use super::raw::RawFrame;
+use super::raw::{Modules, RawFrame};
 use crate::processes::Codes;
 
 /// A greenlet's stack starts under whichever caller first switched to it, and that memory has
 /// since been reused. So nothing above the start of its outermost Python frame is its caller.
 /// `frames` go from the leaf to the root. Returns whether they are a greenlet's.
-pub(super) fn cut_at_root(frames: &mut Vec<RawFrame>) -> bool {
+pub(super) fn cut_at_root(frames: &mut Vec<RawFrame>, modules: &Modules) -> bool {
     let is_python = |frame: &RawFrame| matches!(frame, RawFrame::Python { .. });
-    let is_greenlet =
-        |frame: &RawFrame| matches!(frame, RawFrame::Native { module, .. } if module.is_greenlet);
+    let is_greenlet = |frame: &RawFrame| matches!(*frame, RawFrame::Native { module, .. } if modules[module].is_greenlet);
     let root = frames
         .iter()
         .rposition(is_python)

@@ -13,7 +13,7 @@ use profd_unwind::python::{self, Chain, Code, Woven};
 
 use super::code::{ProcessCode, Unwinder};
 use super::naming::add_names;
-use super::raw::RawFrame;
+use super::raw::{Modules, RawFrame};
 use super::{RawStack, greenlet};
 use crate::processes::{Process, is_injection_library};
 
@@ -188,7 +188,7 @@ impl Walked {
                 file: line.file.clone(),
                 minor,
                 first_line: line.line as i32,
-                line_table: Box::default(),
+                line_table: Arc::default(),
             };
             Some(RawFrame::Python {
                 code: Arc::new(code),
@@ -204,12 +204,13 @@ impl Walked {
             Woven::Python(index) => python_frame(index),
             Woven::Gap => Some(RawFrame::Remark("[truncated]")),
         });
-        let mut frames = Vec::from_iter(frames.skip_while(is_inside_cuda));
-        if !greenlet::cut_at_root(&mut frames) && self.is_cut {
+        let frames = frames.skip_while(|frame| is_inside_cuda(frame, &code.modules.borrow()));
+        let (mut frames, modules) = (Vec::from_iter(frames), code.modules.take());
+        if !greenlet::cut_at_root(&mut frames, &modules) && self.is_cut {
             frames.push(RawFrame::Remark("[truncated]"));
         }
         frames.reverse();
-        RawStack::new(add_names(process, frames), Vec::new())
+        RawStack::new(add_names(process, &modules, frames), modules, Vec::new())
     }
 
     /// The last frame is the CUDA call, if that is known.
@@ -234,9 +235,9 @@ impl Walked {
     }
 }
 
-fn is_inside_cuda(frame: &RawFrame) -> bool {
+fn is_inside_cuda(frame: &RawFrame, modules: &Modules) -> bool {
     let path = match frame {
-        RawFrame::Native { module, .. } => &module.path,
+        RawFrame::Native { module, .. } => &modules[*module].path,
         RawFrame::Unreadable { path, .. } => path,
         _ => return false,
     };

@@ -6,13 +6,17 @@ use profd_frameworks::known::pytorch::{
 };
 use profd_unwind::python::Code;
 
-use super::raw::RawFrame;
+use super::raw::{Modules, RawFrame};
 use crate::lock;
 use crate::processes::Process;
 use crate::processes::objects::{Callers, LiveObjects, note_optimizer};
 
 /// `frames` go from the root to the leaf.
-pub(super) fn add_names(process: &Process, mut frames: Vec<RawFrame>) -> Vec<RawFrame> {
+pub(super) fn add_names(
+    process: &Process,
+    modules: &Modules,
+    mut frames: Vec<RawFrame>,
+) -> Vec<RawFrame> {
     let Some(objects) = process.objects() else {
         return frames;
     };
@@ -66,12 +70,13 @@ pub(super) fn add_names(process: &Process, mut frames: Vec<RawFrame>) -> Vec<Raw
                 }
                 last = (0, false);
             }
-            RawFrame::Native { module, .. } if !module.is_inductors => last = (0, false),
-            RawFrame::Native { module, .. } if last == (module.id, true) => {
+            RawFrame::Native { module, .. } if !modules[*module].is_inductors => last = (0, false),
+            RawFrame::Native { module, .. } if last == (modules[*module].id, true) => {
                 frames.remove(at);
                 continue;
             }
-            RawFrame::Native { module, .. } if last.0 != module.id => {
+            RawFrame::Native { module, .. } if last.0 != modules[*module].id => {
+                let module = &modules[*module];
                 let kernel = kernels.frame(interpreter, &process.image.space, module);
                 last = (module.id, kernel.is_some());
                 if let Some(kernel) = kernel {

@@ -1,7 +1,7 @@
 //! A stack that has been unwound, but whose frames have no names yet.
 
 use std::hash::BuildHasher;
-use std::ops::Deref;
+use std::ops::{Deref, Index};
 use std::sync::{Arc, LazyLock};
 
 use profd_capture::Counter;
@@ -15,7 +15,7 @@ use rustc_hash::FxBuildHasher;
 
 use crate::processes::PerfMap;
 
-/// One thread's hold on a module, so that its frames do not all count on the module itself.
+/// One thread's hold on a module, so that its stacks do not all count on the module itself.
 pub(super) struct OwnModule {
     pub module: Arc<Module>,
     /// It is one of the fused kernels that Inductor compiles.
@@ -39,9 +39,39 @@ impl Deref for OwnModule {
     }
 }
 
+/// The modules of one stack. Its frames name them by place, since a count of references for each frame
+/// would pass back and forth between the unwinder's CPU and the writer's.
+#[derive(Default)]
+pub(super) struct Modules(Vec<Arc<OwnModule>>);
+
+#[derive(Clone, Copy)]
+pub(super) struct ModuleIndex(u32);
+
+impl Modules {
+    /// Calls `hold` if the module is new to the stack.
+    pub fn add(&mut self, module: &Module, hold: impl FnOnce() -> Arc<OwnModule>) -> ModuleIndex {
+        const USUAL_COUNT: usize = 12;
+        let known = (self.0.iter()).rposition(|own| std::ptr::eq(&*own.module, module));
+        let at = known.unwrap_or_else(|| {
+            self.0.reserve(USUAL_COUNT.saturating_sub(self.0.len()));
+            self.0.push(hold());
+            self.0.len() - 1
+        });
+        ModuleIndex(at as u32)
+    }
+}
+
+impl Index<ModuleIndex> for Modules {
+    type Output = OwnModule;
+
+    fn index(&self, index: ModuleIndex) -> &OwnModule {
+        &self.0[index.0 as usize]
+    }
+}
+
 pub(super) enum RawFrame {
     Native {
-        module: Arc<OwnModule>,
+        module: ModuleIndex,
         address: u64,
     },
     Unreadable {
@@ -84,6 +114,7 @@ pub(crate) struct PythonCall {
 pub(crate) struct RawStack {
     /// From the root to the leaf.
     pub(super) user: Vec<RawFrame>,
+    pub(super) modules: Modules,
     /// From the leaf to the root, as the kernel gives them.
     pub(super) kernel: Vec<Arc<str>>,
     /// From the root to the leaf. The unwinding threads work these out, so that the engine's one
@@ -123,21 +154,22 @@ fn python_places(frames: &[RawFrame]) -> impl DoubleEndedIterator<Item = PythonP
     })
 }
 
-fn is_pure_python(frames: &[RawFrame]) -> bool {
+fn is_pure_python(frames: &[RawFrame], modules: &Modules) -> bool {
     let is_native = |frame: &&RawFrame| !matches!(frame, RawFrame::Python { .. });
     (frames.iter().rev().take_while(is_native)).all(|frame| {
-        matches!(frame, RawFrame::Native { module, .. }
-            if module.python.is_some() || is_c_library_file(&module.path))
+        matches!(*frame, RawFrame::Native { module, .. }
+            if modules[module].python.is_some() || is_c_library_file(&modules[module].path))
     })
 }
 
 impl RawFrame {
     /// Gives its function, and then those inlined into it.
-    pub fn name(&self, detail: Detail, mut add: impl FnMut(&Frame)) {
+    pub fn name(&self, modules: &Modules, detail: Detail, mut add: impl FnMut(&Frame)) {
         match self {
-            Self::Native { module, address } => {
-                module.frames(*address, detail).iter().for_each(add)
-            }
+            Self::Native { module, address } => modules[*module]
+                .frames(*address, detail)
+                .iter()
+                .for_each(add),
             Self::Unreadable { path, offset } => add(&Frame {
                 module: Arc::clone(path),
                 offset: *offset,
@@ -167,13 +199,13 @@ impl RawStack {
             let frames = ["[truncated]", "[stack not sampled]"].map(RawFrame::Remark);
             Arc::new(RawStack {
                 outcome: Outcome::Truncated,
-                ..RawStack::new(frames.into(), Vec::new())
+                ..RawStack::new(frames.into(), Modules::default(), Vec::new())
             })
         });
         Arc::clone(&STACK)
     }
 
-    pub(super) fn new(user: Vec<RawFrame>, kernel: Vec<Arc<str>>) -> Self {
+    pub(super) fn new(user: Vec<RawFrame>, modules: Modules, kernel: Vec<Arc<str>>) -> Self {
         let mut python_calls = Vec::with_capacity(python_places(&user).count());
         python_calls.extend(
             python_places(&user).map(|PythonPlace { code, offset, .. }| {
@@ -183,8 +215,9 @@ impl RawStack {
         );
         Self {
             python_calls: python_calls.into(),
-            is_pure_python: is_pure_python(&user),
+            is_pure_python: is_pure_python(&user, &modules),
             user,
+            modules,
             kernel,
             outcome: Outcome::Complete,
             cause: None,
@@ -214,7 +247,7 @@ impl RawStack {
             address: 0,
             cell: None,
         });
-        Self::new(frames.collect(), Vec::new())
+        Self::new(frames.collect(), Modules::default(), Vec::new())
     }
 
     pub fn symbolize(&self, detail: Detail) -> Stack {
@@ -229,7 +262,7 @@ impl RawStack {
     fn frames(&self, detail: Detail, wait: Option<WaitState>) -> Stack {
         let mut frames = Vec::with_capacity(self.user.len() + self.kernel.len());
         let mut add = |frame: &Frame| frames.push(frame.clone());
-        (self.user.iter()).for_each(|frame| frame.name(detail, &mut add));
+        (self.user.iter()).for_each(|frame| frame.name(&self.modules, detail, &mut add));
         self.name_ending(detail, wait, add);
         frames.into()
     }
@@ -245,8 +278,9 @@ impl RawStack {
             (None, []) => add(&remark("[unknown]")),
             (Some(RawFrame::Native { module, address }), [])
                 if wait.is_none()
-                    && module.spins_at(*address)
-                    && (module.frames(*address, detail).last()).is_some_and(may_hide_spins) =>
+                    && self.modules[*module].spins_at(*address)
+                    && (self.modules[*module].frames(*address, detail).last())
+                        .is_some_and(may_hide_spins) =>
             {
                 add(&remark(SPINNING))
             }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
+use std::sync::Arc;
 
 use profd_capture::Counter;
 use profd_capture::model::{Autograd, Outcome};
@@ -14,7 +15,7 @@ use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::code::{ProcessCode, Unwinder};
 use super::naming::add_names;
-use super::raw::RawFrame;
+use super::raw::{Modules, RawFrame};
 use super::{RawStack, greenlet};
 use crate::processes::{Codes, LiveMemory, Process};
 
@@ -29,7 +30,7 @@ pub(crate) fn unwind(
 ) -> RawStack {
     // During an exec the registers are the old program's, and the memory the new one's.
     let Some(registers) = stack.registers.filter(|_| !process.is_execing) else {
-        return RawStack::new(Vec::new(), stack.kernel.clone());
+        return RawStack::new(Vec::new(), Modules::default(), stack.kernel.clone());
     };
     let code = ProcessCode::new(process, tid, unwinder);
     let walk_from = |registers| native::walk(&code, &stack.copy, registers, stack.initial_sp);
@@ -44,6 +45,7 @@ pub(crate) fn unwind(
     }
     let (mut frames, cause) = join(&code, codes, &walk, &stack.python);
     frames.reverse();
+    let modules = code.modules.take();
 
     // The lock is the only thing inside `_PyRuntime` on which a futex waits.
     let futex = registers.first_argument();
@@ -64,7 +66,11 @@ pub(crate) fn unwind(
         },
         thread_pointer: stack.thread_pointer,
         driver_call: driver_call(&code, &walk, stack),
-        ..RawStack::new(add_names(process, frames), stack.kernel.clone())
+        ..RawStack::new(
+            add_names(process, &modules, frames),
+            modules,
+            stack.kernel.clone(),
+        )
     }
 }
 
@@ -106,13 +112,13 @@ fn join(
     let mut frames = Vec::with_capacity(woven.len() + ROOM_FOR_LAYERS);
     frames.extend(woven.iter().filter_map(|woven| match *woven {
         Woven::Native(index) => Some(native_frame(&walk.frames[index])),
-        Woven::Python(index) => python_frame(codes, &chain.frames[index]),
+        Woven::Python(index) => python_frame(codes, &chain.frames[index], |one| code.own_code(one)),
         Woven::Gap => Some(TRUNCATED),
     }));
     let mut cause = woven
         .contains(&Woven::Gap)
         .then_some(Counter::StacksTruncatedPythonChain);
-    let is_greenlet = greenlet::cut_at_root(&mut frames);
+    let is_greenlet = greenlet::cut_at_root(&mut frames, &code.modules.borrow());
     let failure = walk.failure.filter(|_| !is_greenlet);
     if let Some(failure) = failure {
         frames.push(TRUNCATED);
@@ -140,8 +146,13 @@ pub(crate) fn python_only(
 ) -> RawStack {
     let frames = chain.iter().flat_map(|chain| chain.frames.iter().rev());
     let frames = frames.filter(|frame| frame.code != 0);
-    let frames = frames.filter_map(|frame| python_frame(codes, frame));
-    RawStack::new(add_names(process, frames.collect()), Vec::new())
+    let frames = frames.filter_map(|frame| python_frame(codes, frame, Arc::clone));
+    let modules = Modules::default();
+    RawStack::new(
+        add_names(process, &modules, frames.collect()),
+        modules,
+        Vec::new(),
+    )
 }
 
 /// The stack of an event about memory, which may have only Python frames, or none.
@@ -157,13 +168,17 @@ pub(crate) fn of_memory(
     }
 }
 
-fn python_frame(codes: &Codes, frame: &python::Frame) -> Option<RawFrame> {
+fn python_frame(
+    codes: &Codes,
+    frame: &python::Frame,
+    hold: impl FnOnce(&Arc<python::Code>) -> Arc<python::Code>,
+) -> Option<RawFrame> {
     let Some(code) = codes.get(frame.code) else {
         return Some(RawFrame::Remark("[unknown]"));
     };
     let offset = i32::try_from(frame.offset).unwrap_or(-1);
-    (!code.is_trampoline()).then_some(RawFrame::Python {
-        code,
+    (!code.is_trampoline()).then(|| RawFrame::Python {
+        code: hold(code),
         offset,
         first_local: frame.first_local,
         address: frame.address,
