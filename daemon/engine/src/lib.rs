@@ -73,6 +73,7 @@ mod members;
 pub mod metrics;
 mod output;
 mod plan;
+mod priority;
 mod probes;
 pub mod processes;
 mod runtime;

@@ -23,6 +23,7 @@ use self::pending::{Build, PendingEvent, PendingEvents};
 pub(crate) use self::writer::{Frames, LateRecords, LateText};
 use self::writer::{Item, LARGEST_BATCH, Unsymbolized};
 use crate::plan::{Plan, Retention};
+use crate::priority::Crew;
 use crate::sink::{Finished, Progress, Sink, Update};
 use crate::stacks::RawStack;
 use crate::steps::{Assignment, StepAssigner};
@@ -51,6 +52,7 @@ pub(crate) struct Output {
     plan: Arc<Plan>,
     sink: Arc<dyn Sink>,
     items: mpsc::Sender<Item>,
+    pub writer: Crew,
     batch: Vec<Unsymbolized>,
     batch_bytes: usize,
     /// Batches that the writer has emptied. New ones would each cost their page faults.
@@ -80,8 +82,10 @@ impl Output {
         now_ns: u64,
     ) -> std::io::Result<Self> {
         let (emptied, spare_batches) = mpsc::sync_channel(SPARE_BATCHES);
+        let writer = Crew::default();
         let mut output = Self {
-            items: writer::start(Arc::clone(&sink), &plan, emptied)?,
+            items: writer::start(Arc::clone(&sink), &plan, emptied, writer.clone())?,
+            writer,
             spare_batches,
             plan,
             sink,

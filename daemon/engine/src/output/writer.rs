@@ -11,6 +11,7 @@ use profd_symbols::Detail;
 
 use super::gpu_run::GpuRun;
 use crate::plan::{Plan, Retention};
+use crate::priority::Crew;
 use crate::sink::{Finished, Sink, Update};
 use crate::stacks::{LaunchStack, RawStack, StackEncoder};
 
@@ -61,6 +62,7 @@ pub(super) fn start(
     sink: Arc<dyn Sink>,
     plan: &Plan,
     emptied: mpsc::SyncSender<Vec<Unsymbolized>>,
+    crew: Crew,
 ) -> std::io::Result<mpsc::Sender<Item>> {
     let (items, queue) = mpsc::channel();
     let writer = Writer {
@@ -76,7 +78,7 @@ pub(super) fn start(
     };
     let thread = std::thread::Builder::new().name("output".into());
     thread.spawn(move || {
-        writer.run(&queue, between_chunks);
+        crew.include(|| writer.run(&queue, between_chunks));
         crate::release_memory();
     })?;
     Ok(items)

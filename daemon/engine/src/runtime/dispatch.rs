@@ -32,6 +32,10 @@ impl EventLoop {
             let is_due = |time_ns| time_ns <= end_ns || end_ns == now_ns;
             let due = events.peeking_take_while(|event| is_due(event.time_ns));
             let arrived = self.readers.merge(&self.processes, due.collect(), end_ns);
+            if self.readers.is_helped() {
+                // A writer that fell behind the helpers would have to drop events.
+                (self.sessions.iter()).for_each(|one| one.output.writer.call());
+            }
             self.dispatch_slice(
                 arrived,
                 markers.peeking_take_while(|(_, hit)| is_due(hit.time_ns)),

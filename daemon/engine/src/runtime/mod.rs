@@ -11,7 +11,6 @@ mod gpu_links;
 mod helpers;
 mod inbox;
 mod pace;
-mod priority;
 mod probe_quota;
 mod probing;
 mod readers;
@@ -105,7 +104,7 @@ impl Drop for Engine {
 }
 
 fn run(inbox: &Inbox) {
-    priority::raise_priority();
+    crate::priority::raise(nix::unistd::gettid());
     loop {
         match inbox.wait() {
             Message::ShutDown => return,

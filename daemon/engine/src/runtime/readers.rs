@@ -69,6 +69,11 @@ impl Readers {
         )
     }
 
+    /// Whether several threads read the rings in this turn.
+    pub fn is_helped(&self) -> bool {
+        self.pool.is_some() && self.filling > 1
+    }
+
     /// Merges the rings' events up to `now_ns` with the source's `others`, in order of time.
     pub fn merge(
         &mut self,
