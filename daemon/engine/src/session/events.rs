@@ -352,11 +352,7 @@ impl Session {
                     for helper in self.serving.saw_training(key) {
                         self.steps.dismiss(members, helper, hit.time_ns);
                     }
-                    self.steps.pending.best_of_servers.remove(&key);
-                    // What it generated or served before it trained was no loop of its own.
-                    if self.steps.pending.patient.contains(&key) {
-                        self.steps.pending.forget(key);
-                    }
+                    self.steps.pending.saw_training(key);
                 }
                 (self.steps).candidate_fired(members, output, key, firing, is_in_update)
             }
@@ -416,13 +412,7 @@ impl Session {
         };
         let (time_ns, kind) = (firing.time_ns, firing.source.kind);
         if is_sure {
-            let best = self
-                .steps
-                .pending
-                .best_of_servers
-                .entry(key)
-                .or_insert(kind);
-            *best = kind.max(*best);
+            self.steps.pending.saw_serving(key, kind);
         }
         self.markers.last_firing_ns = time_ns;
         (self.steps).candidate_fired(&self.members, &mut self.output, key, firing, false);

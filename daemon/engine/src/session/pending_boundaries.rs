@@ -22,7 +22,7 @@ pub(super) struct PendingBoundaries {
     /// By module: the best kind of marker that is probed in it.
     pub best_by_module: FxHashMap<u64, MarkerKind>,
     /// By process: the best kind that its server has fired. No other is waited for there.
-    pub best_of_servers: FxHashMap<ProcessKey, MarkerKind>,
+    best_of_servers: FxHashMap<ProcessKey, MarkerKind>,
     /// The members whose firings may be those of a job that has yet to train, as when it generates
     /// text first. They wait for as long as any firing does.
     pub patient: FxHashSet<ProcessKey>,
@@ -62,6 +62,19 @@ impl PendingBoundaries {
             true => chooser.fire_inside_update(&firing, best),
             false => chooser.fire(firing, best),
         });
+    }
+
+    pub fn saw_serving(&mut self, key: ProcessKey, kind: MarkerKind) {
+        let best = self.best_of_servers.entry(key).or_insert(kind);
+        *best = kind.max(*best);
+    }
+
+    pub fn saw_training(&mut self, key: ProcessKey) {
+        self.best_of_servers.remove(&key);
+        // What it generated or served before it trained was no loop of its own.
+        if self.patient.contains(&key) {
+            self.forget(key);
+        }
     }
 
     /// Decides all of a member's firings, as it will fire no more.
