@@ -181,6 +181,19 @@ fn a_slow_node_has_the_line_that_made_it_and_not_the_one_that_was_seen_most() {
 }
 
 #[test]
+fn a_slow_backward_pass_that_cannot_be_watched_has_a_note() {
+    let scratch = Scratch::default();
+    let scripts = ["no_debug_registers.py", "picks.py"].map(workload);
+    let words = format!("{} {}", scripts[0].display(), scripts[1].display());
+    scratch
+        .run("--wait 2 --active 12", torch_python(), &words)
+        .succeeded();
+    let rows = scratch.results().rows("summary");
+    let note = rows.iter().find(|row| row["kind"] == "nodes_unwatched");
+    assert!(note.unwrap().to_string().contains("os error 28"));
+}
+
+#[test]
 fn a_notebooks_frames_are_named_by_cell_and_line() {
     let scratch = Scratch::default();
     let job = workload("notebook.py").display().to_string();

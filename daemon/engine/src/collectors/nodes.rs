@@ -4,7 +4,8 @@
 //! and its node can take milliseconds. So where the backward pass is slow, a hardware watchpoint on
 //! the thread's counter reports each node for one whole pass.
 
-use std::sync::{Arc, mpsc};
+use std::io;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 
 use profd_capture::model::{Event, NodeMade, Stack};
@@ -51,6 +52,8 @@ pub(crate) struct Nodes {
     threads: FxHashMap<(ProcessKey, u32), Thread>,
     /// Opening and closing a watchpoint can be slow, so each has a thread that holds it.
     holders: Vec<JoinHandle<()>>,
+    /// The first error that kept a living thread from being watched.
+    refusal: Arc<OnceLock<io::Error>>,
 }
 
 impl Nodes {
@@ -59,6 +62,7 @@ impl Nodes {
             watchpoints,
             threads: FxHashMap::default(),
             holders: Vec::new(),
+            refusal: Arc::default(),
         }
     }
 
@@ -100,11 +104,11 @@ impl Nodes {
             && context.assign(key, tick.time_ns).is_some()
         {
             let (watchpoints, (keep, kept)) = (watchpoints.clone(), mpsc::channel());
+            let refusal = Arc::clone(&self.refusal);
             let hold = move || match watchpoints.open_for_nodes(tid, state.counter) {
                 Ok(_watchpoint) => _ = kept.recv(),
-                Err(error) => {
-                    tracing::debug!(tid, %error, "cannot watch a thread's autograd nodes")
-                }
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                Err(error) => _ = refusal.set(error),
             };
             (self.holders).extend(thread::Builder::new().name("nodes".into()).spawn(hold));
             thread.was_watched = true;
@@ -155,8 +159,17 @@ impl Nodes {
             .event(assignment, Frames::Python(Arc::new(stack())), build);
     }
 
-    /// Outside a window no samples come, and so nothing else would end a watch.
     pub fn tick(&mut self, context: &mut Context) {
+        if let Some(error) = self.refusal.get() {
+            context.output.note("nodes_unwatched", || {
+                format!(
+                    "the backward pass is slow, but the kernel refused the hardware watchpoint that \
+                     finds the lines of its nodes ({error}), so some have no line; end any debugger \
+                     or other recording of the job, or raise --frequency"
+                )
+            });
+        }
+        // Outside a window no samples come, and so nothing else would end a watch.
         if context.window_start().is_none() {
             self.threads
                 .values_mut()
