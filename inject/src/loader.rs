@@ -1,9 +1,10 @@
-//! Goes through the dynamic loader's list of modules.
+//! Asks the dynamic loader for a symbol, and goes through its list of modules.
 //!
 //! glibc holds a lock meanwhile, and a child that is forked just then hangs in its first `dlopen`.
 //! So a fork and a pass through the list wait for each other, though never for long.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -14,6 +15,18 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
 static PASSES: AtomicU32 = AtomicU32::new(0);
 static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// The name of the exported symbol at an address, and its entry in its module's symbol table.
+pub fn symbol_at(address: *const c_void) -> Option<(*const c_char, *const libc::Elf64_Sym)> {
+    const RTLD_DL_SYMENT: c_int = 1;
+    let (mut info, mut symbol) = (MaybeUninit::<libc::Dl_info>::zeroed(), std::ptr::null_mut());
+    // SAFETY: both results are writable, and zeroes are a valid `Dl_info`.
+    let name = unsafe {
+        libc::dladdr1(address, info.as_mut_ptr(), &mut symbol, RTLD_DL_SYMENT);
+        info.assume_init().dli_sname
+    };
+    (!name.is_null() && !symbol.is_null()).then_some((name, symbol.cast_const().cast()))
+}
 
 /// The first answer that `visit` gives for a loaded module.
 pub fn find_module<R>(mut visit: impl FnMut(&libc::dl_phdr_info) -> Option<R>) -> Option<R> {

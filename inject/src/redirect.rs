@@ -4,16 +4,14 @@
 //! binding and modules that are loaded later. Modules that are bound already get them in their
 //! global offset tables. Only an address that someone has taken from `dlsym` before is out of reach.
 
-use std::ffi::{CStr, c_int, c_void};
-use std::mem::MaybeUninit;
+use std::ffi::{CStr, c_void};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Release;
 
 use libc::{Elf64_Phdr, Elf64_Rela, Elf64_Sym};
 
-use crate::loader::find_module;
+use crate::loader::{find_module, symbol_at};
 
-const RTLD_DL_SYMENT: c_int = 1;
 const DT_PLTRELSZ: usize = 2;
 const DT_RELA: usize = 7;
 const DT_RELASZ: usize = 8;
@@ -59,15 +57,9 @@ pub unsafe fn redirect(redirections: &[Redirection]) {
 
 /// The address of the value in the function's entry of its library's symbol table.
 fn symbol_value(redirection: &Redirection) -> Option<usize> {
-    let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
-    let mut symbol = std::ptr::null_mut();
-    // SAFETY: both results are writable. If there is a symbol, its name is a C string.
-    let is_found = unsafe {
-        let address = redirection.from as *const c_void;
-        libc::dladdr1(address, info.as_mut_ptr(), &mut symbol, RTLD_DL_SYMENT) != 0
-            && !symbol.is_null()
-            && CStr::from_ptr(info.assume_init().dli_sname) == redirection.name
-    };
+    let (name, symbol) = symbol_at(redirection.from as *const c_void)?;
+    // SAFETY: the name is a C string in the library, which stays loaded.
+    let is_found = unsafe { CStr::from_ptr(name) } == redirection.name;
     is_found.then(|| symbol as usize + std::mem::offset_of!(Elf64_Sym, st_value))
 }
 

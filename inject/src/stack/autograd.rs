@@ -3,8 +3,7 @@
 //! A node's constructor takes a number from a counter of its thread, and keeps it together with
 //! the id that PyTorch gives that thread. While the engine runs a node, a thread-local points to it.
 
-use std::ffi::{CStr, c_int, c_void};
-use std::mem::MaybeUninit;
+use std::ffi::{CStr, c_void};
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -12,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use crate::arch;
 use crate::discovery::{function, loaded_with};
+use crate::loader::symbol_at;
 
 /// `at::sequence_number::get_and_increment()`
 pub const NEXT_NUMBER: &CStr = c"_ZN2at15sequence_number17get_and_incrementEv";
@@ -172,12 +172,8 @@ impl Autograd {
 
 /// The addresses of an exported function's code.
 fn extent(start: *const c_void) -> Option<Range<u64>> {
-    const RTLD_DL_SYMENT: c_int = 1;
-    let (mut info, mut symbol) = (MaybeUninit::uninit(), std::ptr::null_mut());
-    // SAFETY: both results are writable, and the second is null or an entry of a symbol table.
-    let symbol = unsafe {
-        libc::dladdr1(start, info.as_mut_ptr(), &mut symbol, RTLD_DL_SYMENT);
-        symbol.cast::<libc::Elf64_Sym>().as_ref()?
-    };
+    let (_, symbol) = symbol_at(start)?;
+    // SAFETY: it is an entry of the symbol table of libtorch, which stays loaded.
+    let symbol = unsafe { &*symbol };
     Some(start as u64..start as u64 + symbol.st_size)
 }
