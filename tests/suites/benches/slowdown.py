@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import defaultdict
-from typing import Callable, ContextManager, Iterator
+from typing import Callable, ContextManager, Iterable, Iterator
 
 from recording import seconds_after_last_step
 from rig import Rig, losses, recording, run
@@ -51,23 +51,32 @@ class Trials:
         self.ended[name].append(100 * (after_s / before_s - 1))
 
 
+def alternated(job: Training, profiler: Profiler, rounds: Iterable[int]) -> Figure:
+    """The profiler comes and goes every few steps, faster than the machine's speed drifts."""
+    without, within = [job.next_steps_s(2)], []
+    for _ in rounds:
+        with profiler():
+            within.append(job.next_steps_s(2))
+        without.append(job.next_steps_s(2))
+    triples = zip(without, within, without[1:])
+    return interval((100 * (2 * on / (early + late) - 1) for early, on, late in triples), "%")
+
+
 def switched(rig: Rig, job: Training, options: str = "") -> Figure:
-    """A session pauses and resumes every few steps, faster than the machine's speed drifts."""
+    """Of one session that is paused and resumed."""
     with rig.daemon() as daemon:
         profctl = [rig.profctl, "--socket", daemon.socket]
         session = run([*profctl, "record", "--pid", job.pid, "--detach", *options.split()]).strip()
         time.sleep(1)
+        run([*profctl, "pause", session])
 
-        def steps_s(verb: str) -> float:
-            run([*profctl, verb, session])
-            return job.next_steps_s(2)
+        @contextlib.contextmanager
+        def resumed() -> Iterator[None]:
+            run([*profctl, "resume", session])
+            yield
+            run([*profctl, "pause", session])
 
-        paused, recorded = [steps_s("pause")], []
-        for _ in rig.rounds(300):
-            recorded.append(steps_s("resume"))
-            paused.append(steps_s("pause"))
-    rounds = zip(paused, recorded, paused[1:])
-    return interval((100 * (2 * on / (early + late) - 1) for early, on, late in rounds), "%")
+        return alternated(job, resumed, rig.rounds(300))
 
 
 def slowdown(rig: Rig) -> Iterator[Row]:
@@ -102,25 +111,20 @@ def operators(rig: Rig) -> Iterator[Row]:
     report = [rig.profctl, "report", "--view", "ops", rig.out]
     lost = 0
     with training(rig) as job:
-        default = switched(rig, job)
+        steady = {"": switched(rig, job)}
         trials = Trials(job)
-        for index in rig.rounds(24):
-            for options, features in modes.items():
-                if options:
-                    trials.add(options, lambda: recording(rig.record(job.pid, options)))
-                    lost += losses(rig.quality())
-                if index % 2 == 0:
-                    trials.add(features, lambda: job.torch_profiler(features))
-            if index % 2 == 0:
-                trials.add("record_shapes", lambda: job.torch_profiler("record_shapes"))
+        for _ in rig.rounds(24):
+            trials.add("shapes", lambda: recording(rig.record(job.pid, "--record-shapes")))
+            lost += losses(rig.quality())
+        steady["--record-shapes"] = interval(trials.steady["shapes"], "%")
+        for features in (*modes.values(), "record_shapes"):
+            steady[features] = alternated(job, lambda: job.torch_profiler(features), rig.rounds(40))
         for _ in rig.rounds(3):
             for options, features in modes.items():
                 record = rig.record(job.pid, f"--warmup 3 --active 20 {options}")
                 tables[options].append(seconds_after_last_step(rig, record, report))
                 tables[features].append(job.torch_table_s(20, features))
 
-    steady = {name: interval(values, "%") for name, values in trials.steady.items()}
-    steady[""] = default
     for options, features in modes.items():
         peer = f"torch.profiler {features}"
         beside = {peer: steady[features]}
