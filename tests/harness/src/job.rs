@@ -115,6 +115,14 @@ impl Job {
         line.unwrap_or_else(|| panic!("no {text:?} in:\n{}", self.stderr.seen))
     }
 
+    /// Returns once the workload `steps` has run this many whole steps after this call.
+    pub fn let_run(&mut self, steps: usize) {
+        let start_ns = crate::now_ns();
+        let logged_ns = |line: String| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap();
+        while logged_ns(self.expect("step")) < start_ns {}
+        (0..steps).for_each(|_| drop(self.expect("step")));
+    }
+
     /// Gives it the line on standard input that it waits for.
     pub fn go(&mut self) {
         self.tell("");

@@ -7,7 +7,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use profd_tests::{Daemon, Job, Results, Scratch, eventually, profctl, program};
 
-use crate::endings::{assert_runs_on, busy_job_being_recorded};
+use crate::endings::busy_job_being_recorded;
 use crate::failures::{NOBODY, assert_one_message, unprivileged};
 use crate::{KEPT, ON_TRAIN_STEP, SCHEDULE};
 
@@ -130,7 +130,7 @@ fn a_daemon_that_ends_mid_recording_leaves_what_was_collected() {
             .said("what was collected is in out/capture.profd");
         assert_eq!(scratch.results().quality("end_reason"), reason);
         assert!(scratch.path("out/trace.pftrace").exists());
-        assert_runs_on(&mut job);
+        job.let_run(0);
     }
 }
 

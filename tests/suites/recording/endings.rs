@@ -1,7 +1,7 @@
 //! However a recording ends, its capture opens and the job runs on.
 
 use nix::sys::signal::Signal;
-use profd_tests::{Job, Scratch, now_ns};
+use profd_tests::{Job, Scratch};
 
 use crate::ON_TRAIN_STEP;
 
@@ -26,13 +26,6 @@ fn embedded(scratch: &Scratch) -> (Job, Job) {
     })
 }
 
-/// Its next line comes from a step that began after this call.
-pub fn assert_runs_on(job: &mut Job) {
-    let start_ns = now_ns();
-    let logged_ns = |line: String| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap();
-    while logged_ns(job.expect("step")) < start_ns {}
-}
-
 #[test]
 fn ctrl_c_and_sigterm_are_ordinary_ends() {
     for signal in [Signal::SIGINT, Signal::SIGTERM] {
@@ -41,7 +34,7 @@ fn ctrl_c_and_sigterm_are_ordinary_ends() {
         recorder.end(signal).succeeded();
         assert_eq!(scratch.results().quality("end_reason"), "stopped");
         assert!(scratch.path("out/trace.pftrace").exists());
-        assert_runs_on(&mut job);
+        job.let_run(0);
     }
 }
 
@@ -63,7 +56,7 @@ fn a_killed_profiler_leaves_a_capture_that_opens() {
     let scratch = Scratch::default();
     let (mut job, recorder) = embedded(&scratch);
     recorder.end(Signal::SIGKILL);
-    assert_runs_on(&mut job);
+    job.let_run(0);
     assert_eq!(scratch.results().quality("end_reason"), "broke_off");
     scratch
         .results()

@@ -140,7 +140,7 @@ fn a_disk_that_fills_during_the_recording() {
         .exited(1)
         .said("No space left")
         .said("what was collected is in disk/capture.profd");
-    crate::endings::assert_runs_on(&mut job);
+    job.let_run(0);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use profd_capture::model::Event;
 use profd_tests::{Cgroup, Daemon, Finished, Job, Scratch, cache, eventually, now_ns, repository};
 use serde_json::Value;
 
-use crate::rig::{self, ALICE, BOB, HTTP, ON_TRAIN_STEP, ROOT, Rig, let_run};
+use crate::rig::{self, ALICE, BOB, HTTP, ON_TRAIN_STEP, ROOT, Rig};
 
 const SENT: &str = "profd_otlp_pushes_total{result=\"sent\"}";
 const DROPPED: &str = "profd_otlp_pushes_total{result=\"dropped\"}";
@@ -30,7 +30,7 @@ fn busy_job(rig: &Rig, prelude: &str) -> Job {
     let script = format!("{prelude} {ONCE_SEEN} exec ./steps 100000 10");
     let mut job = Job::start(&mut rig.daemon.beside(ROOT, &script));
     job.go();
-    let_run(&mut job, 10);
+    job.let_run(10);
     job
 }
 
@@ -105,7 +105,7 @@ fn the_buffer_drops_its_oldest_and_serves_beside_a_session() {
     let config = "[always_on]\nfrequency = 200\nbuffer = '4kB'\ninterval = '200ms'";
     let rig = enclosed(rig::scratch(), config);
     let mut job = busy_job(&rig, "export SLURM_JOB_ID=7;");
-    let_run(&mut job, 1);
+    job.let_run(1);
     let start_ns = now_ns();
     let record =
         format!("./profctl record --job 7 {ON_TRAIN_STEP} --wait 1 --active 30 -o session");
@@ -120,7 +120,7 @@ fn the_buffer_drops_its_oldest_and_serves_beside_a_session() {
         rig.daemon.metric("profd_buffer_seconds") * 1e9 < since_ns as f64 - 5e8
     });
     assert!(rig.daemon.metric("profd_buffer_bytes") <= 4000.0);
-    let_run(&mut job, 5);
+    job.let_run(5);
     run(&rig, ROOT, "./profctl record --last 1h --job 7 -o out")
         .succeeded()
         .said("reaches back only");

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use nix::sys::signal::Signal;
 use profd_tests::{Cgroup, Job};
 
-use crate::rig::{self, ALICE, BOB, ON_TRAIN_STEP, ROOT, Rig, let_run};
+use crate::rig::{self, ALICE, BOB, ON_TRAIN_STEP, ROOT, Rig};
 
 /// Cgroups under one of the test's own.
 struct Tree(Cgroup);
@@ -107,7 +107,7 @@ fn a_pod_is_found_by_name_and_its_processes_carry_its_names() {
     first.go();
     stranger.go();
     profd_tests::eventually(|| pids(&rig, "out").len() == 2);
-    let_run(&mut first, 10);
+    first.let_run(10);
     recorder.end(Signal::SIGINT).succeeded();
     assert_eq!(pids(&rig, "out"), sorted([&first, &late]));
     late.go();

@@ -4,9 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
-use profd_tests::{
-    Daemon, Finished, Job, Results, Scratch, eventually, now_ns, program, repository,
-};
+use profd_tests::{Daemon, Finished, Job, Results, Scratch, eventually, program, repository};
 use serde_json::Value;
 
 pub const ROOT: u32 = 0;
@@ -136,12 +134,4 @@ impl Rig {
     pub fn results(&self, folder: &str) -> Results {
         Results::at(self.scratch.path(folder))
     }
-}
-
-/// Returns once `steps` has run this many whole steps after this call.
-pub fn let_run(job: &mut Job, steps: usize) {
-    let start_ns = now_ns();
-    let logged_ns = |line: String| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap();
-    while logged_ns(job.expect("step")) < start_ns {}
-    (0..steps).for_each(|_| drop(job.expect("step")));
 }

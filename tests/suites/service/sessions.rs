@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use profd_capture::model::Event;
 use profd_tests::{Job, Scratch, eventually, in_probed_child, now_ns, profctl};
 
-use crate::rig::{ALICE, ON_TRAIN_STEP, ROOT, Rig, let_run};
+use crate::rig::{ALICE, ON_TRAIN_STEP, ROOT, Rig};
 
 #[test]
 fn a_detached_session_keeps_its_schedule_and_is_fetched_later() {
@@ -90,14 +90,14 @@ fn a_pause_keeps_nothing_and_no_step_that_it_touches() {
     let rig = Rig::new("");
     let mut job = rig.busy_job(ROOT);
     let id = rig.detach(ROOT, &job, ON_TRAIN_STEP);
-    let_run(&mut job, 10);
+    job.let_run(10);
     rig.profctl(ROOT, &format!("pause {id}")).succeeded();
     let paused_ns = now_ns();
     assert_eq!(rig.sessions(ROOT)[0]["state"], "paused");
-    let_run(&mut job, 20);
+    job.let_run(20);
     let pause = paused_ns..now_ns();
     rig.profctl(ROOT, &format!("resume {id}")).succeeded();
-    let_run(&mut job, 10);
+    job.let_run(10);
     rig.profctl(ROOT, &format!("stop {id}")).succeeded();
 
     let results = rig.fetch(ROOT, id);
@@ -159,7 +159,7 @@ fn sessions_outlive_the_daemon_however_it_ends() {
         rig.results("out")
             .folded("cpu")
             .assert_chain("main;train_step");
-        let_run(&mut job, 1);
+        job.let_run(1);
     }
 }
 

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use profd_capture::model::{Event, FrameKind};
 use profd_tests::{Job, eventually, linux_version};
 
-use crate::rig::{ALICE, BOB, HTTP, ON_TRAIN_STEP, ROOT, Rig, let_run};
+use crate::rig::{ALICE, BOB, HTTP, ON_TRAIN_STEP, ROOT, Rig};
 
 #[test]
 fn anothers_session_cannot_be_seen_or_touched() {
@@ -160,7 +160,7 @@ print('flooded', flush=True); sys.stdin.read()";
     );
     rig.profctl(ALICE, &words).succeeded();
     assert_eq!(rig.results("out").step_numbers(), [1, 2, 3, 4, 5, 6]);
-    let_run(&mut job, 1);
+    job.let_run(1);
 
     flooder.finish().succeeded();
     stalled.end(Signal::SIGKILL);
