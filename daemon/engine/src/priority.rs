@@ -13,13 +13,20 @@ use crate::lock;
 pub(crate) fn raise(tid: Pid) {
     const HIGHEST: i32 = -20;
     let parameters = libc::sched_param { sched_priority: 0 };
-    let (tid, policy) = (tid.as_raw(), libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK);
+    let policy = libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK;
     // SAFETY: `parameters` outlives the call.
-    unsafe { libc::sched_setscheduler(tid, policy, &parameters) };
+    unsafe { libc::sched_setscheduler(tid.as_raw(), policy, &parameters) };
+    (HIGHEST..0).find(|&niceness| set_niceness(tid, niceness));
+}
+
+fn set_niceness(tid: Pid, niceness: i32) -> bool {
     // SAFETY: the call takes no address.
-    let is_allowed =
-        |&niceness: &i32| unsafe { libc::setpriority(libc::PRIO_PROCESS, tid as _, niceness) == 0 };
-    (HIGHEST..0).find(is_allowed);
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, tid.as_raw() as _, niceness) == 0 }
+}
+
+fn own_niceness() -> i32 {
+    // SAFETY: the call takes no address.
+    unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) }
 }
 
 /// Threads that must keep pace with the engine's own under a heavy load.
@@ -28,7 +35,21 @@ pub(crate) struct Crew(Arc<Mutex<Vec<Thread>>>);
 
 struct Thread {
     tid: Pid,
+    usual_niceness: i32,
+    /// `None` until the thread is called, and after it is dismissed.
     avoided_cpu: Option<usize>,
+}
+
+/// Lets a thread run on each of the calling thread's CPUs, except `avoided`.
+fn keep_off(tid: Pid, avoided: Option<usize>) {
+    let set = || {
+        let mut cpus = sched_getaffinity(Pid::from_raw(0))?;
+        avoided.map_or(Ok(()), |cpu| cpus.unset(cpu))?;
+        sched_setaffinity(tid, &cpus)
+    };
+    if let Err(error) = set() {
+        tracing::debug!(%error, "cannot choose a thread's CPUs");
+    }
 }
 
 /// Takes its thread out of the crew, before another process can get that thread's id.
@@ -46,6 +67,7 @@ impl Crew {
     pub fn include(&self, work: impl FnOnce()) {
         lock(&self.0).push(Thread {
             tid: gettid(),
+            usual_niceness: own_niceness(),
             avoided_cpu: None,
         });
         let _member = Member(self);
@@ -55,21 +77,24 @@ impl Crew {
     /// Raises their priority, and keeps them off this thread's CPU. In a virtual machine, the scheduler
     /// often wakes a thread on its waker's CPU and leaves it there, although another is idle.
     pub fn call(&self) {
-        let keep_off = |own| {
-            for Thread { tid, avoided_cpu } in &mut *lock(&self.0) {
-                if avoided_cpu.is_none() {
-                    raise(*tid);
-                }
-                if avoided_cpu.replace(own) != Some(own) {
-                    let mut others = sched_getaffinity(Pid::from_raw(0))?;
-                    others.unset(own)?;
-                    sched_setaffinity(*tid, &others)?;
-                }
+        let own = sched_getcpu().unwrap_or_default();
+        for thread in &mut *lock(&self.0) {
+            if thread.avoided_cpu.is_none() {
+                raise(thread.tid);
             }
-            Ok(())
-        };
-        if let Err(error) = sched_getcpu().and_then(keep_off) {
-            tracing::debug!(%error, "cannot keep threads off the engine's CPU");
+            if thread.avoided_cpu.replace(own) != Some(own) {
+                keep_off(thread.tid, Some(own));
+            }
+        }
+    }
+
+    /// Undoes [`Self::call`], so that the threads' other work does not displace the job's.
+    pub fn dismiss(&self) {
+        for thread in &mut *lock(&self.0) {
+            if thread.avoided_cpu.take().is_some() {
+                set_niceness(thread.tid, thread.usual_niceness);
+                keep_off(thread.tid, None);
+            }
         }
     }
 }
@@ -82,27 +107,39 @@ mod tests {
 
     use super::*;
 
+    /// The number of CPUs that this thread may use, and its niceness.
+    fn standing() -> (usize, i32) {
+        let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
+        let is_allowed = |&cpu: &usize| allowed.is_set(cpu).unwrap();
+        let cpus = (0..CpuSet::count()).filter(is_allowed).count();
+        (cpus, own_niceness())
+    }
+
     #[test]
-    fn a_thread_may_use_every_cpu_but_one_and_is_forgotten_when_it_ends() {
-        let count = || {
-            let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
-            let is_allowed = |&cpu: &usize| allowed.is_set(cpu).unwrap();
-            (0..CpuSet::count()).filter(is_allowed).count()
-        };
-        let (crew, turn, mut counted) = (Crew::default(), Barrier::new(2), 0);
+    fn a_thread_is_ahead_only_while_it_is_called_and_is_forgotten_when_it_ends() {
+        let raised = std::thread::spawn(|| {
+            raise(gettid());
+            own_niceness()
+        });
+        let (crew, turn, mut seen) = (Crew::default(), Barrier::new(2), Vec::new());
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 crew.include(|| {
-                    turn.wait();
-                    turn.wait();
-                    counted = count();
+                    for _ in 0..2 {
+                        turn.wait();
+                        turn.wait();
+                        seen.push(standing());
+                    }
                 })
             });
-            turn.wait();
-            crew.call();
-            turn.wait();
+            for change in [Crew::call, Crew::dismiss] {
+                turn.wait();
+                change(&crew);
+                turn.wait();
+            }
         });
-        assert_eq!(counted, (count() - 1).max(1));
+        let called = ((standing().0 - 1).max(1), raised.join().unwrap());
+        assert_eq!(seen, [called, standing()]);
         assert!(lock(&crew.0).is_empty());
     }
 }

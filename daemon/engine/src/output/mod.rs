@@ -52,7 +52,7 @@ pub(crate) struct Output {
     plan: Arc<Plan>,
     sink: Arc<dyn Sink>,
     items: mpsc::Sender<Item>,
-    pub writer: Crew,
+    writer: Crew,
     batch: Vec<Unsymbolized>,
     batch_bytes: usize,
     /// Batches that the writer has emptied. New ones would each cost their page faults.
@@ -326,6 +326,17 @@ impl Output {
             self.backlog_bytes.fetch_add(bytes, Ordering::Relaxed);
             let _ = (self.items).send(Item::Events(events, bytes, Arc::clone(&self.backlog_bytes)));
         }
+    }
+
+    /// Puts the writer ahead of the job, if it has a backlog, until [`Self::relax`].
+    pub fn hurry(&self) {
+        if self.backlog_bytes.load(Ordering::Relaxed) > 0 {
+            self.writer.call();
+        }
+    }
+
+    pub fn relax(&self) {
+        self.writer.dismiss();
     }
 
     /// Sending fails only if the writer has panicked. The sink then sees the session break off.

@@ -34,7 +34,7 @@ impl EventLoop {
             let arrived = self.readers.merge(&self.processes, due.collect(), end_ns);
             if self.readers.is_helped() {
                 // A writer that fell behind the helpers would have to drop events.
-                (self.sessions.iter()).for_each(|one| one.output.writer.call());
+                (self.sessions.iter()).for_each(|one| one.output.hurry());
             }
             self.dispatch_slice(
                 arrived,

@@ -388,6 +388,7 @@ impl EventLoop {
             if std::mem::take(&mut self.has_new_session) {
                 crate::release_memory();
             }
+            self.sessions.iter().for_each(|one| one.output.relax());
             // So that a hung job's capture shows its waits even if the profiler is killed.
             self.cut_open_waits(now_ns, now_ns.saturating_sub(SECOND / 2));
             for pid in self.processes.forget_stale() {
