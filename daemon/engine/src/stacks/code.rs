@@ -124,7 +124,10 @@ impl<'a> ProcessCode<'a> {
         let own = known.get(&key).and_then(|(_, own)| own.upgrade());
         own.unwrap_or_else(|| {
             if known.len() >= GENERATION {
-                known.clear();
+                known.retain(|_, (_, own)| own.strong_count() > 0);
+                if known.len() > GENERATION / 2 {
+                    known.clear();
+                }
             }
             let own = Arc::new(Code::clone(shared));
             known.insert(key, (Arc::downgrade(shared), Arc::downgrade(&own)));
