@@ -75,8 +75,13 @@ pub fn walk_all(memory: &impl Memory, layout: &Layout, runtime: u64) -> Vec<(u64
         left = left.saturating_sub(chain.frames.len());
         left > 0
     };
-    let chains = reader.thread_states(runtime).filter_map(walk);
-    chains.take_while(fits).collect()
+    // The newest thread is listed first, and the main one must not be the first to be left out.
+    let oldest_first = Vec::from_iter(reader.thread_states(runtime))
+        .into_iter()
+        .rev();
+    let mut chains = Vec::from_iter(oldest_first.filter_map(walk).take_while(fits));
+    chains.reverse();
+    chains
 }
 
 /// For each thread, its id in its own PID namespace and the addresses of its `count` outermost
