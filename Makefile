@@ -33,7 +33,9 @@ demo: $(if $(PROFCTL),,build)
 test:
 	scripts/setup-system.sh test
 	$(MAKE) setup & $(MAKE) build && wait $$!
-	$(MAKE) lint check-arm64
+	$(MAKE) lint
+	if command -v micromamba >/dev/null; then $(MAKE) check-arm64; \
+	else echo "NOT TESTED: the code for arm64, because micromamba is missing" >&2; fi
 	cargo test --release --locked --workspace --no-fail-fast
 
 setup:
