@@ -75,12 +75,14 @@ fn cpp() {
 
 #[test]
 fn rust_in_either_mangling() {
-    for (flags, inner) in [
-        ("", "chain::Model<T>::inner"),
-        ("-C symbol-mangling-version=v0", "<chain::Model<u8>>::inner"),
+    for (mangling, inner) in [
+        ("legacy", "chain::Model<T>::inner"),
+        ("v0", "<chain::Model<u8>>::inner"),
     ] {
         let scratch = Scratch::default();
-        scratch.shell(&format!("rustc -O {flags} \"$W/chain.rs\""));
+        // The default differs between compilers, and only a nightly one can be asked for `legacy`.
+        let rustc = "RUSTC_BOOTSTRAP=1 rustc -O -Z unstable-options -C symbol-mangling-version";
+        scratch.shell(&format!("{rustc}={mangling} \"$W/chain.rs\""));
         stacks_of(&scratch, "./chain", "")
             .assert_chain(&format!("_start...chain::main;chain::outer;{inner}"));
     }
