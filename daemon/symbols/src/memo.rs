@@ -21,25 +21,31 @@ impl<K, T, const GENERATION: usize> Default for Recent<K, T, GENERATION> {
 impl<K: Copy + Eq + Hash, T: Clone, const GENERATION: usize> Recent<K, T, GENERATION> {
     #[inline]
     pub fn get(&mut self, key: K, compute: impl FnOnce() -> T) -> T {
-        self.known(key).unwrap_or_else(|| self.keep(key, compute()))
+        self.known(key, T::clone).unwrap_or_else(|| {
+            let answer = compute();
+            self.keep(key, answer.clone());
+            answer
+        })
     }
 
+    /// What `read` makes of the answer. It is not cloned, as that can write to a count that threads share.
     #[inline]
-    pub fn known(&mut self, key: K) -> Option<T> {
+    pub fn known<R>(&mut self, key: K, read: impl FnOnce(&T) -> R) -> Option<R> {
         if let Some(known) = self.0[0].get(&key) {
-            return Some(known.clone());
+            return Some(read(known));
         }
         let known = self.0[1].remove(&key)?;
-        Some(self.keep(key, known))
+        let result = read(&known);
+        self.keep(key, known);
+        Some(result)
     }
 
-    pub fn keep(&mut self, key: K, answer: T) -> T {
+    pub fn keep(&mut self, key: K, answer: T) {
         let [young, old] = &mut self.0;
         if young.len() >= GENERATION {
             *old = std::mem::take(young);
         }
-        young.insert(key, answer.clone());
-        answer
+        young.insert(key, answer);
     }
 }
 
@@ -54,10 +60,11 @@ impl<T> Default for Memo<T> {
 
 impl<T: Clone> Memo<T> {
     pub fn get(&self, address: u64, compute: impl FnOnce() -> T) -> T {
-        let known = lock(&self.0).known(address);
+        let known = lock(&self.0).known(address, T::clone);
         known.unwrap_or_else(|| {
             let answer = compute();
-            lock(&self.0).keep(address, answer)
+            lock(&self.0).keep(address, answer.clone());
+            answer
         })
     }
 }

@@ -11,7 +11,6 @@ use profd_symbols::{Module, Recent};
 use profd_unwind::Memory;
 use profd_unwind::native::{self, CompactRule, Rule};
 use profd_unwind::python::Code;
-use rustc_hash::FxHashMap;
 
 use super::raw::{Modules, OwnModule, RawFrame};
 use crate::processes::{Backing, LiveMemory, Process};
@@ -27,7 +26,7 @@ const LONGEST_KEPT_READ: usize = 8;
 pub(crate) struct Unwinder {
     modules: Recent<u64, Weak<OwnModule>>,
     /// By a shared code object's address: that object, so that the address is not reused, and the copy.
-    codes: FxHashMap<usize, (Weak<Code>, Weak<Code>)>,
+    codes: Recent<usize, (Weak<Code>, Weak<Code>), { GENERATION / 2 }>,
     compact_rules: Recent<Place, Option<CompactRule>, GENERATION>,
     rules: Recent<Place, Option<Arc<Rule>>, GENERATION>,
     epilogue_rules: Recent<Place, Option<Arc<Rule>>, GENERATION>,
@@ -108,7 +107,7 @@ impl<'a> ProcessCode<'a> {
 
     fn own_module(&self, module: &Arc<Module>) -> Arc<OwnModule> {
         let known = &mut self.unwinder.borrow_mut().modules;
-        let own = known.known(module.id).and_then(|own| own.upgrade());
+        let own = known.known(module.id, Weak::upgrade).flatten();
         own.unwrap_or_else(|| {
             let own = Arc::new(OwnModule::new(module));
             known.keep(module.id, Arc::downgrade(&own));
@@ -121,16 +120,10 @@ impl<'a> ProcessCode<'a> {
             Arc::as_ptr(shared).addr(),
             &mut self.unwinder.borrow_mut().codes,
         );
-        let own = known.get(&key).and_then(|(_, own)| own.upgrade());
+        let own = known.known(key, |(_, own)| own.upgrade()).flatten();
         own.unwrap_or_else(|| {
-            if known.len() >= GENERATION {
-                known.retain(|_, (_, own)| own.strong_count() > 0);
-                if known.len() > GENERATION / 2 {
-                    known.clear();
-                }
-            }
             let own = Arc::new(Code::clone(shared));
-            known.insert(key, (Arc::downgrade(shared), Arc::downgrade(&own)));
+            known.keep(key, (Arc::downgrade(shared), Arc::downgrade(&own)));
             own
         })
     }
@@ -140,7 +133,7 @@ impl<'a> ProcessCode<'a> {
             ((module.id, address), buffer.len()),
             &mut self.unwinder.borrow_mut().reads,
         );
-        if let Some(bytes) = reads.known(key) {
+        if let Some(bytes) = reads.known(key, Clone::clone) {
             buffer.copy_from_slice(&bytes[..buffer.len()]);
             return buffer.len();
         }
