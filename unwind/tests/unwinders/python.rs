@@ -146,6 +146,36 @@ fn each_read_fault_gives_fewer_frames_and_never_wrong_ones() {
 }
 
 #[test]
+fn of_too_many_deep_threads_the_oldest_are_kept() {
+    /// Words by their address. The rest is zero.
+    struct Words(HashMap<u64, u64>);
+    impl Memory for Words {
+        fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
+            let word = self.0.get(&address).copied().unwrap_or(0);
+            buffer.copy_from_slice(&word.to_le_bytes()[..buffer.len()]);
+            buffer.len()
+        }
+    }
+    let layout = Layout::new(10, &[0; DEBUG_OFFSETS_SIZE]).unwrap();
+    let [runtime, interpreter, frame] = [1, 2, 3].map(|page| page << 12);
+    // CPython lists the newest first. Each has a frame that is its own caller.
+    let states = Vec::from_iter((4..504).map(|page: u64| page << 12));
+    let links = [
+        (runtime, layout.runtime_interpreters, interpreter),
+        (interpreter, layout.interpreter_threads, states[0]),
+        (frame, layout.frame_previous, frame),
+    ];
+    let next = (states.windows(2)).map(|pair| (pair[0], layout.thread_next, pair[1]));
+    let frames = (states.iter()).map(|&state| (state, layout.thread_frame, frame));
+    let words = links.into_iter().chain(next).chain(frames);
+    let words = words.map(|(object, field, word)| (object + u64::from(field), word));
+    let chains = python::walk_all(&Words(words.collect()), &layout, runtime);
+    let kept = Vec::from_iter(chains.iter().map(|one| one.0));
+    assert!((200..states.len()).contains(&kept.len()), "{}", kept.len());
+    assert!(states.ends_with(&kept));
+}
+
+#[test]
 fn threads_and_frames_that_all_go_round_in_circles_take_little_memory() {
     /// Every pointer leads to the same place.
     struct Circle;
