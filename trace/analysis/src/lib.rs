@@ -56,6 +56,7 @@ pub mod site;
 pub mod sorter;
 pub mod source;
 pub mod spool;
+mod spread;
 pub mod summary;
 pub mod totals;
 pub mod units;

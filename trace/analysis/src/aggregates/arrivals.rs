@@ -20,7 +20,7 @@ use crate::sorter::Sorted;
 /// On one clock, the kernels of one collective end closer together than this.
 const END_SLACK_NS: u64 = 1_000_000;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Arrivals {
     /// The collectives that were matched with other ranks', and those to which it came last.
     pub matched: u64,
@@ -31,6 +31,8 @@ pub struct Arrivals {
     pub ns: f64,
     pub waited_ns: f64,
     pub awaited_ns: f64,
+    /// Its wait in each step that has such a collective, after the step's number and in their order.
+    pub step_waits_ns: Vec<(u64, f64)>,
     /// Its start in the collective for which the others waited longest, and that wait.
     pub worst: (u64, u64),
     /// A number that is equal for all ranks that can hold each other up, through any chain of
@@ -245,6 +247,10 @@ impl<'a, 'b> Matcher<'a, 'b> {
             own.matched += 1;
             own.ns += rank.ns as f64;
             own.waited_ns += waited_ns;
+            match own.step_waits_ns.last_mut() {
+                Some((step, ns)) if *step == rank.step => *ns += waited_ns,
+                _ => own.step_waits_ns.push((rank.step, waited_ns)),
+            }
             others_ns += waited_ns / (ranks.len() - 1) as f64;
         }
         let own = &mut self.arrivals[last.stepper as usize];

@@ -15,6 +15,7 @@ use crate::findings::hotspot::{Hotspot, NEARLY_ALL};
 use crate::findings::{Analysis, Finding, Precedence};
 use crate::replay::{Model, balance};
 use crate::site::{NOWHERE, Site};
+use crate::spread::standard_error;
 use crate::units::{self, whole_percent};
 
 /// Ranks are never quite even, so one in which nothing stands out must lag by this share of a step.
@@ -23,6 +24,9 @@ const UNEXPLAINED_LAG: f64 = 0.1;
 const UNEVEN_STAGE: f64 = 0.2;
 /// A rank is as late as the latest if it is within this part of the way from that one to the median.
 const AS_LATE: f64 = 0.25;
+/// A lag is steady if it comes in this share of the steps, or if its mean is this many standard errors.
+const STEADY_STEPS: f64 = 0.75;
+const STEADY_ERRORS: f64 = 2.0;
 
 /// Something on which one rank spends more of a step than the others do.
 pub struct Difference {
@@ -224,6 +228,8 @@ struct Late {
     steppers: Vec<usize>,
     /// By how much, in a step.
     lag_ns: f64,
+    /// It is more than a few steps in which one rank happened to be slow.
+    is_steady: bool,
 }
 
 impl Late {
@@ -246,16 +252,26 @@ impl Late {
         (!others.is_empty()).then(|| Self {
             steppers: Vec::from_iter(late.iter().map(|one| one.0)),
             lag_ns: lag_ns(late[0].1, sum(others), others.len()),
+            is_steady: true,
         })
     }
 
     /// One that is late only because its own transfers take longer spends no less time in collectives.
     fn at_collectives(aggregates: &Aggregates<'_>, ranks: &[usize]) -> Option<Self> {
         let matched = (ranks.iter().copied()).filter(|&at| aggregates.arrivals[at].matched > 0);
-        Self::of(&Vec::from_iter(matched), |index| {
+        let matched = Vec::from_iter(matched);
+        let late = Self::of(&matched, |index| {
             let arrivals = &aggregates.arrivals[index];
             [arrivals.waited_ns, arrivals.ns].map(|ns| ns / aggregates.steppers[index].steps())
-        })
+        })?;
+        let others = matched.iter().filter(|at| !late.steppers.contains(at));
+        let lags_ns = lags_by_step(aggregates, late.steppers[0], others.copied());
+        let (count, sum_ns) = (lags_ns.len() as f64, lags_ns.iter().sum::<f64>());
+        let least_ns = MIN_GAIN * aggregates.steppers[late.steppers[0]].mean_step_ns();
+        let late_steps = lags_ns.iter().filter(|&&ns| ns >= least_ns).count();
+        let is_steady = late_steps as f64 >= STEADY_STEPS * count
+            || sum_ns / count >= STEADY_ERRORS * standard_error(lags_ns.iter().copied());
+        Some(Self { is_steady, ..late })
     }
 
     /// A pipeline's sends and receives cannot be matched, but its slowest stage computes longest.
@@ -274,6 +290,22 @@ impl Late {
     }
 }
 
+/// For each step that a rank shares with `others`, how much longer they wait than it does, on average.
+fn lags_by_step(
+    aggregates: &Aggregates<'_>,
+    index: usize,
+    others: impl Iterator<Item = usize>,
+) -> Vec<f64> {
+    let mut sums = BTreeMap::<u64, (f64, f64)>::new();
+    for (step, ns) in others.flat_map(|at| &aggregates.arrivals[at].step_waits_ns) {
+        let (sum_ns, count) = sums.entry(*step).or_default();
+        (*sum_ns, *count) = (*sum_ns + ns, *count + 1.0);
+    }
+    let own = aggregates.arrivals[index].step_waits_ns.iter();
+    own.filter_map(|(step, ns)| sums.get(step).map(|(sum_ns, count)| sum_ns / count - ns))
+        .collect()
+}
+
 fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(usize, Finding)> {
     let aggregates = model.aggregates;
     let all = components(aggregates).into_iter().flat_map(|ranks| {
@@ -282,7 +314,11 @@ fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(
             .into_iter()
             .chain(stage)
     });
-    let Late { steppers, lag_ns } = all.max_by(|a, b| a.lag_ns.total_cmp(&b.lag_ns))?;
+    let Late {
+        steppers,
+        lag_ns,
+        is_steady,
+    } = all.max_by(|a, b| a.lag_ns.total_cmp(&b.lag_ns))?;
     let index = steppers[0];
     let (blocking, arrivals) = (&blocking_times[index], &aggregates.arrivals[index]);
     let step_ns = blocking.stepper.mean_step_ns();
@@ -297,7 +333,12 @@ fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(
     };
     // Ranks on a busy machine take turns at being last, and do nothing differently. Programs that
     // take a rank's CPU also take its caches, so the same work can take it up to twice as long.
-    let least_excess = if is_starved(blocking) { 1.0 } else { 0.3 };
+    // Any rank has a slow step now and then, so with no steady lag it must be work that the others lack.
+    let least_excess = match is_steady {
+        false => 10.0,
+        true if is_starved(blocking) => 1.0,
+        true => 0.3,
+    };
     let is_own_doing = difference.as_ref().is_some_and(|one| {
         one.step_ns > MIN_GAIN * blocking.own_ns / blocking.steps
             && one.step_ns > least_excess * one.others_step_ns
@@ -305,7 +346,7 @@ fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(
     // The stages of a pipeline wait for different lengths of time, even if they are even.
     let is_usual = blocking_times.iter().any(is_starved) || blocking.stepper.is_pipeline();
     let is_slight = lag_ns < UNEXPLAINED_LAG * step_ns;
-    if lag_ns < MIN_GAIN * step_ns || !is_own_doing && (is_usual || is_slight) {
+    if lag_ns < MIN_GAIN * step_ns || !is_own_doing && (is_usual || is_slight || !is_steady) {
         return None;
     }
     let difference = difference.filter(|one| one.step_ns > 0.2 * lag_ns || is_own_doing);

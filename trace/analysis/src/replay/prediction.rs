@@ -7,6 +7,7 @@ use profd_frameworks::cause::{Cause, Phase};
 
 use super::graph::{Role, Task};
 use super::model::{LaneKind, Member, Model};
+use crate::spread::standard_error;
 
 /// Bounds reach this many standard errors to each side, which is nine times in ten.
 const STANDARD_ERRORS: f64 = 1.65;
@@ -279,16 +280,4 @@ impl Model<'_> {
         }
         all_ns
     }
-}
-
-/// Of the mean. With a single value nothing is known of the spread, and it is taken as a tenth.
-fn standard_error(values: impl ExactSizeIterator<Item = f64> + Clone) -> f64 {
-    let count = values.len() as f64;
-    let mean = values.clone().sum::<f64>() / count.max(1.0);
-    if count < 2.0 {
-        return mean.abs() / 10.0;
-    }
-    let squares: f64 = values.map(|value| (value - mean).powi(2)).sum();
-    // A few values understate the spread, about as Student's t says.
-    (squares / (count - 1.0) / count).sqrt() * (1.0 + 1.5 / (count - 1.0))
 }
