@@ -4,7 +4,8 @@
 #include "memory.h"
 
 // Each sample puts its process in debt, which time pays off. The chance of a sample halves with each
-// so much debt, so a process sends about 50 a second however fast it faults.
+// so much debt, so it sends about 50 a second however fast it faults. The heap has a debt of its own,
+// or the pages that it touches anew in each step would crowd out those of a slow leak elsewhere.
 #define NS_PER_FAULT_SAMPLE 20000000ULL
 #define DEBT_PER_HALVING_NS 250000000ULL
 #define MOST_HALVINGS 20
@@ -16,7 +17,8 @@
 
 volatile const u32 page_shift = 0;
 
-MAP(fault_budgets, LRU_HASH, u32, u64, 4096);
+// By process, and whether the page is in its heap: when the debt will be paid.
+MAP(fault_budgets, LRU_HASH, u64, u64, 4096);
 // By process and block of pages: the address that was sampled there.
 MAP(sampled_pages, LRU_HASH, u64, u64, 4096);
 
@@ -56,7 +58,9 @@ int page_fault(struct fault_context *ctx)
 	report_if_unmapped(&record, block);
 	report_if_unmapped(&record, block + 1);
 
-	u64 now = record.header.time_ns, *paid_at = map_lookup(&fault_budgets, &record.header.pid);
+	u64 is_in_heap = address >= task->mm->start_brk && address < task->mm->brk;
+	u64 debtor = is_in_heap << 32 | record.header.pid;
+	u64 now = record.header.time_ns, *paid_at = map_lookup(&fault_budgets, &debtor);
 	u64 debt_ns = paid_at && *paid_at > now ? *paid_at - now : 0;
 	u64 halvings = debt_ns / DEBT_PER_HALVING_NS;
 	if (halvings > MOST_HALVINGS)
@@ -68,12 +72,12 @@ int page_fault(struct fault_context *ctx)
 	if (is_copy && !(task->group_leader->flags & PF_FORKNOEXEC))
 		return 0;
 	u64 paid_ns = now + debt_ns + NS_PER_FAULT_SAMPLE, key = mix(record.header.pid, block);
-	map_update(&fault_budgets, &record.header.pid, &paid_ns, 0);
+	map_update(&fault_budgets, &debtor, &paid_ns, 0);
 	map_update(&sampled_pages, &key, &address, 0);
 	record.change = is_copy ? MEMORY_COPIED : MEMORY_TOUCHED;
 	record.address = address;
 	record.bytes = ctx->period << halvings;
-	record.reserved = address >= task->mm->start_brk && address < task->mm->brk;
+	record.reserved = is_in_heap;
 	send_memory_stack(&record, 1);
 	send_memory(&record);
 	return 0;

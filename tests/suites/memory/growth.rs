@@ -1,5 +1,6 @@
 //! Leaks of each kind, copy-on-write, and jobs that only look like either. No option is given.
 
+use profd_capture::model::{Allocator, Event};
 use profd_tests::{Results, Scratch, cache, workload};
 use serde_json::Value;
 
@@ -89,7 +90,16 @@ fn batches_that_stay_in_shared_memory() {
 
 #[test]
 fn memory_that_no_allocator_knows_of() {
-    leaks("mappings", "pages", MB);
+    let scratch = record("", "mappings");
+    let results = scratch.results();
+    growth(&results, "pages", ("memory.py", "mappings"), MB);
+    // The heap has 35 times as many faults. Sampled together with those, the leak would get about six.
+    let of_leak = results.events().filter(|event| {
+        matches!(event, Event::Allocation(page) if page.details.allocator == Allocator::Pages
+            && page.stack.iter().any(|frame| &*frame.function == "mappings"))
+    });
+    let samples = of_leak.count();
+    assert!(samples >= 25, "{samples}");
 }
 
 #[test]

@@ -35,6 +35,8 @@ const LATEST_PART: u64 = 8;
 /// A heap leaves more and more unused for hundreds of steps before it settles. That is reported only when
 /// it is this much, or a quarter of the limit.
 const LEAST_UNUSED_BYTES: f64 = 1000.0 * MB;
+/// Growth that no sample shows is outside the heap, if it would have had this many more samples inside.
+const TELLING_SAMPLES: f64 = 3.0;
 
 const KEEPS_GRAPH: &str = "find what keeps the model's results, as `total += loss` or a list does. Keep loss.item() or a \
     summary, since a tensor holds its whole graph unless it is detached";
@@ -48,6 +50,23 @@ const FRAGMENTS: &str = "set MALLOC_MMAP_THRESHOLD_=65536, so that large blocks 
 
 /// Whether it is all of a GPU, by NVML's number, or PyTorch's pool on it, by the process's number.
 type Gpu = (bool, u32);
+
+/// Sampled pages, whether they stayed or not, and the bytes that they stand for.
+#[derive(Default)]
+struct Samples {
+    count: f64,
+    bytes: f64,
+}
+
+impl Samples {
+    /// How many of them `bytes` of new pages would have had. With none, the pages were not touched here.
+    fn expected(&self, bytes: f64) -> f64 {
+        match self.count > 0.0 {
+            true => bytes * self.count / self.bytes,
+            false => f64::MAX,
+        }
+    }
+}
 
 struct Growth<'a> {
     capture: &'a Capture,
@@ -68,6 +87,9 @@ struct Growth<'a> {
     reused_bytes: u64,
     /// The part that is in `malloc`'s main heap.
     heap_bytes: u64,
+    /// All that were taken in the span. The heap is sampled apart from the rest.
+    in_heap: Samples,
+    elsewhere: Samples,
     tensors: Lines,
     arrays: Lines,
 }
@@ -150,6 +172,8 @@ impl<'a> Growth<'a> {
             last_bytes,
             is_from_start,
             heap_bytes: 0,
+            in_heap: Samples::default(),
+            elsewhere: Samples::default(),
             pages: Lines::default(),
             reused_bytes: 0,
             tensors: Lines::default(),
@@ -158,10 +182,13 @@ impl<'a> Growth<'a> {
         (growth.per_second() >= LEAST_BYTES_A_SECOND).then_some(growth)
     }
 
-    /// With no sample, the growth is taken to be where it usually is.
+    /// If no sampled page stayed, the growth is taken to be in the heap, where it usually is, unless it
+    /// could hardly have been missed there.
     fn heap_share(&self) -> f64 {
+        let [inside, outside] =
+            [&self.in_heap, &self.elsewhere].map(|samples| samples.expected(self.trend.rise()));
         match self.pages.bytes.saturating_add(self.pages.starting_bytes) {
-            0 => f64::from(self.gpu.is_none()),
+            0 => f64::from(self.gpu.is_none() && inside - outside < TELLING_SAMPLES),
             bytes => self.heap_bytes as f64 / bytes as f64,
         }
     }
@@ -256,16 +283,22 @@ impl<'a> Growths<'a> {
         else {
             return;
         };
-        let lines = match heap.allocator {
-            Allocator::Pages | Allocator::HeapPages => &mut growth.pages,
-            Allocator::Tensors => &mut growth.tensors,
-            Allocator::Arrays => &mut growth.arrays,
+        let (lines, samples) = match heap.allocator {
+            Allocator::Pages => (&mut growth.pages, Some(&mut growth.elsewhere)),
+            Allocator::HeapPages => (&mut growth.pages, Some(&mut growth.in_heap)),
+            Allocator::Tensors => (&mut growth.tensors, None),
+            Allocator::Arrays => (&mut growth.arrays, None),
             _ => return,
         };
         let Range { start, end } = growth.span;
-        if (start..end - (end - start) / LATEST_PART).contains(&block.start_ns)
-            && block.end_ns.is_none_or(|ns| ns >= end)
-        {
+        if !(start..end - (end - start) / LATEST_PART).contains(&block.start_ns) {
+            return;
+        }
+        if let Some(samples) = samples {
+            samples.count += 1.0;
+            samples.bytes += block.bytes as f64;
+        }
+        if block.end_ns.is_none_or(|ns| ns >= end) {
             lines.add(site, block.bytes);
             let leaf = origins
                 .stack_of(block.origin)
@@ -375,6 +408,7 @@ fn finding(
         .iter()
         .any(|one| !one.holders.is_empty());
     let is_steady = rise >= LEAST_SHORT_BYTES && trend.rise() >= STEADY * trend.scatter;
+    let is_unsampled = first.gpu.is_none() && pages.bytes == 0;
     let is_enough = match found {
         _ if !trend.is_even && account.is_tentative() => false,
         Some(_) if account.is_most() => rise >= LEAST_FOUND_BYTES,
@@ -397,7 +431,10 @@ fn finding(
             false
         }
         // With no search of `malloc`, a heap's growth may be its warm-up, which comes in bursts.
-        None if first.heap_share() > 0.5 && !was_killed => first.is_from_start && is_steady,
+        // So may growth that no sample shows.
+        None if (first.heap_share() > 0.5 || is_unsampled) && !was_killed => {
+            first.is_from_start && is_steady
+        }
         None if trend.stretches >= LONG_STRETCHES => rise >= LEAST_LONG_BYTES,
         None => is_steady,
     };
@@ -454,6 +491,9 @@ fn finding(
             if group.len() > 1 { " in one worker" } else { "" },
             lines.shares(),
         )),
+        None if is_unsampled && !account.is_fragmented => Some(
+            "None of the sampled pages stayed, so the line is not known. A longer recording has more samples.".into(),
+        ),
         None => top.map(|_| {
             format!(
                 "The pages that stay were first touched at {}. Other code may be using them by now, as a heap \

@@ -16,6 +16,7 @@ mod gpu_anatomy;
 mod gpu_facts;
 mod gpu_waits;
 mod groups;
+mod growth;
 mod hostile;
 mod import;
 mod imported_jobs;
