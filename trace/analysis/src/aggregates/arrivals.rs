@@ -31,7 +31,7 @@ pub struct Arrivals {
     pub ns: f64,
     pub waited_ns: f64,
     pub awaited_ns: f64,
-    /// Its wait in each step that has such a collective, after the step's number and in their order.
+    /// The number of each step that has such a collective, and this rank's wait in it, in order.
     pub step_waits_ns: Vec<(u64, f64)>,
     /// Its start in the collective for which the others waited longest, and that wait.
     pub worst: (u64, u64),

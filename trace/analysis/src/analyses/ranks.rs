@@ -27,6 +27,11 @@ const AS_LATE: f64 = 0.25;
 /// A lag is steady if it comes in this share of the steps, or if its mean is this many standard errors.
 const STEADY_STEPS: f64 = 0.75;
 const STEADY_ERRORS: f64 = 2.0;
+/// Any rank has a slow step now and then. So a lag that is not steady must be in work on which the rank
+/// spends this many times more than the others do.
+const LACKED: f64 = 10.0;
+/// A steady lag is looked for behind this many that are not.
+const MOST_UNSTEADY: usize = 8;
 
 /// Something on which one rank spends more of a step than the others do.
 pub struct Difference {
@@ -43,10 +48,14 @@ pub struct Difference {
 
 /// For each stepping process, what it spends most extra time on, compared with the others.
 pub fn differences<'a>(aggregates: &'a Aggregates<'a>) -> Vec<Option<Difference>> {
-    differences_among(&Vec::from_iter(&BlockingTime::all(aggregates)))
+    differences_among(&Vec::from_iter(&BlockingTime::all(aggregates)), 0.0)
 }
 
-fn differences_among<'a>(blocking_times: &[&BlockingTime<'a>]) -> Vec<Option<Difference>> {
+/// Work counts only if its excess is `least_excess` times what the others spend on it.
+fn differences_among<'a>(
+    blocking_times: &[&BlockingTime<'a>],
+    least_excess: f64,
+) -> Vec<Option<Difference>> {
     let work_totals = Vec::from_iter(blocking_times.iter().copied().map(work_totals));
     let mut sums = BTreeMap::<WorkKey<'_>, f64>::new();
     for (key, (step_ns, _)) in work_totals.iter().flatten() {
@@ -63,6 +72,7 @@ fn differences_among<'a>(blocking_times: &[&BlockingTime<'a>]) -> Vec<Option<Dif
                     group,
                 )
             });
+            let excesses = excesses.filter(|one| one.0 >= least_excess * (one.1 - one.0));
             let (excess_ns, step_ns, (cause, name), group) =
                 excesses.max_by(|a, b| a.0.total_cmp(&b.0))?;
             let work_key = (cause, name.to_owned());
@@ -267,7 +277,7 @@ impl Late {
         let others = matched.iter().filter(|at| !late.steppers.contains(at));
         let lags_ns = lags_by_step(aggregates, late.steppers[0], others.copied());
         let (count, sum_ns) = (lags_ns.len() as f64, lags_ns.iter().sum::<f64>());
-        let least_ns = MIN_GAIN * aggregates.steppers[late.steppers[0]].mean_step_ns();
+        let least_ns = MIN_GAIN * aggregates.steppers[late.steppers[0]].median_ns as f64;
         let late_steps = lags_ns.iter().filter(|&&ns| ns >= least_ns).count();
         let is_steady = late_steps as f64 >= STEADY_STEPS * count
             || sum_ns / count >= STEADY_ERRORS * standard_error(lags_ns.iter().copied());
@@ -306,19 +316,36 @@ fn lags_by_step(
         .collect()
 }
 
+/// The largest lag counts. One that is not steady and gives no finding must not hide the next.
 fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(usize, Finding)> {
+    let mut all = Vec::new();
+    for mut ranks in components(model.aggregates) {
+        all.extend(Late::in_pipeline(blocking_times, &ranks));
+        for _ in 0..=MOST_UNSTEADY {
+            let Some(late) = Late::at_collectives(model.aggregates, &ranks) else {
+                break;
+            };
+            ranks.retain(|&at| !late.is_steady && at != late.steppers[0]);
+            all.push(late);
+        }
+    }
+    all.sort_by(|a, b| a.lag_ns.total_cmp(&b.lag_ns));
+    let largest_first = all.into_iter().rev();
+    let tried = largest_first.take_while_inclusive(|late| !late.is_steady);
+    (tried.take(MOST_UNSTEADY + 1)).find_map(|late| finding(model, blocking_times, late))
+}
+
+fn finding(
+    model: &Model<'_>,
+    blocking_times: &[BlockingTime<'_>],
+    late: Late,
+) -> Option<(usize, Finding)> {
     let aggregates = model.aggregates;
-    let all = components(aggregates).into_iter().flat_map(|ranks| {
-        let stage = Late::in_pipeline(blocking_times, &ranks);
-        Late::at_collectives(aggregates, &ranks)
-            .into_iter()
-            .chain(stage)
-    });
     let Late {
         steppers,
         lag_ns,
         is_steady,
-    } = all.max_by(|a, b| a.lag_ns.total_cmp(&b.lag_ns))?;
+    } = late;
     let index = steppers[0];
     let (blocking, arrivals) = (&blocking_times[index], &aggregates.arrivals[index]);
     let step_ns = blocking.stepper.mean_step_ns();
@@ -327,18 +354,14 @@ fn straggler(model: &Model<'_>, blocking_times: &[BlockingTime<'_>]) -> Option<(
         .into_iter()
         .chain(others.clone())
         .map(|at| &blocking_times[at]);
-    let difference = differences_among(&Vec::from_iter(compared)).swap_remove(0);
+    let lacked = if is_steady { 0.0 } else { LACKED };
+    let difference = differences_among(&Vec::from_iter(compared), lacked).swap_remove(0);
     let is_starved = |blocking: &BlockingTime<'_>| {
         blocking.starved(Starved::OtherPrograms).ns > UNEXPLAINED_LAG * blocking.total_ns
     };
     // Ranks on a busy machine take turns at being last, and do nothing differently. Programs that
     // take a rank's CPU also take its caches, so the same work can take it up to twice as long.
-    // Any rank has a slow step now and then, so with no steady lag it must be work that the others lack.
-    let least_excess = match is_steady {
-        false => 10.0,
-        true if is_starved(blocking) => 1.0,
-        true => 0.3,
-    };
+    let least_excess = if is_starved(blocking) { 1.0 } else { 0.3 };
     let is_own_doing = difference.as_ref().is_some_and(|one| {
         one.step_ns > MIN_GAIN * blocking.own_ns / blocking.steps
             && one.step_ns > least_excess * one.others_step_ns

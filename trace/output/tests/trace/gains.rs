@@ -579,17 +579,39 @@ fn a_straggler_that_changes_each_step_is_no_one_rank() {
 fn a_rank_is_a_straggler_only_if_its_lag_stands_out_of_the_scatter() {
     let straggler = |extra: fn(u64) -> f64| {
         let compute = |rank, step| 60.0 + f64::from(rank) * extra(step);
-        of_kind(&open_all(&ranks(2, compute, |_| 10.0)), "straggler")["rank"].clone()
+        of_kind(&open_all(&ranks(2, compute, |_| 10.0)), "straggler")
     };
     assert!(straggler(|step| if step / 2 == 3 { 70.0 } else { 0.0 }).is_null());
-    assert_eq!(straggler(|step| if step % 2 == 0 { 70.0 } else { 0.0 }), 1);
+    assert_eq!(
+        straggler(|step| if step % 2 == 0 { 70.0 } else { 0.0 })["rank"],
+        1
+    );
     // One very slow step does not hide the lag in the others.
-    assert_eq!(straggler(|step| if step == 6 { 2000.0 } else { 30.0 }), 1);
+    assert_eq!(
+        straggler(|step| if step == 6 { 2000.0 } else { 12.0 })["rank"],
+        1
+    );
+}
+
+#[test]
+fn one_ranks_slow_step_does_not_hide_anothers_steady_lag() {
+    let compute = |rank, step| match (rank, step) {
+        (1, _) => 90.0,
+        (2, 6) => 560.0,
+        _ => 60.0,
+    };
+    let recording = open_all(&ranks(4, compute, |_| 10.0));
+    assert_eq!(of_kind(&recording, "straggler")["rank"], 1);
 }
 
 #[test]
 fn work_that_only_one_rank_does_makes_it_a_straggler_even_in_one_step() {
-    let compute = |rank, step| if (rank, step) == (1, 6) { 260.0 } else { 60.0 };
+    let compute = |rank, step| match (rank, step) {
+        (1, 6) => 260.0,
+        // More of the usual kernel, and more than the other.
+        (1, 7) => 460.0,
+        _ => 60.0,
+    };
     let mut traces = ranks(2, compute, |_| 10.0);
     let mut kernels = traces[1]
         .events
