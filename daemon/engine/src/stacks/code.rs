@@ -26,7 +26,7 @@ const LONGEST_KEPT_READ: usize = 8;
 pub(crate) struct Unwinder {
     modules: Recent<u64, Weak<OwnModule>>,
     /// By a shared code object's address: that object, so that the address is not reused, and the copy.
-    codes: Recent<usize, (Weak<Code>, Weak<Code>), { GENERATION / 2 }>,
+    codes: Recent<usize, (Weak<Code>, Weak<Code>), GENERATION>,
     compact_rules: Recent<Place, Option<CompactRule>, GENERATION>,
     rules: Recent<Place, Option<Arc<Rule>>, GENERATION>,
     epilogue_rules: Recent<Place, Option<Arc<Rule>>, GENERATION>,
