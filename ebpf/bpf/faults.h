@@ -4,8 +4,8 @@
 #include "memory.h"
 
 // Each sample puts its process in debt, which time pays off. The chance of a sample halves with each
-// so much debt, so it sends about 50 a second however fast it faults. The heap has a debt of its own,
-// or the pages that it touches anew in each step would crowd out those of a slow leak elsewhere.
+// so much debt, so a debt allows about 50 a second however fast the faults come. The heap has one of its
+// own, or the pages that it touches anew in each step would crowd out those of a slow leak elsewhere.
 #define NS_PER_FAULT_SAMPLE 20000000ULL
 #define DEBT_PER_HALVING_NS 250000000ULL
 #define MOST_HALVINGS 20

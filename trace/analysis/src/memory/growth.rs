@@ -14,6 +14,7 @@ use super::evidence::{Account, Lines, Search, counted};
 use super::family::{Families, Source, title};
 use super::finding::{MEMORY_GROWTH, MemoryFinding, at, one_for_each_line};
 use super::levels::{Levels, Limit, Point, ProcessLevels, Series};
+use super::sampled_pages::SampledPages;
 use crate::capture::Capture;
 use crate::site::Sites;
 use crate::{Selection, units};
@@ -35,8 +36,6 @@ const LATEST_PART: u64 = 8;
 /// A heap leaves more and more unused for hundreds of steps before it settles. That is reported only when
 /// it is this much, or a quarter of the limit.
 const LEAST_UNUSED_BYTES: f64 = 1000.0 * MB;
-/// Growth that no sample shows is outside the heap, if it would have had this many more samples inside.
-const TELLING_SAMPLES: f64 = 3.0;
 
 const KEEPS_GRAPH: &str = "find what keeps the model's results, as `total += loss` or a list does. Keep loss.item() or a \
     summary, since a tensor holds its whole graph unless it is detached";
@@ -50,23 +49,6 @@ const FRAGMENTS: &str = "set MALLOC_MMAP_THRESHOLD_=65536, so that large blocks 
 
 /// Whether it is all of a GPU, by NVML's number, or PyTorch's pool on it, by the process's number.
 type Gpu = (bool, u32);
-
-/// Sampled pages, whether they stayed or not, and the bytes that they stand for.
-#[derive(Default)]
-struct Samples {
-    count: f64,
-    bytes: f64,
-}
-
-impl Samples {
-    /// How many of them `bytes` of new pages would have had. With none, the pages were not touched here.
-    fn expected(&self, bytes: f64) -> f64 {
-        match self.count > 0.0 {
-            true => bytes * self.count / self.bytes,
-            false => f64::MAX,
-        }
-    }
-}
 
 struct Growth<'a> {
     capture: &'a Capture,
@@ -82,14 +64,7 @@ struct Growth<'a> {
     last_bytes: u64,
     is_from_start: bool,
     /// What came in the span and stayed: sampled pages and, if all were recorded, tensors and arrays.
-    pages: Lines,
-    /// The part of those pages that CPython's allocator touched first, which hands them out again at once.
-    reused_bytes: u64,
-    /// The part that is in `malloc`'s main heap.
-    heap_bytes: u64,
-    /// All that were taken in the span. The heap is sampled apart from the rest.
-    in_heap: Samples,
-    elsewhere: Samples,
+    pages: SampledPages,
     tensors: Lines,
     arrays: Lines,
 }
@@ -160,6 +135,12 @@ impl<'a> Growth<'a> {
             true => (span.end - span.start) as f64 / (trend.to - trend.from),
             false => mean_ns,
         });
+        // No page is sampled between the cycles of a schedule.
+        let kept = (capture.steps.values())
+            .filter(|step| step.process == head)
+            .filter(|step| (trend.from..trend.to).contains(&(step.number as f64)));
+        let kept_share = last.map_or(1.0, |_| kept.count() as f64 / (trend.to - trend.from));
+        let watched_share = kept_share * (1.0 - 1.0 / LATEST_PART as f64);
         let growth = Self {
             capture,
             process,
@@ -171,26 +152,15 @@ impl<'a> Growth<'a> {
             telling_ns,
             last_bytes,
             is_from_start,
-            heap_bytes: 0,
-            in_heap: Samples::default(),
-            elsewhere: Samples::default(),
-            pages: Lines::default(),
-            reused_bytes: 0,
+            pages: SampledPages::of_rise(watched_share * trend.rise()),
             tensors: Lines::default(),
             arrays: Lines::default(),
         };
         (growth.per_second() >= LEAST_BYTES_A_SECOND).then_some(growth)
     }
 
-    /// If no sampled page stayed, the growth is taken to be in the heap, where it usually is, unless it
-    /// could hardly have been missed there.
     fn heap_share(&self) -> f64 {
-        let [inside, outside] =
-            [&self.in_heap, &self.elsewhere].map(|samples| samples.expected(self.trend.rise()));
-        match self.pages.bytes.saturating_add(self.pages.starting_bytes) {
-            0 => f64::from(self.gpu.is_none() && inside - outside < TELLING_SAMPLES),
-            bytes => self.heap_bytes as f64 / bytes as f64,
-        }
+        self.gpu.map_or_else(|| self.pages.heap_share(), |_| 0.0)
     }
 
     fn per_second(&self) -> f64 {
@@ -283,33 +253,28 @@ impl<'a> Growths<'a> {
         else {
             return;
         };
-        let (lines, samples) = match heap.allocator {
-            Allocator::Pages => (&mut growth.pages, Some(&mut growth.elsewhere)),
-            Allocator::HeapPages => (&mut growth.pages, Some(&mut growth.in_heap)),
-            Allocator::Tensors => (&mut growth.tensors, None),
-            Allocator::Arrays => (&mut growth.arrays, None),
-            _ => return,
-        };
         let Range { start, end } = growth.span;
         if !(start..end - (end - start) / LATEST_PART).contains(&block.start_ns) {
             return;
         }
-        if let Some(samples) = samples {
-            samples.count += 1.0;
-            samples.bytes += block.bytes as f64;
-        }
-        if block.end_ns.is_none_or(|ns| ns >= end) {
-            lines.add(site, block.bytes);
-            let leaf = origins
-                .stack_of(block.origin)
-                .and_then(|stack| stack.last());
-            if heap.allocator == Allocator::HeapPages {
-                growth.heap_bytes = growth.heap_bytes.saturating_add(block.bytes);
-            } else if heap.allocator == Allocator::Pages
-                && leaf.is_some_and(|leaf| leaf.kind == FrameKind::Interpreter)
-            {
-                growth.reused_bytes = growth.reused_bytes.saturating_add(block.bytes);
+        let stays = block.end_ns.is_none_or(|ns| ns >= end);
+        let lines = match heap.allocator {
+            Allocator::Pages | Allocator::HeapPages => {
+                let is_in_heap = heap.allocator == Allocator::HeapPages;
+                growth.pages.count(block.bytes, is_in_heap, stays);
+                let leaf = (origins.stack_of(block.origin)).and_then(|stack| stack.last());
+                let is_pythons = leaf.is_some_and(|leaf| leaf.kind == FrameKind::Interpreter);
+                if stays && is_pythons && !is_in_heap {
+                    growth.pages.reused_bytes += block.bytes as f64;
+                }
+                &mut growth.pages.lines
             }
+            Allocator::Tensors => &mut growth.tensors,
+            Allocator::Arrays => &mut growth.arrays,
+            _ => return,
+        };
+        if stays {
+            lines.add(site, block.bytes);
         }
     }
 
@@ -398,8 +363,14 @@ fn finding(
             .map(|one| (one.searches(sites), one.trend.slope, one.heap_share())),
     );
     let found = account.found.as_ref();
-    let mut pages = Lines::default();
-    group.iter().for_each(|one| pages.absorb(&one.pages));
+    let mut sampled = SampledPages::default();
+    group.iter().for_each(|one| sampled.absorb(&one.pages));
+    let is_unsampled = first.gpu.is_none() && !sampled.are_telling();
+    let pages = match account.is_fragmented || is_unsampled {
+        true => &Lines::default(),
+        false => &sampled.lines,
+    };
+    let is_of_heap = group.iter().any(|one| one.heap_share() > 0.5);
 
     let rise: f64 = group.iter().map(|one| one.trend.rise()).sum();
     let was_killed = capture
@@ -408,7 +379,6 @@ fn finding(
         .iter()
         .any(|one| !one.holders.is_empty());
     let is_steady = rise >= LEAST_SHORT_BYTES && trend.rise() >= STEADY * trend.scatter;
-    let is_unsampled = first.gpu.is_none() && pages.bytes == 0;
     let is_enough = match found {
         _ if !trend.is_even && account.is_tentative() => false,
         Some(_) if account.is_most() => rise >= LEAST_FOUND_BYTES,
@@ -432,9 +402,7 @@ fn finding(
         }
         // With no search of `malloc`, a heap's growth may be its warm-up, which comes in bursts.
         // So may growth that no sample shows.
-        None if (first.heap_share() > 0.5 || is_unsampled) && !was_killed => {
-            first.is_from_start && is_steady
-        }
+        None if (is_of_heap || is_unsampled) && !was_killed => first.is_from_start && is_steady,
         None if trend.stretches >= LONG_STRETCHES => rise >= LEAST_LONG_BYTES,
         None => is_steady,
     };
@@ -443,15 +411,11 @@ fn finding(
         return None;
     }
 
-    if account.is_fragmented {
-        pages = Lines::default();
-    }
-    let lines = found.map_or(&pages, |search| &search.lines);
+    let lines = found.map_or(pages, |search| &search.lines);
     let top = lines.top().cloned();
-    let reused_bytes: f64 = group.iter().map(|one| one.reused_bytes as f64).sum();
     let line = top
         .clone()
-        .filter(|_| found.is_some() || reused_bytes < pages.bytes as f64 / 2.0);
+        .filter(|_| found.is_some() || sampled.reused_bytes < pages.bytes as f64 / 2.0);
     let (slope, per_second) = group.iter().fold((0.0, 0.0), |sum, one| {
         (sum.0 + one.trend.slope, sum.1 + one.per_second())
     });
@@ -492,7 +456,7 @@ fn finding(
             lines.shares(),
         )),
         None if is_unsampled && !account.is_fragmented => Some(
-            "None of the sampled pages stayed, so the line is not known. A longer recording has more samples.".into(),
+            "The samples of page faults missed most of it, so the line is not known.".into(),
         ),
         None => top.map(|_| {
             format!(

@@ -13,6 +13,7 @@ mod holder;
 mod levels;
 pub mod peaks;
 mod refusals;
+mod sampled_pages;
 pub mod sweep;
 
 use profd_capture::model::{Event, Metric};
