@@ -28,15 +28,15 @@ demo: $(if $(PROFCTL),,build)
 	scripts/setup-system.sh demo
 	python=$$(scripts/setup-torch.sh) && scripts/demo.sh "$$python" "$(or $(PROFCTL),$(TARGET)/profctl)"
 
-# The downloads run beside the build, which needs only the system's packages. Nothing runs beside the
+# What downloads runs beside the build, which needs only the system's packages. Nothing runs beside the
 # tests: placing a probe in libc waits for every process that maps it, even one that gets no CPU time.
 test:
 	scripts/setup-system.sh test
-	$(MAKE) setup & $(MAKE) build && wait $$!
+	{ $(MAKE) setup && if command -v micromamba >/dev/null; then $(MAKE) check-arm64; \
+	else echo "NOT TESTED: the code for arm64, because micromamba is missing" >&2; fi; } & \
+	$(MAKE) build && wait $$!
 	$(MAKE) lint
-	if command -v micromamba >/dev/null; then $(MAKE) check-arm64; \
-	else echo "NOT TESTED: the code for arm64, because micromamba is missing" >&2; fi
-	cargo test --release --locked --workspace --no-fail-fast
+	RUSTC_WRAPPER="$(CURDIR)/scripts/rustc-for-tests.sh" cargo test --release --locked --workspace --no-fail-fast
 
 setup:
 	scripts/setup-system.sh test

@@ -63,7 +63,7 @@ impl Standin {
         let lock = File::open(&built).unwrap();
         lock.lock().unwrap();
         let mut make = Command::new("make");
-        make.arg("-C")
+        make.args(["-j2", "-C"])
             .arg(sources.join("fixtures/standin"))
             .env_remove("MAKEFLAGS");
         make.arg(format!("NVIDIA={}", nvidia.trim_end()));
