@@ -2,7 +2,7 @@
 
 # Every planted fault and every healthy job, one at a time. `make test` runs a few of them.
 test-findings: setup build
-	cargo test --release --locked -p profd-tests --test findings -- \
+	cargo test --release --locked --workspace --test findings -- \
 		--include-ignored --test-threads 1 --nocapture
 
 # Each fault's predicted gain against its fixed twin. FAULTS names some of them, ROUNDS says how

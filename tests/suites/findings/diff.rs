@@ -3,7 +3,7 @@
 use profd_tests::{Finished, Job, Scratch, profctl};
 use serde_json::Value;
 
-use crate::{Jobs, stored};
+use crate::{Jobs, STEADY_MALLOC, stored};
 
 fn diff(before: &Scratch, after: &Scratch, options: &str) -> Finished {
     let mut command = profctl(&format!("diff {options}"));
@@ -33,7 +33,7 @@ fn a_regression_is_named_and_a_second_run_is_no_change() {
 #[test]
 #[ignore = "slow: make test-findings"]
 fn two_runs_of_any_job_are_no_change() {
-    let mut jobs = Jobs::new();
+    let mut jobs = Jobs::with(&STEADY_MALLOC);
     for name in [
         "healthy_mlp",
         "healthy_convnet",

@@ -16,13 +16,25 @@ use std::process::Command;
 use profd_tests::{Job, Results, Scratch, marked, profctl, repository, torch_python, workload};
 use serde_json::Value;
 
+/// Left to itself, glibc can give one run of a job four times the page faults of another, which
+/// really does make it slower.
+const STEADY_MALLOC: [(&str, &str); 2] = [
+    ("MALLOC_MMAP_THRESHOLD_", "33554432"),
+    ("MALLOC_TRIM_THRESHOLD_", "1073741824"),
+];
+
 /// Forks the jobs of `faults.py` and `reported_faults.py`, so that PyTorch is imported once.
 struct Jobs(Job);
 
 impl Jobs {
     fn new() -> Self {
-        let mut server =
-            Job::start(Command::new(torch_python()).arg(workload("reported_faults.py")));
+        Self::with(&[])
+    }
+
+    fn with(variables: &[(&str, &str)]) -> Self {
+        let mut python = Command::new(torch_python());
+        python.envs(variables.iter().copied());
+        let mut server = Job::start(python.arg(workload("reported_faults.py")));
         server.expect("ready");
         Self(server)
     }

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use profd_tests::{Job, Scratch, torch_python, workload};
 
-use crate::{blames, check_all, is_healthy, record};
+use crate::{STEADY_MALLOC, blames, check_all, is_healthy, record};
 
 fn record_ranks(name: &str) -> Scratch {
     let scratch = Scratch::default();
@@ -16,11 +16,7 @@ fn record_ranks(name: &str) -> Scratch {
             .arg("-B")
             .arg(workload("reported_faults.py"))
             .arg(name);
-        // Left to itself, glibc can give one rank twice the other's page faults, which makes it a
-        // true straggler.
-        python
-            .env("MALLOC_MMAP_THRESHOLD_", "33554432")
-            .env("MALLOC_TRIM_THRESHOLD_", "1073741824");
+        python.envs(STEADY_MALLOC);
         Job::start(python.envs(variables).env("GLOO_SOCKET_IFNAME", "lo"))
     });
     ranks.iter_mut().for_each(|rank| _ = rank.expect("running"));

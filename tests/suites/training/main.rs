@@ -170,6 +170,33 @@ fn check_phases(
     }
 }
 
+/// The jobs are healthy, but a checkpoint takes as long as the disk makes it.
+fn check_findings(
+    results: &Results,
+    journal: &Journal,
+    spans: &[(u64, u64, u64)],
+    problems: &mut Vec<String>,
+) {
+    let saving_ns = journal.time_in("checkpoint", spans)[0];
+    let whole_ns: u64 = spans
+        .iter()
+        .map(|(_, start_ns, end_ns)| end_ns - start_ns)
+        .sum();
+    let mut findings = results.rows("summary");
+    findings.retain(|row| row["finding"].is_u64());
+    for row in &findings {
+        let ns = row["step_ns"].as_f64().unwrap() * spans.len() as f64;
+        if row["cause"] != "checkpoint" || off_by(ns, saving_ns).abs() > PHASE_TOLERANCE {
+            problems.push(format!(
+                "a false finding; checkpoints took {saving_ns} ns: {row}"
+            ));
+        }
+    }
+    if findings.is_empty() && saving_ns > 0.1 * whole_ns as f64 {
+        problems.push(format!("checkpoints of {saving_ns} ns have no finding"));
+    }
+}
+
 fn check(stack: Stack) {
     let scratch = Scratch::default();
     let journal = record(stack, &scratch);
@@ -178,9 +205,7 @@ fn check(stack: Stack) {
     check_ranks(&results, &journal, stack);
     let spans = check_steps(&results, &journal);
     check_phases(&results, &journal, stack, &spans, &mut problems);
-    if !(results.rows("summary").iter()).any(|row| row["kind"] == "no_findings") {
-        problems.push("a healthy job has a finding".into());
-    }
+    check_findings(&results, &journal, &spans, &mut problems);
     let summary = Job::run(profctl("report").arg(&results.directory)).stdout;
     assert!(problems.is_empty(), "{}\n{summary}", problems.join("\n"));
 }
