@@ -1,7 +1,7 @@
 """import_trace.py PROFCTL
 
 Measures the import and the exports on made-up PyTorch traces of 60 and 600 MB, beside Python's
-json.load. Exits with 1 if a goal is missed. Needs 2 GB of disk, and 4 GB of memory for Python.
+json.load. Exits with 1 if a goal is missed. Needs 5 GB of disk, and 4 GB of memory for Python.
 Every command runs on one thread, so on an idle machine its CPU time is its wall time.
 """
 
@@ -106,19 +106,27 @@ def main(profctl, scratch):
     load = "import json, sys, os; json.load(open(sys.argv[1])); os._exit(0)"
     python = measure([sys.executable, "-c", load, large], runs=1)
     print(f"{'json.load':37}{python[0]:8.2f} s {python[1]:3.0f} MB\n")
+    perfetto_share = os.path.getsize(exported) / 1e4 / size
+
+    # The model behind the findings grows up to a fixed size, which the first of these already reaches.
+    export_mb = []
+    for steps in (485, 4850):
+        write_trace(large, steps)
+        export_mb.append(measure([profctl, *commands["perfetto"], large], runs=1)[1])
+        print(f"perfetto, {os.path.getsize(large) / 1e6:.0f} MB: {export_mb[-1]:.0f} MB of memory")
 
     (tenth_s, _), (import_s, import_mb) = results["import"]
-    (export_tenth_s, export_tenth_mb), (export_s, export_mb) = results["perfetto"]
+    (export_tenth_s, _), (export_s, _) = results["perfetto"]
     (summary_tenth_s, _), (summary_s, _) = results["summary"]
     goals = [
         ("import, MB/s", size / import_s, "at least", 150),
         ("import, times as fast as json.load", python[0] / import_s, "at least", 5),
         ("import, MB of memory", import_mb, "at most", 200),
-        ("perfetto, % of the JSON's size", os.path.getsize(exported) / 1e4 / size, "at most", 20),
+        ("perfetto, % of the JSON's size", perfetto_share, "at most", 20),
         ("import, time at 10 times the events", import_s / tenth_s, "at most", 11),
         ("summary, time at 10 times the events", summary_s / summary_tenth_s, "at most", 11),
         ("perfetto, time at 10 times the events", export_s / export_tenth_s, "at most", 11),
-        ("perfetto, memory at 10 times the events", export_mb / export_tenth_mb, "at most", 1.25),
+        ("perfetto, memory at 10 times the events", export_mb[1] / export_mb[0], "at most", 1.25),
     ]
     missed = False
     for name, value, side, bound in goals:
