@@ -108,7 +108,7 @@ def main(profctl, scratch):
     print(f"{'json.load':37}{python[0]:8.2f} s {python[1]:3.0f} MB\n")
     perfetto_share = os.path.getsize(exported) / 1e4 / size
 
-    # The model behind the findings grows up to a fixed size, which the first of these already reaches.
+    # The model behind the findings grows up to a fixed size, which both of these reach.
     export_mb = []
     for steps in (485, 4850):
         write_trace(large, steps)
