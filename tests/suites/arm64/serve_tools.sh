@@ -9,7 +9,8 @@ tool() {
     case $1 in
         cc) aarch64-linux-gnu-gcc -mbranch-protection=standard "${@:2}" ;;
         c++) aarch64-linux-gnu-g++ -mbranch-protection=standard "${@:2}" ;;
-        rustc) "$("$scripts/setup-rustc.sh" aarch64)" --target aarch64-unknown-linux-gnu -C linker=aarch64-linux-gnu-gcc "${@:2}" ;;
+        # The guest's variables do not get here, and the test of mangled names needs a nightly option.
+        rustc) RUSTC_BOOTSTRAP=1 "$("$scripts/setup-rustc.sh" aarch64)" --target aarch64-unknown-linux-gnu -C linker=aarch64-linux-gnu-gcc "${@:2}" ;;
         go) GOARCH=arm64 CGO_ENABLED=1 CC=aarch64-linux-gnu-gcc go "${@:2}" ;;
         node) node "${@:2}" ;;
         *) echo "the host does not run $1" >&2; return 127 ;;
