@@ -183,7 +183,11 @@ fn check_findings(
         .map(|(_, start_ns, end_ns)| end_ns - start_ns)
         .sum();
     let mut findings = results.rows("summary");
+    let says_none = findings.iter().any(|row| row["kind"] == "no_findings");
     findings.retain(|row| row["finding"].is_u64());
+    if findings.is_empty() && !says_none {
+        problems.push("the summary does not say that there is no finding".into());
+    }
     for row in &findings {
         let ns = row["step_ns"].as_f64().unwrap() * spans.len() as f64;
         if row["cause"] != "checkpoint" || off_by(ns, saving_ns).abs() > PHASE_TOLERANCE {
