@@ -28,7 +28,7 @@ demo: $(if $(PROFCTL),,build)
 	scripts/setup-system.sh demo
 	python=$$(scripts/setup-torch.sh) && scripts/demo.sh "$$python" "$(or $(PROFCTL),$(TARGET)/profctl)"
 
-# What downloads runs beside the build, which needs only the system's packages. Nothing runs beside the
+# The downloads and the check for arm64 run beside the build, which needs neither. Nothing runs beside the
 # tests: placing a probe in libc waits for every process that maps it, even one that gets no CPU time.
 test:
 	scripts/setup-system.sh test
